@@ -7,7 +7,7 @@ use onnxfit_train::{OnResume, Settings};
 use serde::{Deserialize, Deserializer};
 use toml::{Table, Value};
 
-use super::{EvalOptions, TrainOptions};
+use super::{Edition, EvalOptions, TrainOptions, edition};
 use crate::{Error, Result};
 
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
@@ -44,18 +44,19 @@ impl TrainOptions {
     }
 
     fn from_table(mut table: Table) -> Result<Self, String> {
-        table.retain(|key, _| !RECORDS.contains(&key));
+        table.retain(|key, _| !RECORDS.contains(&key) && key != edition::KEY);
         let hooks = table.remove("hooks").map(Value::try_into).transpose();
         Ok(Self { hooks: hooks.map_err(|_| "`hooks` must be [[hooks]] tables")?, ..parsed(table)? })
     }
 
     /// If these options resume a run, fills in what they leave out from that run's settings.
-    pub(crate) fn resumed(self) -> Result<Self> {
+    pub(crate) fn resumed(mut self) -> Result<Self> {
         let Some(folder) = self.out.clone().filter(|_| self.resume == Some(true)) else { return Ok(self) };
         let Some(mut stored) = Settings::stored(&folder)? else { return Ok(self) };
         stored.retain(|key, _| !OF_ONE_PROCESS.contains(&key));
-        let stored = Self::from_table(stored);
-        Ok(self.or(stored.map_err(|cause| Error::input(format!("{}/config.toml: {cause}", folder.display())))?))
+        let refuse = |cause| Error::input(format!("{}/config.toml: {cause}", folder.display()));
+        self.common.edition = Edition::of(&stored).map_err(refuse)?;
+        Ok(self.or(Self::from_table(stored).map_err(refuse)?))
     }
 
     /// Refuses to resume from another model, which is mostly the run's own result.
@@ -84,6 +85,7 @@ impl TrainOptions {
             self.common.read_labels()?.map(|names| format!("{:08x}", crc32c::crc32c(names.join("\n").as_bytes()))),
         ];
         table.extend(RECORDS.into_iter().zip(records).filter_map(|(key, record)| Some((key.into(), record?.into()))));
+        self.common.edition.record(&mut table);
         Ok(Settings::new(table)
             .allow(OnResume::Free, OF_ONE_PROCESS)
             // The checksums and the loaders' fingerprints notice changed contents, so the files may move.

@@ -2,6 +2,7 @@
 
 mod check;
 mod config;
+mod edition;
 mod values;
 
 use std::path::PathBuf;
@@ -14,6 +15,7 @@ use onnxfit_train::{Parallel, Schedule};
 use serde::Serialize;
 
 pub(crate) use check::MAX_THREADS;
+pub(crate) use edition::Edition;
 pub(crate) use values::word_of;
 pub use values::{Augmentation, BatchNorm, ImageSize, OptimizerKind};
 use values::{Switch, byte_count, list, seconds, word};
@@ -32,6 +34,10 @@ macro_rules! options {
         #[must_use]
         pub struct EvalOptions {
             $($(#[doc = $doc])* #[arg(long, $($arg)*)] pub(crate) $name: Option<$ty>,)*
+            /// The latest, unless a run is resumed that began in an earlier one.
+            #[arg(skip)]
+            #[serde(skip)]
+            pub(crate) edition: Edition,
         }
 
         /// The options of [`train`](crate::train). What is not set follows from the model and the data.
