@@ -5,6 +5,7 @@ import subprocess
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 from conftest import command, logged, manual, onnxfit, predictions, weights
 from detection_oracle import detect, open_model, score
@@ -172,10 +173,21 @@ def test_classes_that_stay_keep_their_weights(folder, detector):
     assert (new[1] == old[2]).all() and np.abs(new[0]).max() <= 0.01
 
 
-@pytest.mark.parametrize("kind", ["opset 9", "opset 12", "half", "shallow"])
+@pytest.mark.parametrize("kind", ["opset 9", "opset 12", "function", "half", "shallow"])
 def test_other_classifiers_become_valid_detectors(folder, kind):
     module = classifier(nn.ReLU6, (3, 8, 16) if kind == "shallow" else (3, 8, 16, 16, 16, 16))
-    path = export(module, folder / f"{kind}.onnx", opset=int(kind[6:]) if "opset" in kind else 17)
+    path = export(module, folder / f"{kind}.onnx", opset={"opset 9": 9, "opset 12": 12, "function": 9}.get(kind, 17))
+    if kind == "function":
+        model = onnx.load(path)
+        model.ir_version = 8
+        text = "clip (x) => (y) { y = Clip <min = 0.0, max = 6.0> (x) }"
+        model.functions.append(onnx.parser.parse_function(f'<domain: "local", opset_import: ["" : 9]> {text}'))
+        model.opset_import.append(onnx.helper.make_opsetid("local", 1))
+        for node in model.graph.node:
+            if node.op_type == "Clip":
+                node.domain, node.op_type = "local", "clip"
+                del node.attribute[:]
+        onnx.save(model, path)
     if kind == "half":
         from onnxruntime.transformers.float16 import convert_float_to_float16
 

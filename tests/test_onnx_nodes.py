@@ -204,7 +204,7 @@ def model_of(nodes, inputs, outputs, opset):
         if value is not None
     ]
     graph = helper.make_graph(nodes, "test", specs, [onnx.ValueInfoProto(name=name) for name in outputs])
-    opsets = [helper.make_opsetid(*pair) for pair in [("", opset), ("com.microsoft", 1), (TRAINING, 1)]]
+    opsets = [helper.make_opsetid(*pair) for pair in [("", opset), ("com.microsoft", 1), ("ai.onnx.ml", 4), (TRAINING, 1)]]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), [x for x in inputs if x is not None]
 
 
@@ -223,6 +223,10 @@ def onnxruntime_cases():
     for name, parameters in [("Relu", None), ("LeakyRelu", [0.3]), ("Clip", [0.0, 2.0]), ("HardSigmoid", [0.1, 0.4])]:
         yield fused + "FusedConv", [image, kernel, normal(4)], 1, dict(activation=name, activation_params=parameters)
     yield fused + "FusedGemm", [x[0], normal(3, 8)], 1, dict(transB=1, activation="LeakyRelu", activation_alpha=0.2)
+    yield fused + "FusedConv", [image, kernel, normal(4), normal(2, 4, 5, 4)], 1, dict(activation="Tanh")
+    yield fused + "FusedConv", [image, kernel], 1, dict(activation="HardSwish")
+    for name, settings in [("Selu", dict(activation_alpha=1.1, activation_gamma=0.7)), ("Softsign", {})]:
+        yield fused + "FusedGemm", [x[0], normal(8, 3)], 1, dict(activation=name, **settings)
     yield fused + "FusedMatMul", [x, x], 1, dict(transB=1, alpha=0.5)
     yield fused + "FusedMatMul", [x, normal(5, 2, 3)], 1, dict(transA=1, transBatchA=1)
     for name, inputs in [("Gelu", [x]), ("QuickGelu", [x]), ("BiasGelu", [x, bias]), ("FastGelu", [x, bias])]:
@@ -236,6 +240,15 @@ def onnxruntime_cases():
         attributes = dict(num_heads=2, unidirectional=causal)
         yield fused + "Attention", [x, normal(8, 24), normal(24), keys], 1, attributes
         yield fused + "MultiHeadAttention", [x, x * x, -x, normal(24), keys], 1, attributes
+    packed, cache = [x, normal(8, 24), normal(24)], normal(2, 2, 2, 3, 4)
+    yield fused + "Attention", [*packed, np.int32([5, 4, 1, 2])], 1, dict(num_heads=2, do_rotary=0)
+    for causal, queries in itertools.product([0, 1], [1, 3]):
+        attributes, query = dict(num_heads=2, unidirectional=causal), x[:, :queries].copy()
+        yield fused + "Attention", [query, *packed[1:], None, cache], 2, attributes
+        yield fused + "MultiHeadAttention", [query, x * x, -x], 1, attributes
+        yield fused + "MultiHeadAttention", [query, x * x, -x, normal(24)], 3, attributes
+        yield fused + "MultiHeadAttention", [query, *cache, normal(24)], 1, attributes
+        yield fused + "MultiHeadAttention", [query, query, -query, None, None, None, *cache], 3, attributes
 
     for (name, gates, states), direction in itertools.product(
         [("RNN", 1, 1), ("GRU", 3, 1), ("LSTM", 4, 2)], ["reverse", "bidirectional"]
@@ -243,6 +256,7 @@ def onnxruntime_cases():
         sides = 2 if direction == "bidirectional" else 1
         weights = [normal(sides, gates * 3, 8), normal(sides, gates * 3, 3), normal(sides, gates * 6)]
         inputs = [normal(5, 2, 8), *weights, lengths, *[normal(sides, 2, 3)] * states]
+        yield name, [*inputs[:4], np.int32([0, 2]), *inputs[5:]], 1 + states, dict(hidden_size=3, direction=direction)
         extras = {"GRU": [{}, dict(linear_before_reset=1)], "LSTM": [dict(clip=0.5), dict(input_forget=1)]}
         for extra in extras.get(name, [dict(activations=["Relu"] * sides)]):
             yield name, inputs, 1 + states, dict(hidden_size=3, direction=direction, **extra)
@@ -259,21 +273,60 @@ def onnxruntime_cases():
         yield "ConvTranspose", [image, normal(3, 2, 3, 3)], 1, sliding
         yield "MaxPool", [image], 2, dict(kernel_shape=[3, 3], **sliding)
     boxes = np.array([[0.5, 1, 9, 11], [-4, -3, 2, 20], [3, 3, 3.1, 3.1]], np.float32)
-    for ratio, coordinates in itertools.product([0, 2], ["half_pixel", "output_half_pixel"]):
-        attributes = dict(output_height=2, output_width=3, spatial_scale=0.5, sampling_ratio=ratio)
+    for mode, ratio, coordinates in itertools.product(["avg", "max"], [0, 2], ["half_pixel", "output_half_pixel"]):
+        attributes = dict(mode=mode, output_height=2, output_width=3, spatial_scale=0.5, sampling_ratio=ratio)
         yield (
             "RoiAlign",
-            [image, boxes, np.array([1, 0, 1])],
+            [image - 2, boxes, np.array([1, 0, 1])],
             1,
             dict(coordinate_transformation_mode=coordinates, **attributes),
         )
 
 
-def test_operators_match_onnxruntime(tmp_path):
+def pipeline_cases():
+    ml, x, codes = "ai.onnx.ml.", normal(5, 4), np.array([[3, 7], [-1, 5]])
+    gaps = np.where(x > 0.5, np.nan, x.round())
+    yield ml + "Scaler", [x], 1, dict(offset=normal(4), scale=x[0])
+    yield ml + "Scaler", [codes], 1, dict(offset=[1.5], scale=[2.0])
+    for norm in ["MAX", "L1", "L2"]:
+        yield ml + "Normalizer", [np.vstack([x, 0 * x[:1], -abs(x[:1])])], 1, dict(norm=norm)
+    yield ml + "Imputer", [gaps], 1, dict(imputed_value_floats=x[0], replaced_value_float=np.nan)
+    yield ml + "Imputer", [x.round()], 1, dict(imputed_value_floats=[9.0], replaced_value_float=1.0)
+    yield ml + "Imputer", [codes], 1, dict(imputed_value_int64s=[1, 2], replaced_value_int64=-1)
+    yield ml + "Binarizer", [x], 1, dict(threshold=0.25)
+    for data, places in [(x, [2, 0]), (x, 1), (x[0], [[1], [3]]), (normal(2, 3, 4), [3])]:
+        yield ml + "ArrayFeatureExtractor", [data, np.array(places)], 1, {}
+    for categories in [codes, np.float32(codes)]:
+        yield ml + "OneHotEncoder", [categories], 1, dict(cats_int64s=[7, 3, 4])
+    yield ml + "LabelEncoder", [codes], 1, dict(keys_int64s=[7, 3], values_floats=[0.5, 2.0], default_float=-3.0)
+    yield ml + "LabelEncoder", [gaps], 1, dict(keys_floats=[0.0, np.nan, -1.0], values_int64s=[4, 5, 6])
+    yield ml + "FeatureVectorizer", [x, -x, x[:, :1].copy()], 1, dict(inputdimensions=[4, 2, 3])
+    linear = dict(coefficients=normal(12), intercepts=normal(3))
+    yield ml + "LinearRegressor", [x], 1, dict(targets=3, **linear)
+    for transform in ["NONE", "SOFTMAX", "LOGISTIC"]:
+        yield ml + "LinearClassifier", [x], 2, dict(classlabels_ints=[5, 2, 9], post_transform=transform, **linear)
+
+
+def old_cases():
+    image = normal(2, 3, 7, 6)
+    yield "ImageScaler", [image], 1, dict(scale=0.5, bias=[-1.0, 0.0, 2.0])
+    for name in ["Affine", "ScaledTanh", "ParametricSoftplus"]:
+        yield name, [image], 1, dict(alpha=1.5, beta=-0.7)
+    yield "Scale", [image], 1, dict(scale=3.0)
+    yield "Crop", [image], 1, dict(border=[1, 2, 0, 3])
+    yield "Crop", [image], 1, dict(border=[2, 1, 0, 0], scale=[4, 3])
+    yield "DynamicSlice", [image, np.array([1, -4]), np.array([5, 9]), np.array([2, 3])], 1, {}
+    each = normal(4, 3, 7, 6)
+    yield "BatchNormalization", [image, *each[:3], abs(each[3])], 1, dict(spatial=0)
+    yield "Relu", [image], 1, {"__note": "of some tool"}
+
+
+@pytest.mark.parametrize(("cases", "opset"), [(onnxruntime_cases, 21), (pipeline_cases, 21), (old_cases, 8)])
+def test_operators_match_onnxruntime(cases, opset, tmp_path):
     jobs = []
-    for operator, inputs, count, attributes in onnxruntime_cases():
+    for operator, inputs, count, attributes in cases():
         outputs = [f"out{index}" for index in range(count)]
-        jobs.append(model_of([node_of(operator, inputs, outputs, attributes)], inputs, outputs, opset=21))
+        jobs.append(model_of([node_of(operator, inputs, outputs, attributes)], inputs, outputs, opset))
     failures = {}
     for (model, inputs), got in zip(jobs, run_all(tmp_path, jobs), strict=True):
         try:

@@ -23,6 +23,7 @@
 
 mod activation;
 mod autodiff;
+mod budget;
 mod builder;
 mod error;
 mod graph;

@@ -73,13 +73,25 @@ fn resolve(location: &str, model: &Path) -> Checked<(PathBuf, u64)> {
     let folder = folder_of(model);
     let unreadable = |error| format!("cannot read its data file {}: {error}", folder.join(location).display());
     let file = folder.join(location).canonicalize().map_err(unreadable)?;
-    // In Hugging Face's cache, the model and its data are both links into one other folder.
-    let beside_target = file.parent() == model.canonicalize().map_err(unreadable)?.parent();
+    // A cache or a content store links the model and its data into one folder, or into shards such as `ab/cd/`.
+    let target = model.canonicalize().map_err(unreadable)?;
+    let beside_target =
+        file.parent() == target.parent() || (model.is_symlink() && store_of(&file) == store_of(&target));
     if !beside_target && !file.starts_with(folder.canonicalize().map_err(unreadable)?) {
         return Err(outside());
     }
     let metadata = fs::metadata(&file).map_err(unreadable)?;
     if metadata.is_file() { Ok((file, metadata.len())) } else { Err(format!("'{location}' is not a regular file")) }
+}
+
+/// The folder above those that only spread a store's files: ones named by a part of a hash, or after the file itself.
+fn store_of(file: &Path) -> Option<&Path> {
+    let is_shard = |folder: &Path| {
+        let name = folder.file_name().unwrap_or_default().as_encoded_bytes();
+        let is_short = name.len() <= 2 && name.iter().all(u8::is_ascii_alphanumeric);
+        is_short || name.iter().all(u8::is_ascii_hexdigit) || folder.file_name() == file.file_name()
+    };
+    file.ancestors().skip(1).find(|folder| !is_shard(folder)).or(file.parent())
 }
 
 pub(crate) fn folder_of(path: &Path) -> &Path {

@@ -4,6 +4,11 @@ use onnxfit_tensor::Tensor;
 
 use crate::proto::{AttributeProto, GraphProto, NodeProto, TensorProto, attribute_type};
 
+/// The domain of the operators for classical machine learning.
+pub const ML_DOMAIN: &str = "ai.onnx.ml";
+/// The domain of onnxruntime's own operators.
+pub const MICROSOFT_DOMAIN: &str = "com.microsoft";
+
 /// A Rust value that can be a node's attribute.
 pub trait AttributeValue {
     /// An attribute that holds this value and has no name yet.
@@ -27,6 +32,7 @@ attribute_values! {
     Vec<i64>: INTS, ints = Vec::from;
     Vec<f32>: FLOATS, floats = Vec::from;
     &Tensor: TENSOR, t = |tensor| Some(Box::new(TensorProto::new("", tensor)));
+    TensorProto: TENSOR, t = |stored| Some(Box::new(stored));
     GraphProto: GRAPH, g = |graph| Some(Box::new(graph));
 }
 
@@ -74,6 +80,16 @@ impl NodeProto {
         self.get(name).map(|attribute| attribute.ints.as_slice())
     }
 
+    /// An attribute that is a list of floats.
+    pub fn floats(&self, name: &str) -> Option<&[f32]> {
+        self.get(name).map(|attribute| attribute.floats.as_slice())
+    }
+
+    /// A string attribute.
+    pub fn text(&self, name: &str) -> Option<&str> {
+        std::str::from_utf8(self.get(name)?.s.as_deref()?).ok()
+    }
+
     /// Whether this is the named operator of the default domain.
     pub fn is(&self, op_type: &str) -> bool {
         self.op_type == op_type && canonical_domain(&self.domain).is_empty()
@@ -82,6 +98,27 @@ impl NodeProto {
     /// Whether this is one of the named operators of the default domain.
     pub fn is_any(&self, op_types: &[&str]) -> bool {
         op_types.iter().any(|op_type| self.is(op_type))
+    }
+
+    /// Whether this is the named operator of [`ML_DOMAIN`].
+    pub fn is_ml(&self, op_type: &str) -> bool {
+        self.op_type == op_type && self.domain == ML_DOMAIN
+    }
+
+    /// The activation that a FusedConv or a FusedGemm ends with, as a node with no inputs and outputs.
+    pub fn fused_activation(&self) -> Option<NodeProto> {
+        let mut node = Self::new(self.text("activation").filter(|name| !name.is_empty())?, &[], &[]);
+        let names = if node.is("Clip") { ["min", "max"] } else { ["alpha", "beta"] };
+        for (name, &value) in names.into_iter().zip(self.floats("activation_params").unwrap_or_default()) {
+            // A HardSwish comes with the settings of the HardSigmoid that it was made from.
+            if !node.is("HardSwish") {
+                node.set(name, value);
+            }
+        }
+        for name in ["alpha", "beta", "gamma"] {
+            self.float(&format!("activation_{name}")).into_iter().for_each(|value| node.set(name, value));
+        }
+        Some(node)
     }
 
     /// Whether a Gemm leaves its product and its bias at their own size.
@@ -99,6 +136,12 @@ impl NodeProto {
         self.attribute.iter().flat_map(|attribute| attribute.g.as_deref().into_iter().chain(&attribute.graphs))
     }
 
+    /// The graphs among the attributes, for changing.
+    pub fn subgraphs_mut(&mut self) -> impl Iterator<Item = &mut GraphProto> {
+        let attributes = self.attribute.iter_mut();
+        attributes.flat_map(|attribute| attribute.g.as_deref_mut().into_iter().chain(&mut attribute.graphs))
+    }
+
     /// Every value that the node reads: its inputs, and what its subgraphs take from outside.
     pub fn reads(&self) -> Vec<&str> {
         let inputs = self.input.iter().map(String::as_str).filter(|name| !name.is_empty());
@@ -111,7 +154,7 @@ impl NodeProto {
     }
 
     /// The tensor in a Constant node's `value`.
-    pub(crate) fn constant_tensor(&self) -> Option<&TensorProto> {
+    pub fn constant_tensor(&self) -> Option<&TensorProto> {
         self.get("value").filter(|_| self.is("Constant"))?.t.as_deref()
     }
 }

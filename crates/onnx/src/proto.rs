@@ -215,6 +215,16 @@ pub struct TensorProto {
 }
 
 #[derive(Clone, PartialEq, Message)]
+pub struct SparseTensorProto {
+    #[prost(message, required, tag = "1")]
+    pub values: TensorProto,
+    #[prost(message, required, tag = "2")]
+    pub indices: TensorProto,
+    #[prost(int64, repeated, packed = "false", tag = "3")]
+    pub dims: Vec<i64>,
+}
+
+#[derive(Clone, PartialEq, Message)]
 pub struct ValueInfoProto {
     #[prost(string, tag = "1")]
     pub name: String,

@@ -23,7 +23,7 @@ impl GraphProto {
 }
 
 /// Calls `visit` on each of these nodes and on those of their subgraphs.
-pub(crate) fn visit_nodes<'a>(nodes: &'a [NodeProto], visit: &mut impl FnMut(&'a NodeProto)) {
+pub fn visit_nodes<'a>(nodes: &'a [NodeProto], visit: &mut impl FnMut(&'a NodeProto)) {
     for node in nodes {
         visit(node);
         node.subgraphs().for_each(|graph| visit_nodes(&graph.node, visit));
@@ -63,9 +63,7 @@ pub(crate) fn stored_tensors(model: &mut ModelProto) -> Vec<(String, &mut Tensor
 
 /// Checks a model's tensors and wiring, and puts each node after those that it reads from.
 pub(crate) fn validate(model: &mut ModelProto) -> Checked<()> {
-    if !model.graph.sparse_initializer.is_empty() {
-        return Err("sparse initializers are not supported; store them as dense tensors".into());
-    }
+    crate::sparse::densify(&mut model.graph)?;
     for (name, tensor) in stored_tensors(model) {
         // A tensor of another type is refused only by what reads it, so that all such operators can be listed.
         if dtype_from_code(tensor.data_type.into()).is_some() {
@@ -97,9 +95,7 @@ fn sort_graph(graph: &mut GraphProto) -> Checked<()> {
 
 /// A topological sort that leaves sorted nodes as they are.
 fn sort(nodes: &mut Vec<NodeProto>) -> Checked<()> {
-    for attribute in nodes.iter_mut().flat_map(|node| &mut node.attribute) {
-        attribute.g.as_deref_mut().into_iter().chain(&mut attribute.graphs).try_for_each(sort_graph)?;
-    }
+    nodes.iter_mut().flat_map(NodeProto::subgraphs_mut).try_for_each(sort_graph)?;
     let mut producers = HashMap::new();
     for (index, node) in nodes.iter().enumerate() {
         if let Some(name) = node.writes().find(|&name| producers.insert(name, index).is_some()) {

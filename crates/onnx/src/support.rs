@@ -3,17 +3,19 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
+use crate::labels::moves_elements;
 use crate::model::opset_version;
 use crate::node::canonical_domain;
 use crate::operators::{self, Operator, Role};
 use crate::proto::NodeProto;
 use crate::structure::visit_nodes;
 use crate::tensor::supported_dtype;
-use crate::{Error, Model, Result};
+use crate::{Error, ML_DOMAIN, Model, Result};
 
 const OLDEST_OPSET: i64 = 7;
 const NEWEST_OPSET: i64 = 29;
 const NODES_SHOWN: usize = 5;
+const NO_STRINGS: &str = "string elements are not supported, except as the labels of classes";
 
 /// One way in which a model's nodes are unsupported.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,12 +45,15 @@ impl Model {
     pub fn check_operators(&self) -> Result<()> {
         let mut found: BTreeMap<(String, String), Vec<String>> = BTreeMap::new();
         let mut called = HashSet::new();
+        let strings = self.string_values();
         let mut pending = vec![&self.graph().node];
         while let Some(nodes) = pending.pop() {
             visit_nodes(nodes, &mut |node| {
                 let function = self.function(node).filter(|&function| called.insert(std::ptr::from_ref(function)));
                 pending.extend(function.map(|function| &function.node));
-                if let Some(detail) = refusal(self, node) {
+                let mut computed_with = node.input.iter().skip(moves_elements(node).into());
+                let misuse = computed_with.any(|name| strings.contains(name.as_str())).then(|| NO_STRINGS.to_owned());
+                if let Some(detail) = refusal(self, node).or(misuse) {
                     found
                         .entry((qualified(&node.domain, &node.op_type), detail))
                         .or_default()
@@ -62,6 +67,13 @@ impl Model {
             return Err(Error::Unsupported { model: self.label(), operators: operators.collect() });
         }
         for value in self.graph().input.iter().chain(&self.graph().output) {
+            let mut source = self.producer(&value.name);
+            while let Some(node) = source.filter(|node| node.is("Identity")) {
+                source = node.input.first().and_then(|name| self.producer(name));
+            }
+            if strings.contains(value.name.as_str()) || source.is_some_and(|node| node.is_ml("ZipMap")) {
+                continue;
+            }
             let reason = match value.r#type.as_ref().map(|ty| &ty.tensor_type) {
                 Some(Some(tensor)) if tensor.elem_type != 0 => supported_dtype(tensor.elem_type.into()).err(),
                 Some(None) => Some("inputs and outputs other than tensors are not supported".to_owned()),
@@ -90,6 +102,10 @@ pub(crate) fn refusal(model: &Model, node: &NodeProto) -> Option<String> {
             .any(|part| node.op_type.contains(part));
         let advice = if is_quantized {
             "the model is quantized; use the float model that it was made from"
+        } else if node.domain == ML_DOMAIN && node.op_type.starts_with("Tree") {
+            "decision trees have no weights for gradients to change; fit them again with the library that made them"
+        } else if node.domain == ML_DOMAIN && node.op_type.starts_with("SVM") {
+            "a support vector machine is not trained by gradients; fit it again with the library that made it"
         } else if node.domain == "com.microsoft.nchwc" {
             "onnxruntime laid the model out for one CPU; use the original, or save it with ORT_ENABLE_EXTENDED"
         } else {
@@ -98,7 +114,7 @@ pub(crate) fn refusal(model: &Model, node: &NodeProto) -> Option<String> {
         return Some(advice.to_owned());
     };
     operator_refusal(operator, node, opset_version(&model.proto().opset_import, "")).or_else(|| {
-        let stored = node.input.iter().filter_map(|name| model.stored(name));
+        let stored = node.input.iter().filter_map(|name| model.stored(name)).filter(|x| !x.holds_strings());
         stored.filter_map(|tensor| supported_dtype(tensor.data_type.into()).err()).next()
     })
 }
@@ -115,7 +131,9 @@ pub(crate) fn operator_refusal(operator: &Operator, node: &NodeProto, opset: Opt
     if node.input.len() > operator.inputs.len() && !operator.variadic {
         return Some(format!("it takes at most {} inputs", operator.inputs.len()));
     }
-    let known = |name: &str| operator.attributes.split_whitespace().any(|known| known == name);
+    // ONNX leaves the names that start with two underscores to each tool's own notes.
+    let known =
+        |name: &str| name.starts_with("__") || operator.attributes.split_whitespace().any(|known| known == name);
     if let Some(unknown) = node.attribute.iter().find(|attribute| !known(&attribute.name)) {
         return Some(format!("the attribute '{}' is not supported", unknown.name));
     }

@@ -59,6 +59,23 @@ impl Message {
     }
 }
 
+impl NodeProto {
+    /// About the memory that a copy takes. Raw tensor data is shared.
+    pub(crate) fn memory(&self) -> usize {
+        let names = self.input.iter().chain(&self.output).map(|name| size_of::<String>() + name.len());
+        size_of::<Self>() + names.chain(self.attribute.iter().map(AttributeProto::memory)).sum::<usize>()
+    }
+}
+
+impl AttributeProto {
+    /// About the memory that a copy takes. Raw tensor data is shared.
+    pub(crate) fn memory(&self) -> usize {
+        let nodes = self.g.as_deref().into_iter().chain(&self.graphs).flat_map(|graph| &graph.node);
+        let numbers = self.floats.len() + self.ints.len() + self.t.as_ref().map_or(0, |t| t.float_data.len());
+        size_of::<Self>() + numbers * size_of::<i64>() + nodes.map(NodeProto::memory).sum::<usize>()
+    }
+}
+
 pub(crate) fn is_too_heavy(file: &[u8]) -> bool {
     let mut total = 0;
     Message::Model.weigh(file, 0, &mut total);

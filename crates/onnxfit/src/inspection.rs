@@ -90,8 +90,12 @@ impl ModelSummary {
         let Opened { network, mut stored, mut repairs, mut fixed, mut aliases, .. } =
             Opened::for_training(model, options)?;
         if !options.skipped_repairs().contains(&RepairKind::Batchnorm) {
-            repairs
-                .extend(FoldedNorms::find(network.model(), Search::Likely, |name| !fixed.contains_key(name)).repair());
+            repairs.extend(
+                FoldedNorms::find(network.model(), Search::Likely, options.skipped_repairs(), |name| {
+                    !fixed.contains_key(name)
+                })
+                .repair(),
+            );
         }
         // A whole vocabulary would bury the rest.
         stored.iter_mut().flat_map(|stored| &mut stored.text).for_each(|text| text.tokenizer.clear());

@@ -83,7 +83,7 @@ pub(crate) fn refuse_overwriting(option: &str, output: &Path, inputs: &[&Path]) 
 
 impl Opened {
     pub fn for_training(model: &Model, options: &EvalOptions) -> Result<Self> {
-        Self::new(Repaired::new(&without_decoding(model)?, options.skipped_repairs(), &options.session())?, options)
+        Self::new(Repaired::new(&without_decoding(model)?, &options.repairs_left_out(), &options.session())?, options)
     }
 
     pub fn for_inference(model: &Model, options: &EvalOptions) -> Result<Self> {

@@ -39,6 +39,13 @@ impl LoadedModel {
 
     fn new(model: Model, options: &EvalOptions) -> Result<Self> {
         options.check()?;
+        let strings = model.string_values();
+        for output in model.outputs().iter().filter(|output| strings.contains(output.name.as_str())) {
+            tracing::warn!(
+                "the output `{}` is left out, because it holds strings; `predict` gives labels",
+                output.name
+            );
+        }
         Ok(Self { runner: StagedRunner::new(&model, &options.main_session())?, model })
     }
 

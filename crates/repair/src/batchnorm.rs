@@ -12,7 +12,7 @@ use onnxfit_tensor::{DType, Tensor};
 
 use crate::evaluator::Evaluator;
 use crate::provenance::source_call;
-use crate::{Error, Repair, RepairKind, Result, Undo};
+use crate::{Error, Repair, RepairKind, Result, Undo, fused, keras};
 
 /// PyTorch's default, and ONNX's.
 const EPSILON: f64 = 1e-5;
@@ -69,25 +69,39 @@ impl Layer {
 pub struct FoldedNorms {
     model: Model,
     layers: Vec<Layer>,
+    /// Whether the file shows the folding in each of them.
+    are_certain: bool,
 }
 
 impl FoldedNorms {
-    /// Looks among the layers whose weight and bias both train.
-    pub fn find(model: &Model, search: Search, trains: impl Fn(&str) -> bool) -> Self {
+    /// Looks among the layers whose weight and bias both train. The traces that `skipped` repairs know go unread.
+    pub fn find(model: &Model, search: Search, skipped: &[RepairKind], trains: impl Fn(&str) -> bool) -> Self {
         let nodes = &model.graph().node;
         let is_normalised = |node: &NodeProto| node.op_type.ends_with("Normalization");
         let mut found = Vec::from_iter(nodes.iter().filter(|node| shows_folding(node)));
-        let is_likely = !nodes.iter().any(is_normalised) && !keeps_traces(model) && needs_normalisation(nodes);
+        let is_optimised = !skipped.contains(&RepairKind::Fused) && fused::is_optimised(model);
+        let is_likely =
+            !nodes.iter().any(is_normalised) && (is_optimised || !keeps_traces(model)) && needs_normalisation(nodes);
+        // Other tools than PyTorch leave traces in some layers only.
+        let is_marked = |node: &NodeProto| {
+            shows_folding(node)
+                || (is_optimised && fused::shows_folding(node))
+                || (!skipped.contains(&RepairKind::Keras) && keras::shows_folding(model, node))
+        };
         if found.is_empty() && (is_likely || search == Search::Eager) {
             found = inner_convolutions(model, &trains);
             found.retain(|node| !node.writes().flat_map(|name| model.consumers(name)).any(is_normalised));
+        } else {
+            found = nodes.iter().filter(|node| is_marked(node)).collect();
         }
         let weights = model.weights().into_iter().filter(|weight| weight.kind == WeightKind::Trainable);
         let trainable: HashSet<String> = weights.map(|weight| weight.name).filter(|name| trains(name)).collect();
         let layers = found.into_iter().filter_map(|node| Layer::of(model, node));
         let layers =
             layers.filter(|layer| layer.bias.iter().chain([&layer.weight]).all(|name| trainable.contains(name)));
-        Self { model: model.clone(), layers: layers.collect() }
+        let layers = Vec::from_iter(layers);
+        let are_certain = layers.iter().all(|layer| model.producer(&layer.output).is_some_and(is_marked));
+        Self { model: model.clone(), layers, are_certain }
     }
 
     /// What restoring would do, unless there is nothing to restore.
@@ -146,8 +160,7 @@ impl FoldedNorms {
     /// Whether every layer is known to have had a BatchNorm that shifted nothing.
     fn are_untrained(&self) -> Result<bool> {
         for layer in &self.layers {
-            let is_folded = self.model.producer(&layer.output).is_some_and(shows_folding);
-            if !is_folded || layer.biases(&self.model)?.iter().any(|&bias| bias != 0.0) {
+            if !self.are_certain || layer.biases(&self.model)?.iter().any(|&bias| bias != 0.0) {
                 return Ok(false);
             }
         }

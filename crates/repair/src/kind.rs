@@ -19,12 +19,28 @@ pub enum RepairKind {
     Biases,
     /// Turns weights in Constant nodes into initializers.
     Constants,
+    /// Takes apart the layers that onnxruntime fused with their activations.
+    Fused,
+    /// Puts back what TensorFlow removed from an untrained Keras model.
+    Keras,
     /// Splits tensors that were merged because they happened to be equal.
     Merged,
+    /// Puts Dropout and BatchNorm layers that were exported in training mode into inference mode.
+    Mode,
+    /// Moves weights out of local functions, branches and loops.
+    Nested,
+    /// Lets scikit-learn's linear models train, and keeps the other steps of a pipeline as they were fitted.
+    Sklearn,
     /// Keeps masks, sine tables and other fixed tensors from training.
     Tables,
     /// Ties an embedding to its transposed copy.
     Tied,
+}
+
+impl RepairKind {
+    /// The kinds that runs of the first edition did not have, and so do not get when they are resumed.
+    #[doc(hidden)]
+    pub const SINCE_SECOND_EDITION: [Self; 5] = [Self::Fused, Self::Keras, Self::Mode, Self::Nested, Self::Sklearn];
 }
 
 impl fmt::Display for RepairKind {

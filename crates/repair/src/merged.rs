@@ -19,7 +19,7 @@ const LARGEST_MERGED: usize = 1024;
 type Reader = (usize, usize);
 
 /// The model with a copy for each layer, and the names of the copies.
-pub(crate) fn split(original: &Model, provenance: &Provenance) -> Result<(Model, Vec<String>)> {
+pub(crate) fn split(original: &Model, provenance: &Provenance, is_keras: bool) -> Result<(Model, Vec<String>)> {
     let model = without_repeats(original)?.with_aliases_split()?;
     let mut readers: BTreeMap<&str, Vec<Reader>> = BTreeMap::new();
     for (position, node) in model.graph().node.iter().enumerate() {
@@ -38,12 +38,12 @@ pub(crate) fn split(original: &Model, provenance: &Provenance) -> Result<(Model,
             continue;
         }
         let is_vector = weight.ty.shape.contains(&weight.ty.count());
-        let is_untrained = is_vector && uniform_value(&model.tensor(&weight.name)?.to_vec()).is_some();
+        let is_untrained = (is_vector || is_keras) && uniform_value(&model.tensor(&weight.name)?.to_vec()).is_some();
         let layer_of = |node| match provenance.parameters_of(node) {
             Some(parameters) if is_untrained || weight.ty.count() <= LARGEST_MERGED => {
                 parameters.into_iter().map(str::to_owned).collect()
             }
-            None if is_untrained => layer_marks(&model, node, &weight.name),
+            None if is_untrained => layer_marks(&model, node, &weight.name, is_keras),
             _ => Vec::new(),
         };
         let mut marked =
@@ -113,13 +113,15 @@ fn layers(marked: impl Iterator<Item = (Reader, Vec<String>)>) -> Vec<Vec<Reader
 }
 
 /// What identifies the layer of a node that has no exporter's notes: its matrix, or its module, or else itself.
-fn layer_marks(model: &Model, node: &NodeProto, shared: &str) -> Vec<String> {
+fn layer_marks(model: &Model, node: &NodeProto, shared: &str, is_keras: bool) -> Vec<String> {
     let before = node.input.iter().filter_map(|name| model.producer(name)).filter(|_| node.is("Add"));
     let is_matrix = |name: &&String| *name != shared && model.stored(name).is_some_and(|stored| stored.dims.len() > 1);
     let matrix = std::iter::once(node).chain(before).flat_map(|node| &node.input).find(is_matrix);
     let lone_norm = || node.op_type.ends_with("Normalization").then(|| node.label().to_owned());
     matrix
         .cloned()
+        // Keras numbers its layers as PyTorch does the calls of one.
+        .or_else(|| is_keras.then(|| node.label().to_owned()))
         .or_else(|| module_of(node).map(|module| without_call(&module)))
         .or_else(lone_norm)
         .into_iter()

@@ -30,7 +30,8 @@ impl StagedRunner {
             parameters.insert(&weight.name, &tensor)?;
         }
         let tracing = TraceOptions::new().parameters(parameters.names());
-        let wanted = model.outputs().into_iter().map(|output| output.name).collect();
+        let (outputs, strings) = (model.outputs().into_iter().map(|output| output.name), model.string_values());
+        let wanted = outputs.filter(|name| !strings.contains(name.as_str())).collect();
         Ok(Self { stages: Stages::new(model, wanted, tracing, options)?, parameters })
     }
 
@@ -39,7 +40,7 @@ impl StagedRunner {
         &mut self.parameters
     }
 
-    /// Every output, in order and in its declared type.
+    /// Every output that does not hold strings, in order and in its declared type.
     pub fn run(&mut self, inputs: &[(&str, &Tensor)]) -> Result<Named> {
         let computed = self.stages.run(&mut self.parameters, inputs)?;
         Ok(self.stages.outputs(inputs, &computed))

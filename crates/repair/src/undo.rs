@@ -15,6 +15,6 @@ pub struct Undo {
 impl Undo {
     /// Takes the changes out of a repaired model, which may have new weights and a new head by now.
     pub fn apply(&self, trained: &Model) -> Result<Model> {
-        tied::store_copies(&batchnorm::fold(trained, &self.norms)?, &self.transposed)
+        Ok(tied::store_copies(&batchnorm::fold(trained, &self.norms)?, &self.transposed)?.with_legal_constants()?)
     }
 }

@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod constants;
+mod known;
 mod layers;
 mod losses;
 mod shapes;
@@ -16,6 +17,7 @@ pub use layers::{BatchNormUpdate, RunningStatistics};
 
 use crate::ops::check;
 use crate::{Error, Graph, HostFunction, Node, Op, Problem, Result, Value};
+use known::Known;
 
 /// Builds a [`Graph`]. Methods take `&self`, so that calls nest: `b.add(b.mul(x, w)?, bias)?`.
 #[derive(Clone, Debug, Default)]
@@ -33,7 +35,7 @@ struct State {
     updated: HashSet<String>,
     /// By value: whether it depends on constants only.
     is_constant: Vec<bool>,
-    evaluated: HashMap<Value, Tensor>,
+    known: Known,
 }
 
 impl State {
@@ -120,7 +122,9 @@ impl Builder {
         let state = &mut *self.state.borrow_mut();
         let ty = tensor.ty();
         state.is_constant.push(true);
-        state.graph.push(Op::Constant(tensor), &[], vec![ty], state.name.clone())[0]
+        let value = state.graph.push(Op::Constant(tensor), &[], vec![ty], state.name.clone())[0];
+        state.known.budget.earn(&state.graph, value, false);
+        value
     }
 
     /// Makes `value` an output.
@@ -229,8 +233,11 @@ impl Builder {
 /// Goes on building a graph. Its values stay valid.
 impl From<Graph> for Builder {
     fn from(graph: Graph) -> Self {
-        let mut is_constant = Vec::with_capacity(graph.value_count());
+        let (mut is_constant, mut known) = (Vec::with_capacity(graph.value_count()), Known::default());
         for node in graph.nodes() {
+            if matches!(node.op, Op::Constant(_)) {
+                known.budget.earn(&graph, node.outputs[0], false);
+            }
             let constant = !matches!(node.op, Op::Input(_) | Op::Parameter(_))
                 && node.inputs.iter().all(|input| is_constant[input.index()]);
             is_constant.extend(node.outputs.iter().map(|_| constant));
@@ -243,6 +250,7 @@ impl From<Graph> for Builder {
             outputs: names(graph.outputs()),
             updated: names(graph.updates()),
             is_constant,
+            known,
             graph,
             ..State::default()
         };

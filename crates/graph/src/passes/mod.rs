@@ -1,5 +1,6 @@
 //! Optional passes. None changes what a graph computes, so a graph without them is their oracle.
 
+mod fold;
 mod simplify;
 mod verify;
 
@@ -11,16 +12,14 @@ pub use verify::verify;
 use crate::rewrite::rebuild;
 use crate::{Graph, Op, Result, Value, rewrite};
 
-/// A constant may always grow to this many elements by folding.
-const SMALL_CONSTANT: usize = 1024;
-
 /// One pass over a graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Pass {
     /// Removes the nodes that no output or update needs. Inputs stay.
     DeadCode,
-    /// Computes ahead what depends on constants only, unless the result is much larger than they are.
+    /// Computes ahead what depends on constants only, unless the result is much larger than they are. A graph
+    /// that asks for too much of that is refused.
     FoldConstants,
     /// Merges chains of reshapes, transposes and broadcasts, and removes arithmetic that does nothing.
     Simplify,
@@ -37,7 +36,7 @@ impl Pass {
     pub fn run(self, graph: &Graph) -> Result<Graph> {
         match self {
             Pass::DeadCode => remove_dead_code(graph),
-            Pass::FoldConstants => fold_constants(graph),
+            Pass::FoldConstants => fold::fold_constants(graph),
             Pass::Simplify => rewrite(graph, simplify::simplify),
             Pass::CommonSubexpressions => merge_common_subexpressions(graph),
         }
@@ -68,20 +67,6 @@ fn remove_dead_code(graph: &Graph) -> Result<Graph> {
     }
     let nodes = graph.nodes().iter().zip(live).filter_map(|(node, live)| live.then_some(node));
     rebuild(graph, nodes, |_, _, _| Ok(None))
-}
-
-fn fold_constants(graph: &Graph) -> Result<Graph> {
-    rewrite(graph, |b, node, inputs| {
-        let count = |values: &[Value]| values.iter().map(|&value| graph.ty(value).count()).sum::<usize>();
-        let stored = |new: &Graph| inputs.iter().all(|&input| matches!(new.producer(input).op, Op::Constant(_)));
-        if node.op.is_leaf() || !b.with_graph(stored) || count(&node.outputs) > count(&node.inputs).max(SMALL_CONSTANT)
-        {
-            return Ok(None);
-        }
-        // A node that fails stays, so that a run reports it just as it would without this pass.
-        let outputs = b.apply(node.op.clone(), inputs)?.into_iter();
-        Ok(Some(outputs.map(|output| b.constant_value(output).map_or(output, |tensor| b.constant(tensor))).collect()))
-    })
 }
 
 fn merge_common_subexpressions(graph: &Graph) -> Result<Graph> {

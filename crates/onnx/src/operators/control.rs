@@ -26,10 +26,37 @@ fn branch(n: &Call) -> Result<Vec<Item>> {
     n.scope.run_graph(n.node.label(), n.graph(if condition { "then_branch" } else { "else_branch" })?, Vec::new())
 }
 
-pub(super) fn run_body(n: &Call, iteration: usize, inputs: Vec<Item>) -> Result<Vec<Item>> {
-    if iteration >= MAX_ITERATIONS {
+fn check_iterations(n: &Call, iterations: usize) -> Result<()> {
+    if iterations > MAX_ITERATIONS {
         return Err(n.invalid(format!("the loop is past the limit of {MAX_ITERATIONS} iterations")));
     }
+    Ok(())
+}
+
+/// How fast a loop of known length grows the graph, so that one which cannot fit is refused before it is unrolled.
+struct Pace {
+    iterations: usize,
+    unrolled: usize,
+    /// The fewest operations of any iteration. The first may also make what the others share.
+    least: usize,
+}
+
+impl Pace {
+    fn new(n: &Call) -> Self {
+        Self { iterations: 0, unrolled: n.scope.unrolled(), least: usize::MAX }
+    }
+
+    /// Follows each of a loop's `length` iterations.
+    fn check(&mut self, n: &Call, length: usize) -> Result<()> {
+        check_iterations(n, length)?;
+        let before = std::mem::replace(&mut self.unrolled, n.scope.unrolled());
+        (self.iterations, self.least) = (self.iterations + 1, self.least.min(self.unrolled - before));
+        n.scope.expect(if self.iterations > 1 { self.least * (length - self.iterations) } else { 0 })
+    }
+}
+
+pub(super) fn run_body(n: &Call, iteration: usize, inputs: Vec<Item>) -> Result<Vec<Item>> {
+    check_iterations(n, iteration + 1)?;
     n.scope.run_graph(&format!("{}[{iteration}]", n.node.label()), n.graph("body")?, inputs)
 }
 
@@ -73,11 +100,15 @@ fn repeat(n: &Call) -> Result<Vec<Item>> {
     let mut state = n.items.get(2..).unwrap_or_default().to_vec();
     let mut histories = Histories::new(n, 1 + state.len())?;
     let mut iteration = 0;
+    let (yes, mut pace) = (n.b.constant(Tensor::scalar(true)), Pace::new(n));
     while goes_on && iteration < limit {
-        let counters = [Tensor::scalar(iteration), Tensor::scalar(true)].map(|tensor| n.b.constant(tensor).into());
+        let counters = [n.b.constant(Tensor::scalar(iteration)).into(), yes.into()];
         state = run_body(n, iteration as usize, counters.into_iter().chain(state).collect())?;
         histories.record(n, &mut state)?;
         let condition = state.remove(0);
+        if n.optional(1)?.is_none() || matches!(condition, Item::Tensor(value) if value == yes) {
+            pace.check(n, limit as usize)?;
+        }
         if n.optional(1)?.is_some() {
             goes_on = n.known(n.tensor_of(&condition)?)?.to_vec::<bool>() == [true];
         }
@@ -121,12 +152,13 @@ fn scan_over(n: &Call, inputs: &[Value], directions: &'static str) -> Result<Vec
     n.require(scanned.iter().all(|&(x, _)| b.shape(x)[0] == steps), "the scanned inputs differ in length")?;
 
     let mut state: Vec<Item> = inputs[..carried].iter().map(|&x| x.into()).collect();
-    let mut histories = Histories::new(n, carried)?;
+    let (mut histories, mut pace) = (Histories::new(n, carried)?, Pace::new(n));
     for step in 0..steps {
         for &(x, backwards) in &scanned {
             state.push(b.squeeze(b.narrow(x, 0, if backwards { steps - 1 - step } else { step }, 1)?, &[0])?.into());
         }
         state = run_body(n, step, state)?;
+        pace.check(n, steps)?;
         histories.record(n, &mut state)?;
     }
     for output in 0..histories.values.len() {

@@ -4,25 +4,24 @@ use onnxfit_graph::{Result, Value};
 use onnxfit_tensor::DType;
 
 use super::Role::{Data, Discrete, Weight};
-use super::activation::{clamp, gelu, swish};
+use super::activation::{gelu, swish};
 use super::attention::{lead_of_keys, merge_heads, scores, split_heads};
 use super::convolution::conv;
 use super::linear::{gemm, transposed_if};
 use super::movement::pieces;
 use super::normalization::{affine, inverse_rms, rms_norm};
-use super::recurrent::activation;
+use super::sequence::stack;
 use super::{Operator, many, one};
-use crate::trace::Call;
-
-const MICROSOFT: &str = "com.microsoft";
+use crate::MICROSOFT_DOMAIN as MICROSOFT;
+use crate::trace::{Call, Item};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("FusedConv", &[Data, Weight, Weight, Data], fused_conv)
+    one("FusedConv", &[Data, Weight, Weight, Data], |n| activate(n, plus(n, conv(n)?, 3)?))
         .of(MICROSOFT)
         .with("activation activation_params auto_pad dilations group kernel_shape pads strides"),
-    one("FusedGemm", &[Weight, Weight, Weight], fused_gemm)
+    one("FusedGemm", &[Weight, Weight, Weight], |n| activate(n, gemm(n)?))
         .of(MICROSOFT)
-        .with("activation activation_alpha activation_beta alpha beta transA transB"),
+        .with("activation activation_alpha activation_beta activation_gamma alpha beta transA transB"),
     one("FusedMatMul", &[Weight, Weight], fused_matmul)
         .of(MICROSOFT)
         .with("alpha transA transB transBatchA transBatchB"),
@@ -44,10 +43,11 @@ pub(super) const OPERATORS: &[Operator] = &[
     )
     .of(MICROSOFT)
     .with("epsilon mask_index_type"),
-    one("Attention", &[Data, Weight, Weight, Discrete, Data, Data], packed_attention)
-        .of(MICROSOFT)
-        .with("mask_filter_value num_heads qkv_hidden_sizes scale unidirectional"),
-    one("MultiHeadAttention", &[Data, Data, Data, Weight, Discrete, Data, Data, Data], multi_head_attention)
+    many("Attention", &[Data, Weight, Weight, Discrete, Data, Data], packed_attention).of(MICROSOFT).with(
+        "do_rotary mask_filter_value num_heads past_present_share_buffer qkv_hidden_sizes rotary_embedding_dim scale \
+         unidirectional",
+    ),
+    many("MultiHeadAttention", &[Data, Data, Data, Weight, Discrete, Data, Data, Data], multi_head_attention)
         .of(MICROSOFT)
         .with("mask_filter_value num_heads scale unidirectional"),
 ];
@@ -59,24 +59,9 @@ fn plus(n: &Call, x: Value, index: usize) -> Result<Value> {
     n.optional(index)?.map_or(Ok(x), |term| n.b.add(x, term))
 }
 
-fn activate(n: &Call, x: Value, parameters: &[f64]) -> Result<Value> {
-    match (n.text("activation", "")?, parameters) {
-        ("", _) => Ok(x),
-        ("Clip", &[low, high]) => clamp(n.b, x, low, high),
-        (name, _) => activation(n, name, &mut parameters.iter().copied(), &mut parameters.iter().skip(1).copied())?(x),
-    }
-}
-
-fn fused_conv(n: &Call) -> Result<Value> {
-    let parameters: Vec<f64> =
-        n.floats("activation_params")?.unwrap_or_default().iter().map(|&value| value.into()).collect();
-    activate(n, plus(n, conv(n)?, 3)?, &parameters)
-}
-
-fn fused_gemm(n: &Call) -> Result<Value> {
-    let parameters = [n.optional_float("activation_alpha")?, n.optional_float("activation_beta")?];
-    n.require(parameters[0].is_some() || parameters[1].is_none(), "activation_beta needs activation_alpha")?;
-    activate(n, gemm(n)?, &parameters.into_iter().flatten().collect::<Vec<_>>())
+fn activate(n: &Call, x: Value) -> Result<Value> {
+    let Some(activation) = n.node.fused_activation() else { return Ok(x) };
+    n.tensor_of(n.scope.lower(&activation, vec![x.into()])?.first().unwrap_or(&Item::Nothing))
 }
 
 fn fused_matmul(n: &Call) -> Result<Value> {
@@ -124,48 +109,74 @@ fn embed(n: &Call) -> Result<Vec<Value>> {
     Ok(vec![affine(n, normalized, 5, n.optional(6)?)?, lengths, sum])
 }
 
-/// Attention over `[batch, steps, heads * width]`, with the mask of keys and the bias of scores at these inputs.
-fn attend(n: &Call, projections: &[Value], mask: usize, bias: usize) -> Result<Value> {
-    let (b, heads) = (n.b, n.positive("num_heads", None)?);
-    let in_heads = |index: usize| split_heads(n, projections[index], heads);
-    let mut scores = plus(n, scores(n, in_heads(0)?, in_heads(1)?)?, bias)?;
-    let [batch, _, queries, keys] = n.dims(scores)?;
-    if let Some(mask) = n.optional(mask)? {
-        let mask = b.cast(mask, DType::I64)?;
-        let allowed = match b.shape(mask)[..] {
-            [lengths] if lengths == batch => b.less(n.positions(keys, 3, 4)?, b.reshape(mask, [batch, 1, 1, 1])?)?,
-            [samples, length] => b.greater(b.reshape(mask, [samples, 1, 1, length])?, b.scalar_like(mask, 0.0))?,
-            [_, _, _] => b.greater(b.unsqueeze(mask, 1)?, b.scalar_like(mask, 0.0))?,
-            _ => return Err(n.invalid("only a mask of lengths, or one with 2 or 3 axes, is supported")),
-        };
-        scores =
-            b.add(scores, b.mask(b.not(allowed)?, b.scalar_like(scores, n.float("mask_filter_value", -10000.0)?))?)?;
+/// Which keys a query may see, by a mask in any of onnxruntime's forms.
+fn visible_keys(n: &Call, mask: Value, batch: usize, keys: usize) -> Result<Value> {
+    let (b, mask, places) = (n.b, n.b.cast(mask, DType::I64)?, n.positions(keys, 3, 4)?);
+    let bounds = |first| b.reshape(b.narrow(mask, 0, first, batch)?, [batch, 1, 1, 1]);
+    match b.shape(mask)[..] {
+        [ends] if ends == batch => b.less(places, bounds(0)?),
+        [ends_then_starts] if ends_then_starts == 2 * batch => {
+            b.and(b.less(places, bounds(0)?)?, b.greater_or_equal(places, bounds(batch)?)?)
+        }
+        [samples, length] => b.greater(b.reshape(mask, [samples, 1, 1, length])?, b.scalar_like(mask, 0.0)),
+        [_, _, _] => b.greater(b.unsqueeze(mask, 1)?, b.scalar_like(mask, 0.0)),
+        _ => Err(n.invalid("only a mask of ends, of ends and starts, or with 2 or 3 axes, is supported")),
     }
-    if n.flag("unidirectional", false)? {
-        let allowed = b.less_or_equal(lead_of_keys(n, queries, keys)?, b.scalar(DType::I64, 0.0))?;
-        scores = b.select(allowed, scores, b.scalar_like(scores, f64::NEG_INFINITY))?;
-    }
-    merge_heads(n, b.matmul(b.softmax(scores, 3)?, in_heads(2)?)?)
 }
 
-fn packed_attention(n: &Call) -> Result<Value> {
-    n.require(n.optional(4)?.is_none(), "a cache of past keys is not supported")?;
-    let packed = plus(n, n.b.matmul(n.input(0)?, n.input(1)?)?, 2)?;
+/// Attention of a query, a key and a value in heads, with the mask of keys and the bias of scores at these inputs.
+/// The first `past` keys come before the first query.
+fn attend(n: &Call, [query, key, value]: [Value; 3], past: usize, mask: usize, bias: usize) -> Result<Value> {
+    let b = n.b;
+    let mut scores = plus(n, scores(n, query, key)?, bias)?;
+    let [batch, _, queries, keys] = n.dims(scores)?;
+    if let Some(mask) = n.optional(mask)? {
+        let penalty = b.scalar_like(scores, n.float("mask_filter_value", -10000.0)?);
+        scores = b.add(scores, b.mask(b.not(visible_keys(n, mask, batch, keys)?)?, penalty)?)?;
+    }
+    if n.flag("unidirectional", false)? && queries > 1 {
+        let allowed = b.less_or_equal(lead_of_keys(n, queries, keys)?, b.scalar(DType::I64, past as f64))?;
+        scores = b.select(allowed, scores, b.scalar_like(scores, f64::NEG_INFINITY))?;
+    }
+    merge_heads(n, b.matmul(b.softmax(scores, 3)?, value)?)
+}
+
+fn packed_attention(n: &Call) -> Result<Vec<Value>> {
+    for setting in ["do_rotary", "past_present_share_buffer"] {
+        n.require(!n.flag(setting, false)?, &format!("{setting} = 1 is not supported"))?;
+    }
+    let (b, heads) = (n.b, n.positive("num_heads", None)?);
+    let packed = plus(n, b.matmul(n.input(0)?, n.input(1)?)?, 2)?;
     let [_, _, width] = n.dims(packed)?;
     let widths = n.ints("qkv_hidden_sizes")?.map_or(Ok(vec![width / 3; 3]), |widths| n.sizes(widths))?;
     n.require(widths.len() == 3, "qkv_hidden_sizes needs three sizes")?;
-    attend(n, &pieces(n, packed, 2, &widths)?, 3, 5)
+    let (parts, cache) = (pieces(n, packed, 2, &widths)?, n.optional(4)?);
+    let with_past = |part: usize| {
+        let new = split_heads(n, parts[part], heads)?;
+        cache.map_or(Ok(new), |cache| b.concat(&[b.squeeze(b.narrow(cache, 0, part - 1, 1)?, &[0])?, new], 2))
+    };
+    let (query, key, value) = (split_heads(n, parts[0], heads)?, with_past(1)?, with_past(2)?);
+    let mut outputs = vec![attend(n, [query, key, value], b.shape(key)[2] - b.shape(query)[2], 3, 5)?];
+    if n.wants(1) {
+        outputs.push(stack(n, &[key, value], 0)?);
+    }
+    Ok(outputs)
 }
 
-fn multi_head_attention(n: &Call) -> Result<Value> {
-    n.require(n.optional(6)?.or(n.optional(7)?).is_none(), "a cache of past keys is not supported")?;
-    let mut projections = n.inputs::<3>()?;
-    if let Some(bias) = n.optional(3)? {
-        n.dims::<1>(bias)?;
-        let widths = projections.iter().map(|&x| Ok(n.dims::<3>(x)?[2])).collect::<Result<Vec<_>>>()?;
-        for (projection, bias) in projections.iter_mut().zip(pieces(n, bias, 0, &widths)?) {
-            *projection = n.b.add(*projection, bias)?;
-        }
-    }
-    attend(n, &projections, 4, 5)
+fn multi_head_attention(n: &Call) -> Result<Vec<Value>> {
+    let (b, heads, given) = (n.b, n.positive("num_heads", None)?, n.inputs::<3>()?);
+    let [_, _, width] = n.dims(given[0])?;
+    let in_heads = |index: usize| {
+        // Keys and values that are in heads already come from a cache, and have their bias.
+        let (x, 3) = (given[index], b.rank(given[index])) else { return Ok(given[index]) };
+        let bias = n.optional(3)?.map(|bias| b.narrow(bias, 0, index * width, b.shape(x)[2])).transpose()?;
+        split_heads(n, bias.map_or(Ok(x), |bias| b.add(x, bias))?, heads)
+    };
+    let with_past = |index: usize| {
+        let new = in_heads(index)?;
+        n.optional(5 + index)?.map_or(Ok(new), |past| b.concat(&[past, new], 2))
+    };
+    let (query, key, value) = (in_heads(0)?, with_past(1)?, with_past(2)?);
+    let past = n.dims::<4>(key)?[2].saturating_sub(b.shape(query)[2]);
+    Ok(vec![attend(n, [query, key, value], past, 4, 5)?, key, value])
 }

@@ -10,12 +10,14 @@ mod einsum;
 mod fused;
 mod indexing;
 mod linear;
+mod ml;
 mod movement;
 mod normalization;
 mod random;
 mod recurrent;
 mod reduction;
 mod resize;
+mod retired;
 mod sampling;
 mod selection;
 mod sequence;
@@ -54,6 +56,8 @@ pub(crate) const FAMILIES: &[(&str, &[Operator])] = &[
     ("Sequences and optionals", sequence::OPERATORS),
     ("Losses and optimizers", training::OPERATORS),
     ("Fused by onnxruntime", fused::OPERATORS),
+    ("scikit-learn's pipelines", ml::OPERATORS),
+    ("Retired", retired::OPERATORS),
 ];
 
 /// What an operator does with one of its inputs, which decides whether a tensor stored there trains.

@@ -23,7 +23,7 @@ fn axes_or_first(n: &Call, index: usize, count: usize, rank: usize) -> Result<Ve
     n.axes(&axes, rank)
 }
 
-fn slice(n: &Call) -> Result<Value> {
+pub(super) fn slice(n: &Call) -> Result<Value> {
     let x = n.input(0)?;
     let firsts = n.required("starts", n.ints_or_input("starts", 1)?)?;
     let ends = n.required("ends", n.ints_or_input("ends", 2)?)?;

@@ -25,10 +25,11 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 fn batch_norm(n: &Call) -> Result<Vec<Value>> {
     let (b, [x, scale, bias, mean, variance]) = (n.b, n.inputs()?);
-    n.require(n.flag("spatial", true)?, "spatial = 0 is not supported")?;
-    let shape = b.shape(x);
-    let x = if shape.len() == 1 { b.unsqueeze(x, 1)? } else { x };
-    let like_x = |value| b.cast(value, b.dtype(x));
+    let shape = n.shape_from(x, 1)?;
+    // `spatial = 0` asks for statistics of each element. MXNet writes it beside those of each channel too.
+    let is_per_element = !n.flag("spatial", true)? && b.rank(scale) > 1;
+    let x = if is_per_element || shape.len() == 1 { b.reshape(x, [shape[0], shape[1..].iter().product()])? } else { x };
+    let like_x = |value| b.cast(b.reshape(value, [b.count(value)])?, b.dtype(x));
     let (scale, bias) = (like_x(scale)?, like_x(bias)?);
     let running = RunningStatistics { mean: like_x(mean)?, variance: like_x(variance)? };
     let (eps, momentum) = (n.float("epsilon", 1e-5)?, n.float("momentum", 0.9)?);
@@ -47,7 +48,8 @@ fn batch_norm(n: &Call) -> Result<Vec<Value>> {
     } else {
         (b.batch_norm_inference(x, scale, bias, running, eps)?, running)
     };
-    let (next_mean, next_variance) = (b.cast(next.mean, b.dtype(mean))?, b.cast(next.variance, b.dtype(variance))?);
+    let as_stored = |new, old| b.cast(b.reshape(new, b.shape(old))?, b.dtype(old));
+    let (next_mean, next_variance) = (as_stored(next.mean, mean)?, as_stored(next.variance, variance)?);
     if let Some((mean_name, variance_name)) = updated.filter(|_| !options.keeps_statistics) {
         b.update(&mean_name, next_mean)?;
         b.update(&variance_name, next_variance)?;

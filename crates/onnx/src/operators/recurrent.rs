@@ -39,7 +39,7 @@ const LSTM: Kind = Kind { gates: 4, states: 2, activations: &["Sigmoid", "Tanh",
 type Activation<'a> = Box<dyn Fn(Value) -> Result<Value> + 'a>;
 
 /// A function with a name in the attribute `activations`. It takes as many alphas and betas as it needs.
-pub(super) fn activation<'a>(
+fn activation<'a>(
     n: &Call<'a>,
     name: &str,
     alphas: &mut dyn Iterator<Item = f64>,
@@ -153,6 +153,11 @@ fn unroll(cell: &Cell, kind: &Kind, inputs: Value, mut state: Vec<Value>, backwa
         let is_running = b.greater(lengths, b.scalar_like(lengths, time as f64))?;
         outputs.push(b.mask(is_running, next[0])?);
         state = next.iter().zip(state).map(|(&new, old)| b.select(is_running, new, old)).collect::<Result<_>>()?;
+    }
+    if let Some(lengths) = lengths {
+        // As in onnxruntime, an empty sample ends with zeros and not with its initial state.
+        let has_steps = b.greater(lengths, b.scalar_like(lengths, 0.0))?;
+        state = state.into_iter().map(|last| b.mask(has_steps, last)).collect::<Result<_>>()?;
     }
     if backwards {
         outputs.reverse();

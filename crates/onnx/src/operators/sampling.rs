@@ -189,6 +189,8 @@ fn roi_axis(n: &Call, boxes: Value, axis: usize, size: usize) -> Result<(Vec<Tap
     };
     let counting = |size, axis| b.cast(n.positions(size, axis, 5)?, b.dtype(bin));
     let (sample, divisor) = (counting(most, 2 + 2 * axis)?, b.max(samples, b.scalar_like(bin, 1.0))?);
+    // A box with fewer samples than another pads them with zeros, which a maximum must not see.
+    let sample = if n.text("mode", "")? == "max" { b.min(sample, b.add_scalar(divisor, -1.0)?)? } else { sample };
     let within = b.div(b.mul(b.add_scalar(sample, 0.5)?, bin)?, divisor)?;
     let place = b.add(b.add(start, b.mul(counting(bins, 1 + 2 * axis)?, bin)?)?, within)?;
     let counts = b.and(b.less(sample, samples)?, b.equal(place, clamp(b, place, -1.0, size as f64)?)?)?;

@@ -6,13 +6,13 @@ use std::collections::hash_map::Entry;
 use std::rc::Rc;
 
 use onnxfit_graph::{Builder, Error, Problem, Result, Value};
-use onnxfit_tensor::TensorType;
+use onnxfit_tensor::{Tensor, TensorType};
 use prost::Message;
 
 use super::{Call, TraceOptions};
 use crate::model::opset_version;
 use crate::operators::{self, Lowering};
-use crate::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, TensorProto};
+use crate::proto::{FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, TensorProto};
 use crate::structure::needed_values;
 use crate::{Model, support};
 
@@ -81,7 +81,17 @@ impl<'a> Scope<'a> {
     /// Counts one piece of unrolled work.
     pub fn step(&self) -> Result<()> {
         self.shared.steps.set(self.shared.steps.get() + 1);
-        if self.shared.steps.get().max(self.b.with_graph(|graph| graph.value_count())) > MAX_STEPS {
+        self.expect(0)
+    }
+
+    /// The size of the unrolled graph so far.
+    pub fn unrolled(&self) -> usize {
+        self.shared.steps.get().max(self.b.with_graph(|graph| graph.value_count()))
+    }
+
+    /// Checks that this many more operations will fit.
+    pub fn expect(&self, more: usize) -> Result<()> {
+        if self.unrolled() + more > MAX_STEPS {
             return Err(self.invalid(format!("the unrolled graph is past the limit of {MAX_STEPS} operations")));
         }
         Ok(())
@@ -142,6 +152,9 @@ impl<'a> Scope<'a> {
     }
 
     fn copy_of(&self, stored: &TensorProto) -> Result<Value> {
+        if stored.holds_strings() {
+            return Ok(self.b.constant(Tensor::from_fn([stored.string_data.len()], |position| position as i64)));
+        }
         let tensor = stored.to_tensor().map_err(|reason| self.invalid(reason))?;
         Ok(self.b.constant(tensor.cast(self.options().computed(tensor.dtype()))))
     }
@@ -165,7 +178,8 @@ impl<'a> Scope<'a> {
         })
     }
 
-    fn lower(&self, node: &NodeProto, inputs: Vec<Item>) -> Result<Vec<Item>> {
+    /// Traces a node of the operator table on these inputs.
+    pub fn lower(&self, node: &NodeProto, inputs: Vec<Item>) -> Result<Vec<Item>> {
         let refused = |reason: String| self.invalid(format!("{} is not supported{reason}", node.op_type));
         let operator = operators::find(node).ok_or_else(|| refused(String::new()))?;
         let opset = opset_version(self.opsets, "").or(opset_version(&self.model.proto().opset_import, ""));
@@ -231,27 +245,12 @@ impl<'a> Scope<'a> {
         function.input.iter().zip(inputs).for_each(|(name, item)| inner.define(name, item));
         for node in &function.node {
             let mut node = node.clone();
-            self.bind_attributes(&mut node, caller, function)?;
+            // A graph that is handed on within a larger one can double with each call.
+            node.bind_attributes(caller, function, &mut |given| {
+                self.spend(given.g.as_ref().map_or(0, |graph| graph.encoded_len() * DECODED_GRAPH_FACTOR))
+            })?;
             inner.run(&node)?;
         }
         function.output.iter().map(|name| inner.get(name)).collect()
-    }
-
-    /// Replaces references to a function's attributes by the caller's values, or else the defaults, or else nothing.
-    fn bind_attributes(&self, node: &mut NodeProto, caller: &NodeProto, function: &FunctionProto) -> Result<()> {
-        for mut attribute in std::mem::take(&mut node.attribute) {
-            let wanted = &attribute.ref_attr_name;
-            let mut offered = caller.attribute.iter().chain(&function.attribute_proto);
-            if wanted.is_empty() {
-                let mut inner_nodes = attribute.g.iter_mut().flat_map(|graph| &mut graph.node);
-                inner_nodes.try_for_each(|node| self.bind_attributes(node, caller, function))?;
-                node.attribute.push(attribute);
-            } else if let Some(given) = offered.find(|given| given.name == *wanted) {
-                // A graph that is handed on within a larger one can double with each call.
-                self.spend(given.g.as_ref().map_or(0, |graph| graph.encoded_len() * DECODED_GRAPH_FACTOR))?;
-                node.attribute.push(AttributeProto { name: attribute.name, ..given.clone() });
-            }
-        }
-        Ok(())
     }
 }

@@ -153,6 +153,33 @@ fn a_hugging_face_cache_loads() {
     assert_eq!(Model::load(snapshot.join("model.onnx")).unwrap().proto(), model.proto());
 }
 
+#[cfg(unix)]
+#[test]
+fn links_may_lead_into_the_shards_of_one_store_and_nowhere_else() {
+    let model = linear(DType::F32).finish().unwrap();
+    for (graph, data, loads) in [
+        ("store/1a/ffe0", "store/2b/09c1", true),
+        ("objects/Xq/7z/KEY.onnx/KEY.onnx", "objects/pW/m9/KEY.data/KEY.data", true),
+        ("store/1a/ffe0", "private/2b/09c1", false),
+        ("unpacked/model", "private/key", false),
+    ] {
+        let root = tempfile::tempdir().unwrap();
+        let path = root.path().join("work/model.onnx");
+        fs::create_dir(root.path().join("work")).unwrap();
+        model.save_with_external_data(&path).unwrap();
+        for (link, target) in [(path.clone(), graph), (path.with_extension("onnx.data"), data)] {
+            let target = root.path().join(target);
+            fs::create_dir_all(target.parent().unwrap()).unwrap();
+            fs::rename(&link, &target).unwrap();
+            std::os::unix::fs::symlink(target, link).unwrap();
+        }
+        match loads {
+            true => assert_eq!(Model::load(&path).unwrap().proto(), model.proto()),
+            false => assert!(refusal(&path).contains("outside the model's folder")),
+        }
+    }
+}
+
 #[test]
 fn a_head_can_be_replaced() {
     let mut editor = linear(DType::F32).finish().unwrap().edit();

@@ -158,7 +158,7 @@ options! {
         #[arg(help_heading = "Images", value_parser = word::<Layout>)]
         layout(Layout): Layout,
 
-        /// Leave out a repair: batch, batchnorm, biases, constants, merged, tables or tied; repeats
+        /// Leave out a repair, by the name that `onnxfit inspect` gives it, such as batch or batchnorm; repeats
         #[arg(help_heading = "Model", value_name = "KIND", value_delimiter = ',', value_parser = word::<RepairKind>)]
         no_repair(impl IntoIterator<Item = RepairKind>) by list: Vec<RepairKind>,
 

@@ -99,6 +99,10 @@ impl Tracer {
         let wanted = anchored.iter().map(Anchored::value);
         let model = computing(editor, wanted.chain(loss))?;
         model.check_operators()?;
+        let strings = model.string_values();
+        if let Some(name) = anchors.iter().find(|name| strings.contains(**name)) {
+            return Err(Error::input(format!("the anchor `{name}` holds strings, which no tensor can")));
+        }
         let compared = builder.compared.iter().filter(|(loss, _)| model.producer(loss).is_some());
         Ok(Self {
             compared: compared.map(|(_, pair)| pair.clone()).collect(),

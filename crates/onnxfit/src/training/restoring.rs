@@ -32,7 +32,8 @@ pub(super) fn folded_norms(
     };
     let (model, mut trainable) = (network.model(), HashSet::<&str>::from_iter(trainable.iter().map(String::as_str)));
     head_weights(model).iter().for_each(|name| _ = trainable.remove(name.as_str()));
-    let find = |model, search| FoldedNorms::find(model, search, |name| trainable.contains(name));
+    let skipped = options.common.repairs_left_out();
+    let find = |model, search| FoldedNorms::find(model, search, &skipped, |name| trainable.contains(name));
     // A pyramid's own BatchNorm layers say nothing about the backbone under it.
     let backbone = body(model).ok().filter(|_| Form::of(model) == Some(Form::Pyramid));
     let is_backbone_folded = backbone.as_ref().is_some_and(|backbone| find(backbone, search).repair().is_some());

@@ -1,0 +1,104 @@
+"""scikit-learn's models as skl2onnx exports them, against scikit-learn itself."""
+
+import json
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from conftest import onnxfit, refused, weights
+from exporter_support import assert_close, noise, outputs, train, twin
+from skl2onnx import to_onnx
+from skl2onnx.common.data_types import FloatTensorType
+from sklearn import preprocessing
+from sklearn.compose import ColumnTransformer
+from sklearn.decomposition import PCA
+from sklearn.feature_selection import SelectKBest
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.svm import SVC
+from sklearn.tree import DecisionTreeClassifier
+
+X = noise(60, 4) * np.float32([1, 2, 3, 0.5]) + 1
+CLASSES = X[:, :3].argmax(1)
+SGD = {"solver": "sgd", "learning_rate_init": 0.1, "momentum": 0, "alpha": 0, "shuffle": False, "random_state": 0}
+STEPS = {
+    "none": lambda: [],
+    "standard": lambda: [preprocessing.StandardScaler()],
+    "range": lambda: [SimpleImputer(), preprocessing.MinMaxScaler(), preprocessing.Normalizer()],
+    "pca": lambda: [preprocessing.RobustScaler(), PCA(3, whiten=True)],
+    "chosen": lambda: [preprocessing.PolynomialFeatures(), SelectKBest(k=5), preprocessing.MaxAbsScaler()],
+    "columns": lambda: [
+        ColumnTransformer([("a", preprocessing.StandardScaler(), [0, 2]), ("b", preprocessing.Binarizer(), [1, 3])])
+    ],
+}
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def convert(model, **options):
+    return to_onnx(model, initial_types=[("x", FloatTensorType([None, 4]))], options=options or None)
+
+
+def go_on(pipeline, target):
+    for _ in range(3):
+        pipeline[-1].partial_fit(pipeline[:-1].transform(X) if len(pipeline) > 1 else X, target)
+
+
+@pytest.mark.parametrize(
+    ("steps", "classes", "zipmap"),
+    [(steps, 3, index % 2 == 0) for index, steps in enumerate(STEPS)] + [("none", 2, True), ("standard", 2, False)],
+)
+def test_an_mlp_classifier_goes_on_as_in_scikit_learn(steps, classes, zipmap, tmp_path):
+    target = CLASSES % classes
+    pipeline = make_pipeline(*STEPS[steps](), MLPClassifier((8, 5), max_iter=2, **SGD)).fit(X, target)
+    saved = train(tmp_path, convert(pipeline, zipmap=zipmap), X, target)
+    go_on(pipeline, target)
+    labels, probabilities = outputs(saved, X)
+    assert_close([list(row.values()) for row in probabilities] if zipmap else probabilities, pipeline.predict_proba(X))
+    assert list(labels) == list(pipeline.predict(X))
+    scored = json.loads(onnxfit("eval", saved, tmp_path / "data.npz", "--json"))
+    assert scored["accuracy"] == pytest.approx(pipeline.score(X, target))
+
+
+@pytest.mark.parametrize("steps", ["none", "pca"])
+def test_an_mlp_regressor_goes_on_as_in_scikit_learn(steps, tmp_path):
+    target = X[:, 0] - X[:, 1] / 2
+    pipeline = make_pipeline(*STEPS[steps](), MLPRegressor(hidden_layer_sizes=(8,), max_iter=2, **SGD)).fit(X, target)
+    # scikit-learn halves the squared error.
+    saved = train(tmp_path, convert(pipeline), X, target, lr=0.05, loss="mse")
+    go_on(pipeline, target)
+    assert_close(outputs(saved, X)[0].ravel(), pipeline.predict(X))
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_logistic_regression_trains(classes, tmp_path):
+    model = LogisticRegression(C=0.01).fit(X, CLASSES % classes)
+    saved = train(tmp_path, convert(model, zipmap=False), X, CLASSES % classes)
+    w, b = np.float32(model.coef_.T), np.float32(model.intercept_)
+    w, b = (np.hstack([-w, w]) / 2, np.hstack([-b, b]) / 2) if classes == 2 else (w, b)
+    logits = twin(lambda x, w, b: x @ w + b, X, CLASSES % classes, w=w, b=b)
+    labels, probabilities = outputs(saved, X)
+    assert_close(probabilities, np.exp(logits) / np.exp(logits).sum(1, keepdims=True))
+    assert list(labels) == list(logits.argmax(1))
+
+
+def test_linear_regression_finds_a_new_line(tmp_path):
+    model = LinearRegression().fit(X, X[:, 0])
+    saved = train(tmp_path, convert(model), X, X[:, 1] + 2, lr=0.03, momentum=0.9, steps=400)
+    np.testing.assert_allclose(outputs(saved, X)[0].ravel(), X[:, 1] + 2, atol=0.01)
+    assert len(weights(saved)) == 2
+
+
+@pytest.mark.parametrize(("model", "cause"), [(DecisionTreeClassifier(), "decision trees"), (SVC(), "support vector")])
+def test_a_model_with_no_gradients_is_refused_by_name(model, cause, tmp_path):
+    onnx.save(convert(model.fit(X, CLASSES)), tmp_path / "model.onnx")
+    np.savez(tmp_path / "data.npz", x=X, target=CLASSES)
+    assert cause in refused("train", tmp_path / "model.onnx", tmp_path / "data.npz", out=tmp_path / "run")
