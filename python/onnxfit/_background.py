@@ -18,14 +18,19 @@ _GRACE = 0.7
 _stopping: list[futures.Future[object]] = []
 
 
+def wait_for_stopping() -> None:
+    """Returns once every interrupted run has been saved."""
+    futures.wait(_stopping)
+    _stopping.clear()
+
+
 def call(work: Callable[[_native.Interrupt], T], *, must_finish: bool = False) -> T:
     """Does the work on another thread, since Python handles signals only on the main one, and only between calls.
 
     With `must_finish`, both the interpreter's exit and the next such call wait for interrupted work to stop.
     """
     if must_finish:
-        futures.wait(_stopping)
-        _stopping.clear()
+        wait_for_stopping()
     interrupt, outcome = _native.Interrupt(), futures.Future[T]()
 
     def run() -> None:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from . import _background, _native
 from ._arrays import Arrays
 from ._errors import InputError
+from ._location import Location
 from ._models import Path
 from ._reader import Adapter, ChunkReader
 
@@ -68,7 +69,7 @@ class Loader:
         """
         if not isinstance(data, str | os.PathLike | Mapping | ChunkReader):
             raise InputError(f"the data is a path, a dict of arrays or a ChunkReader, not {type(data).__name__}")
-        self._data = data
+        self._data = Location(data) if isinstance(data, str | os.PathLike) else data
         self._settings: dict[str, Any] = {
             "batch_size": batch_size,
             "shuffle": shuffle,
@@ -83,7 +84,7 @@ class Loader:
             "target": target,
             "columns": list(columns),
             "labels": None if labels is None else list(labels),
-            "images": images,
+            "images": None if images is None else Location(images),
             "masks": masks,
             "image_size": (image_size, image_size) if isinstance(image_size, int) else image_size,
             "resize": resize,
@@ -102,10 +103,13 @@ class Loader:
         _open.add(self)
 
     def _new_native(self) -> _native.Loader:
-        data, settings = self._data, self._settings
+        data, images = self._data, self._settings["images"]
+        settings = self._settings | {"images": images.expose_secret() if isinstance(images, Location) else images}
         if isinstance(data, ChunkReader):
             return _native.Loader(Adapter(data), settings)
-        return _native.Loader(dict(data) if isinstance(data, Mapping) else os.fspath(data), settings)
+        if isinstance(data, Mapping):
+            return _native.Loader(dict(data), settings)
+        return _native.Loader(data.expose_secret(), settings)
 
     def __iter__(self) -> Iterator[Arrays]:
         """The rest of this epoch's batches. A loop that is left early goes on from there the next time."""
@@ -167,6 +171,7 @@ class Loader:
         return self._data, self._settings, self.state_dict()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._data, self._settings, position = state
+        data, self._settings, position = state
+        self._data = Location(data) if isinstance(data, str | os.PathLike) else data
         self._start()
         self.load_state_dict(position)

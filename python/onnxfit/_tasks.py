@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from . import _background, _hooks, _learner, _native, _worker
+from . import _background, _hooks, _learner, _native, _process, _worker
 from ._arrays import Array, as_array
 from ._errors import InputError
 from ._loader import Loader
@@ -97,7 +97,7 @@ def _showing_notes() -> Iterator[None]:
         logger.setLevel(level)
 
 
-@dataclass
+@dataclass(repr=False)
 class Surroundings:
     """What a native run needs besides its model and its data."""
 
@@ -158,13 +158,13 @@ def train(
     The model can also be a `Learner`, whose data can be a `Loader` or a `ChunkReader` too. It needs `lr`, and `epochs`
     or `steps`.
 
-    Ctrl-C saves a checkpoint, from which `resume=True` goes on.
+    Ctrl-C, SIGTERM and SIGHUP save a checkpoint, from which `resume=True` goes on.
     """
     adapters = [_hooks.Adapter(hook, position) for position, hook in enumerate(hooks)]
     config = None if config is None else os.fsdecode(config)
 
     def work(interrupt: _native.Interrupt) -> dict[str, Any]:
-        with _files() as files:
+        with _files() as files, contextlib.ExitStack() as stack:
             run: Train
             if isinstance(model, _learner.Learner):
                 run = functools.partial(_train_learner, model, _loaders(data, options))
@@ -172,10 +172,11 @@ def train(
                 run = functools.partial(_train_model, files.model(model), files.data(data))
             given, command = files.options(options), []
             if given.get("workers", _configured_workers(config)) != 1:
-                command = _worker.command(files.folder, functools.partial(_train_as_worker, run, given, config))
+                command = stack.enter_context(_worker.command(functools.partial(_train_as_worker, run, given, config)))
             return run(Surroundings(given, config, adapters, interrupt, progress, command))
 
-    with _showing_notes() if progress else contextlib.nullcontext():
+    _process.fill_closed_streams()
+    with _process.ending_after_saving(), _showing_notes() if progress else contextlib.nullcontext():
         return Result._from_outcome(_background.call(work, must_finish=True))
 
 

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::sync::{Arc, Mutex};
 
+use onnxfit::data::redact;
 use pyo3::prelude::*;
 
 use crate::lock;
@@ -15,7 +16,7 @@ pyo3::import_exception!(onnxfit._errors, ResultsError);
 const KEPT: usize = 64;
 
 pub fn bad_input(message: impl Display) -> PyErr {
-    InputError::new_err(message.to_string())
+    InputError::new_err(redact(&message.to_string()).into_owned())
 }
 
 /// An error that has a typed exception.
@@ -39,7 +40,7 @@ impl Failure for onnxfit::coco::Error {
         match self {
             Self::UnknownImages { .. } => ResultsError::new_err(self.to_string()),
             _ if self.is_bad_input() => bad_input(self),
-            _ => Error::new_err(self.to_string()),
+            _ => Error::new_err(redact(&self.to_string()).into_owned()),
         }
     }
 }
@@ -67,7 +68,7 @@ pub struct Raised(Arc<Mutex<Vec<(String, PyErr)>>>);
 impl Raised {
     /// Keeps an exception, and gives its text.
     pub fn keep(&self, exception: PyErr) -> String {
-        let text = exception.to_string();
+        let text = redact(&exception.to_string()).into_owned();
         let mut kept = lock(&self.0);
         let oldest = (kept.len() == KEPT).then(|| kept.remove(0));
         kept.push((text.clone(), exception));

@@ -1,11 +1,12 @@
 //! The loader, over files, arrays in memory or a Python reader.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
 use onnxfit::data::{
     self, Augment, Channels, Dataset, Encoding, ImagePipeline, InMemory, Input, Layout, LoaderOptions, LoaderState,
-    Normalize, ObjectTarget, OnBadSample, OpenOptions, Part, Resize, Split, Target, TargetKind,
+    Location, Normalize, ObjectTarget, OnBadSample, OpenOptions, Part, Resize, Split, Target, TargetKind,
 };
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
@@ -19,7 +20,17 @@ use crate::reader::PythonReader;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(crate::reader::end_readers, module)?)?;
+    module.add_function(wrap_pyfunction!(masked, module)?)?;
     module.add_class::<Loader>()
+}
+
+/// A path as it is, or a URL with masks for its credentials.
+#[pyfunction]
+fn masked(path: PathBuf) -> OsString {
+    match Location::from(&path) {
+        url if url.is_url() => url.to_string().into(),
+        _ => path.into(),
+    }
 }
 
 #[derive(Deserialize)]
@@ -107,7 +118,7 @@ impl Reading {
         let description = data.description();
         if let Input::Text { column } = &description.input {
             return Err(data::Error::input(
-                path.display(),
+                Location::from(path),
                 format!("`{column}` holds text, which needs a chunk reader"),
             ));
         }

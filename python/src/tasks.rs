@@ -63,10 +63,10 @@ fn launcher(command: Vec<OsString>) -> Launcher {
     command.split_first().map(|(program, arguments)| Launcher::new(program, arguments)).unwrap_or_default()
 }
 
-/// Runs the `onnxfit` command, whose workers are started by `worker_command`. Gives its exit code.
+/// Runs the `onnxfit` command, whose workers are started by `program`. Gives its exit code.
 #[pyfunction]
-fn command(py: Python<'_>, arguments: Vec<OsString>, worker_command: Vec<OsString>) -> u8 {
-    py.detach(|| onnxfit::commands::run(arguments, launcher(worker_command)))
+fn command(py: Python<'_>, arguments: Vec<OsString>, program: Vec<OsString>) -> u8 {
+    py.detach(|| onnxfit::commands::run(arguments, &program))
 }
 
 /// What a run needs besides its model and its data: an `onnxfit._tasks.Surroundings`.

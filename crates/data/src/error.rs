@@ -4,6 +4,8 @@ use std::fmt;
 use std::io;
 use std::sync::Arc;
 
+use crate::redact;
+
 /// The result of anything that reads data.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -39,7 +41,8 @@ impl Origin {
 
     /// The error for bad input here.
     pub fn error(self, cause: impl fmt::Display) -> Error {
-        Error::Input { origin: self, cause: cause.to_string() }
+        let origin = Self { file: redact(&self.file).into(), ..self };
+        Error::Input { origin, cause: redact(&cause.to_string()).into() }
     }
 }
 
@@ -94,7 +97,7 @@ impl Error {
         match error.kind() {
             io::ErrorKind::UnexpectedEof => Self::input(path, "the file is cut short"),
             io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput => Self::input(path, error),
-            _ => Self::Io { path: path.to_string(), error: Arc::new(error) },
+            _ => Self::Io { path: redact(&path.to_string()).into(), error: Arc::new(error) },
         }
     }
 

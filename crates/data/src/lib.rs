@@ -43,6 +43,8 @@ pub use dataset::{
     Input, MASKS, ObjectSummary, ObjectTarget, OpenOptions, Part, PartReader, Rows, Split, Target, TargetKind,
     TargetSummary, TextEncoder, open, read_labels,
 };
+#[doc(hidden)]
+pub use dataset::{DRAWING_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
 pub use error::{Error, Origin, Result};
 pub use fingerprint::Fingerprint;
 pub use format::npz::{read_npz, write_npz};
@@ -52,3 +54,4 @@ pub use memory::InMemory;
 pub use onnxfit_tensor::{DType, Tensor, TensorType};
 pub use reader::{Chunk, ChunkReader, NamedTensors, Sample, Samples};
 pub use rng::Rng;
+pub use source::{Location, redact};

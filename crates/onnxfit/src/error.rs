@@ -10,21 +10,26 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}")]
 pub struct Error {
-    cause: Box<dyn std::error::Error + Send + Sync>,
+    /// With no URL's credentials, whichever library wrote it.
+    cause: String,
     is_bad_input: bool,
 }
 
 impl Error {
+    fn new(cause: &str, is_bad_input: bool) -> Self {
+        Self { cause: onnxfit_data::redact(cause).into(), is_bad_input }
+    }
+
     /// An error for which the user's files or options are at fault.
     pub(crate) fn input(message: impl Into<String>) -> Self {
-        Self { cause: message.into().into(), is_bad_input: true }
+        Self::new(&message.into(), true)
     }
 
     /// A file that the user named could not be written.
     pub(crate) fn write(path: &Path, cause: io::Error) -> Self {
         use ErrorKind::{AlreadyExists, IsADirectory, NotADirectory, PermissionDenied};
         let is_bad_input = matches!(cause.kind(), AlreadyExists | IsADirectory | NotADirectory | PermissionDenied);
-        Self { cause: format!("cannot write {}: {cause}", path.display()).into(), is_bad_input }
+        Self::new(&format!("cannot write {}: {cause}", path.display()), is_bad_input)
     }
 
     /// Whether the files or the options are at fault, rather than the machine or the program.
@@ -37,7 +42,7 @@ macro_rules! from_errors {
     ($($source:ty),*) => {
         $(impl From<$source> for Error {
             fn from(error: $source) -> Self {
-                Self { is_bad_input: error.is_bad_input(), cause: error.into() }
+                Self::new(&error.to_string(), error.is_bad_input())
             }
         })*
     };

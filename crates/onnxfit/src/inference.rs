@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use onnxfit_data::{Image, Input, Loader, OpenOptions, Split, Target};
+use onnxfit_data::{Image, Input, Loader, Location, OpenOptions, Split, Target};
 use onnxfit_onnx::Model;
 use onnxfit_tasks::detect::Finder;
 use onnxfit_tasks::{Answer, Criterion, HeadChoice, Metadata, Objective, Scorer, Task, looks_trained};
@@ -16,7 +16,7 @@ const BATCH_SIZE: usize = 64;
 
 /// The metrics of a model on a data set: on its validation part, else its test part, else all of it.
 pub fn evaluate(model: impl AsRef<Path>, data: impl AsRef<Path>, options: &EvalOptions) -> Result<Metrics> {
-    score(model.as_ref(), data.as_ref(), options, None)
+    score(model.as_ref(), &data.as_ref().into(), options, None)
 }
 
 /// As [`evaluate`], for a detector. Its detections are written to `results`, as a COCO results file.
@@ -28,10 +28,10 @@ pub fn evaluate_with_results(
 ) -> Result<Metrics> {
     let (model, data, results) = (model.as_ref(), data.as_ref(), results.as_ref());
     refuse_overwriting("--results", results, &[model, data])?;
-    score(model, data, options, Some(results))
+    score(model, &data.into(), options, Some(results))
 }
 
-fn score(model: &Path, path: &Path, options: &EvalOptions, results: Option<&Path>) -> Result<Metrics> {
+fn score(model: &Path, path: &Location, options: &EvalOptions, results: Option<&Path>) -> Result<Metrics> {
     options.check()?;
     check_order(model, path)?;
     let mut opened = Opened::for_inference(&Model::load(model)?, options)?;
@@ -93,7 +93,7 @@ impl Prediction {
 pub struct Predictions {
     opened: Opened,
     options: EvalOptions,
-    inputs: std::vec::IntoIter<PathBuf>,
+    inputs: std::vec::IntoIter<Location>,
     loaders: std::vec::IntoIter<Loader>,
     preprocessing: Preprocessing,
     scorer: Option<Scorer>,
@@ -109,7 +109,7 @@ pub fn predict(
     options: &EvalOptions,
 ) -> Result<Predictions> {
     options.check()?;
-    let inputs: Vec<PathBuf> = inputs.into_iter().map(Into::into).collect();
+    let inputs: Vec<Location> = inputs.into_iter().map(Location::from).collect();
     inputs.iter().try_for_each(|input| check_order(model.as_ref(), input))?;
     let opened = Opened::for_inference(&Model::load(model)?, options)?;
     if opened.network.computes_loss() {
@@ -133,7 +133,7 @@ impl Predictions {
         Self { min_score, ..self }
     }
 
-    fn open(&mut self, input: &Path) -> Result<()> {
+    fn open(&mut self, input: &Location) -> Result<()> {
         let (opened, options) = (&mut self.opened, &self.options);
         let data = opened.data(input, options, OpenOptions::new().unlabelled(), true).map_err(|error| {
             let reads_text = opened.stored.as_ref().is_some_and(|stored| stored.text.is_some());

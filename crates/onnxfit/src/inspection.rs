@@ -3,14 +3,14 @@
 use std::fmt;
 use std::path::Path;
 
-use onnxfit_data::{Description, OpenOptions};
+use onnxfit_data::{Description, Location, OpenOptions};
 use onnxfit_onnx::{Model, ValueSpec, WeightKind};
 use onnxfit_repair::{FoldedNorms, Repair, RepairKind, Search};
 use onnxfit_tasks::detect::Form;
 use onnxfit_tasks::{Metadata, TextPipeline, looks_trained};
 use serde::Serialize;
 
-use crate::opening::{Opened, is_model_name};
+use crate::opening::{Opened, is_model_name, refuse_url};
 use crate::{EvalOptions, Result, images};
 
 /// What a file or a folder holds. It prints as a few lines for people, and serialises for programs.
@@ -75,11 +75,12 @@ fn seems_model(path: &Path) -> bool {
 /// Describes a model, if the name ends in `.onnx`, and else a data set.
 pub fn inspect(path: impl AsRef<Path>, options: &EvalOptions) -> Result<Inspection> {
     let path = path.as_ref();
-    if seems_model(path) {
+    if seems_model(&Location::from(path)) {
+        refuse_url("the model", path)?;
         return Ok(Inspection::Model(ModelSummary::new(&Model::load(path)?, options)?.into()));
     }
     let open = OpenOptions::new().columns(options.columns.iter().flatten());
-    let open = options.images.iter().fold(open, OpenOptions::images);
+    let open = options.images.iter().map(Location::expose_secret).fold(open, OpenOptions::images);
     let open = options.text.iter().fold(open, OpenOptions::text);
     let data = onnxfit_data::open(path, &options.target.iter().fold(open, OpenOptions::target))?;
     Ok(Inspection::Data(data.description().clone().into()))

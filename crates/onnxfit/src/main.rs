@@ -3,5 +3,6 @@
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    onnxfit::commands::run(std::env::args_os(), onnxfit::runner::Launcher::default()).into()
+    let program = Vec::from_iter(std::env::current_exe().map(Into::into));
+    onnxfit::commands::run(std::env::args_os(), &program).into()
 }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use onnxfit_data::sampler::BucketByLength;
 use onnxfit_data::{
-    Batch, Dataset, Encoding, ImagePipeline, Input, Loader, LoaderOptions, OnBadSample, OpenOptions, Part, Target,
+    Batch, Dataset, Encoding, ImagePipeline, Input, Loader, LoaderOptions, Location, OnBadSample, OpenOptions, Part,
+    Target,
 };
 use onnxfit_onnx::Model;
 use onnxfit_repair::{Repair, RepairKind, Repaired, Undo};
@@ -66,14 +67,24 @@ pub(crate) fn file_near(model: &Path, name: &str) -> Option<PathBuf> {
     [folder.join(name), folder.join("..").join(name)].into_iter().find(|path| path.is_file())
 }
 
+/// Only data can be remote. Anywhere else, a URL would be taken for a path, and its credentials for a file's name.
+pub(crate) fn refuse_url(what: &str, path: &Path) -> Result<()> {
+    match Location::from(path) {
+        url if url.is_url() => Err(Error::input(format!("{what} must be on this machine, not at {url}"))),
+        _ => Ok(()),
+    }
+}
+
 pub(crate) fn check_order(model: &Path, data: &Path) -> Result<()> {
     if is_model_name(data) && !is_model_name(model) {
-        return Err(Error::input(format!("the model comes first: swap {} and {}", model.display(), data.display())));
+        let model = Location::from(model);
+        return Err(Error::input(format!("the model comes first: swap {model} and {}", data.display())));
     }
-    Ok(())
+    refuse_url("the model", model)
 }
 
 pub(crate) fn refuse_overwriting(option: &str, output: &Path, inputs: &[&Path]) -> Result<()> {
+    refuse_url(option, output)?;
     let is_output = |input: &&Path| input.canonicalize().is_ok_and(|input| output.canonicalize().ok() == Some(input));
     if inputs.iter().any(is_output) {
         return Err(Error::input(format!("{option} {} would overwrite an input", output.display())));
@@ -114,12 +125,21 @@ impl Opened {
 
     /// Opens data with the columns that the model was trained on, where it has them. If `must_have_them`, a table
     /// that lacks them is refused.
-    pub fn data(&self, path: &Path, options: &EvalOptions, base: OpenOptions, must_have_them: bool) -> Result<Dataset> {
-        let base = options.images.iter().fold(base, OpenOptions::images);
+    pub fn data(
+        &self,
+        path: &Location,
+        options: &EvalOptions,
+        base: OpenOptions,
+        must_have_them: bool,
+    ) -> Result<Dataset> {
+        let base = options.images.iter().map(Location::expose_secret).fold(base, OpenOptions::images);
         let open = |columns: &[String], text: Option<&String>, target: Option<&String>| {
             let open = base.clone().columns(options.columns.as_deref().unwrap_or(columns));
             let open = options.text.as_ref().or(text).into_iter().fold(open, OpenOptions::text);
-            onnxfit_data::open(path, &options.target.as_ref().or(target).into_iter().fold(open, OpenOptions::target))
+            onnxfit_data::open(
+                path.expose_secret(),
+                &options.target.as_ref().or(target).into_iter().fold(open, OpenOptions::target),
+            )
         };
         let stored = self.stored.as_ref().filter(|stored| !stored.columns.is_empty() || stored.target.is_some());
         let Some(Metadata { columns, text, target, .. }) = stored else { return Ok(open(&[], None, None)?) };

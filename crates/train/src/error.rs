@@ -66,7 +66,7 @@ impl Error {
     }
 
     pub(crate) fn damaged(path: &Path, cause: impl ToString) -> Self {
-        Self::Damaged { path: path.to_owned(), cause: cause.to_string() }
+        Self::Damaged { path: path.to_owned(), cause: onnxfit_data::redact(&cause.to_string()).into() }
     }
 
     /// Whether the user's files or options are at fault, rather than the machine or the program.

@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
+#[cfg(unix)]
+use signal_hook::consts::{SIGHUP, SIGXFSZ};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
@@ -20,20 +22,26 @@ pub struct Interrupt {
 }
 
 impl Interrupt {
-    /// One that SIGINT and SIGTERM raise. A second signal ends the process at once, with 128 plus its number.
+    /// One that SIGINT, SIGTERM and SIGHUP raise. A second of the first two ends the process at once, with 128 plus its
+    /// number. SIGHUP never does, since a closing terminal sends several, and under `nohup` it stays ignored.
     ///
     /// The handlers stay for the life of the process, so call this once, and only from a program that owns it.
     pub fn on_signals() -> Result<Self> {
         let interrupt = Self::default();
         let armed: [Arc<AtomicBool>; 2] = Default::default();
+        let has_come = Arc::<AtomicBool>::default();
         for (signal, own, other) in [(SIGINT, &armed[0], &armed[1]), (SIGTERM, &armed[1], &armed[0])] {
             flag::register_conditional_shutdown(signal, 128 + signal, own.clone()).map_err(Error::other)?;
             flag::register(signal, other.clone()).map_err(Error::other)?;
+            flag::register(signal, has_come.clone()).map_err(Error::other)?;
             flag::register_usize(signal, interrupt.signal.clone(), signal as usize).map_err(Error::other)?;
         }
-        let watched = interrupt.clone();
+        #[cfg(unix)]
+        if !onnxfit_workers::signals::is_ignored(SIGHUP) {
+            flag::register_usize(SIGHUP, interrupt.signal.clone(), SIGHUP as usize).map_err(Error::other)?;
+        }
         let arm = move || {
-            while watched.signal().is_none() {
+            while !has_come.load(Ordering::SeqCst) {
                 thread::sleep(ECHO);
             }
             thread::sleep(ECHO);
@@ -42,7 +50,7 @@ impl Interrupt {
         thread::Builder::new().spawn(arm).map_err(Error::other)?;
         // With a handler, a write past the file size limit is an error to report, rather than the end of the process.
         #[cfg(unix)]
-        flag::register(signal_hook::consts::SIGXFSZ, Arc::default()).map_err(Error::other)?;
+        flag::register(SIGXFSZ, Arc::default()).map_err(Error::other)?;
         Ok(interrupt)
     }
 

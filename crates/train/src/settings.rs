@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use onnxfit_data::redact;
 use toml::{Table, Value};
 
 use crate::{Error, Result};
@@ -33,9 +34,9 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Settings of which none may change.
+    /// Settings of which none may change. The credentials of any URL among them are masked.
     pub fn new(table: Table) -> Self {
-        Self { table, rules: BTreeMap::new() }
+        Self { table: masked(table), rules: BTreeMap::new() }
     }
 
     /// Lets a resume change these top-level keys.
@@ -72,6 +73,8 @@ impl Settings {
 
     /// Refuses every change from `stored` that no rule allows.
     pub(crate) fn check_resume(&self, stored: &Table, folder: &Path) -> Result<()> {
+        // Release 0.1.0 stored URLs whole.
+        let stored = masked(stored.clone());
         let (mut refused, mut warnings) = (Vec::new(), Vec::new());
         for key in stored.keys().chain(self.table.keys()).collect::<BTreeSet<_>>() {
             let (old, new) = (stored.get(key), self.table.get(key));
@@ -99,6 +102,18 @@ impl Settings {
         }
         Ok(())
     }
+}
+
+fn masked(table: Table) -> Table {
+    fn mask(value: Value) -> Value {
+        match value {
+            Value::String(text) => redact(&text).into_owned().into(),
+            Value::Array(items) => Value::Array(items.into_iter().map(mask).collect()),
+            Value::Table(table) => masked(table).into(),
+            other => other,
+        }
+    }
+    table.into_iter().map(|(key, value)| (key, mask(value))).collect()
 }
 
 fn limit(value: Option<&Value>) -> f64 {

@@ -14,6 +14,8 @@ mod local;
 mod mpi;
 mod parts;
 mod shared;
+#[cfg(unix)]
+pub mod signals;
 mod wait;
 
 pub use error::{Error, Result};

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use super::describe::some_of;
 use super::files::Files;
-use super::{Form, Split, lanes};
+use super::{Form, Split, lanes, sniff};
 use crate::format::folder::Folder;
 use crate::format::{self, Opening, Table};
 use crate::images::{IMAGE_EXTENSIONS, is_image, is_image_name};
-use crate::source::{Blob, Entry, Listing, Spool};
+use crate::source::{Blob, Entry, Listing, Spool, is_url};
 use crate::{Error, Result};
 
 /// The files of one form, by split.
@@ -49,6 +49,7 @@ fn form_of_lone_file(entry: &Entry) -> Result<Form> {
         _ if ["zip", "7z", "rar", "xz", "bz2", "zst"].contains(&&*entry.extension()) => {
             Err(entry.blob.error("this kind of archive is not read; unpack it, and give its folder"))
         }
+        _ if is_url(entry.blob.name().as_ref()) => sniff::form_of_contents(&entry.blob),
         _ => Err(entry.blob.error(format_args!("this kind of file is not read; {}", Form::EXPECTED))),
     }
 }
@@ -57,8 +58,8 @@ fn form_of_lone_file(entry: &Entry) -> Result<Form> {
 fn labels_beside(images: &Entry) -> Option<Entry> {
     let name = images.file_name().replace("images", "labels").replace("idx3", "idx1");
     let path = std::path::Path::new(images.blob.name()).with_file_name(&name);
-    let len = path.metadata().ok().filter(|_| name != images.file_name())?.len();
-    Some(Entry { path: name, blob: Blob::local(path, len) })
+    let blob = Blob::open(&path).ok().filter(|_| name != images.file_name())?;
+    Some(Entry { path: name, blob })
 }
 
 pub(super) fn split_of_word(word: &str) -> Option<Split> {
@@ -152,6 +153,13 @@ pub(super) fn discover(name: &str, listing: Listing, labelled: bool) -> Result<F
         let (form, mut entries) = (form_of_lone_file(&listing.entries[0])?, listing.entries);
         entries.extend((form == Form::Idx).then(|| labels_beside(&entries[0])).flatten());
         return whole(form, entries);
+    }
+    // Downloads that braces name, such as `export/{1..9}`, are data whatever they are called.
+    if name.starts_with("http")
+        && is_url(name.as_ref())
+        && listing.entries.iter().all(|entry| form_of_name(entry.file_name()).is_none())
+    {
+        return whole(form_of_lone_file(&listing.entries[0])?, listing.entries);
     }
     let form = choose_form(name, &listing.entries, labelled)?;
     let (mut entries, mut others): (Vec<_>, Vec<_>) =

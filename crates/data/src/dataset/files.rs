@@ -72,7 +72,7 @@ impl<'a> Files<'a> {
             self.index(data, listing);
         }
         if is_url(folder) && !self.listed.iter().any(|root| folder.starts_with(root)) {
-            let listing = Listing::new(folder, self.copy_bytes, self.spool)?;
+            let listing = Listing::new(&folder.into(), self.copy_bytes, self.spool)?;
             self.index(folder, &listing);
         }
         Ok(())
@@ -93,7 +93,7 @@ impl<'a> Files<'a> {
             return Ok(self.remote_below(folder).cloned().collect());
         }
         let folder = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
-        Ok(Listing::new(folder, 0, self.spool)?.entries.into_iter().map(|entry| entry.blob).collect())
+        Ok(Listing::new(&folder.into(), 0, self.spool)?.entries.into_iter().map(|entry| entry.blob).collect())
     }
 
     /// The file at `path`. A local file's name may differ in letter case, which Windows and macOS do not mind.
@@ -102,7 +102,7 @@ impl<'a> Files<'a> {
             return self.remote.get(path).cloned();
         }
         let local =
-            |path: &Path| Some(Blob::local(path.into(), path.metadata().ok().filter(|file| file.is_file())?.len()));
+            |path: &Path| Some(Blob::local(path.into(), Some(&path.metadata().ok().filter(|file| file.is_file())?)));
         let lower_case = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
         local(path).or_else(|| {
             let names = self.by_lower_case.entry(above(path)).or_insert_with_key(|folder| {

@@ -1,7 +1,5 @@
 //! The fingerprint of a set of files. It leaves out where they lie and when they were written, so a copy resumes.
 
-use std::io::BufRead;
-
 use crc32fast::Hasher;
 
 use crate::source::{Blob, Entry};
@@ -14,19 +12,12 @@ const READ_BYTES: u64 = 256 << 20;
 const END_BYTES: u64 = 16 << 10;
 
 fn checksum(file: &Blob, is_whole: bool) -> Result<u32> {
-    let mut hasher = Hasher::new();
     if is_whole {
-        let mut reader = file.reader();
-        while let bytes @ [_, ..] = reader.fill_buf().map_err(|error| file.io_error(error))? {
-            hasher.update(bytes);
-            let count = bytes.len();
-            reader.consume(count);
-        }
-    } else {
-        let len = END_BYTES.min(file.len());
-        hasher.update(&file.read(0, len)?);
-        hasher.update(&file.read(file.len() - len, len)?);
+        return file.checksum();
     }
+    let (mut hasher, len) = (Hasher::new(), END_BYTES.min(file.len()));
+    hasher.update(&file.read(0, len)?);
+    hasher.update(&file.read(file.len() - len, len)?);
     Ok(hasher.finalize())
 }
 

@@ -12,9 +12,20 @@ pub(super) fn in_order<Item: Sync, State, T: Send>(
     items: &[Item],
     state: impl Fn() -> State + Sync,
     work: impl Fn(&mut State, &Item) -> Result<T> + Sync,
+    take: impl FnMut(T) -> Result<()>,
+) -> Result<()> {
+    in_order_on(thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS), items, state, work, take)
+}
+
+/// As [`in_order`], on up to this many threads, for work that waits more than it computes.
+pub(crate) fn in_order_on<Item: Sync, State, T: Send>(
+    threads: usize,
+    items: &[Item],
+    state: impl Fn() -> State + Sync,
+    work: impl Fn(&mut State, &Item) -> Result<T> + Sync,
     mut take: impl FnMut(T) -> Result<()>,
 ) -> Result<()> {
-    let threads = thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS).min(items.len());
+    let threads = threads.min(items.len());
     let results = |first: usize| {
         let (mut state, work) = (state(), &work);
         items.iter().skip(first).step_by(threads.max(1)).map(move |item| work(&mut state, item))

@@ -4,12 +4,14 @@ mod describe;
 mod discover;
 mod files;
 mod identity;
-mod lanes;
+pub(crate) mod lanes;
 mod listed;
 mod objects;
+mod own_outputs;
 mod part;
 mod reader;
 mod roles;
+mod sniff;
 mod summary;
 mod target;
 
@@ -19,6 +21,7 @@ use std::sync::Arc;
 
 pub use describe::{Column, ColumnKind, Description, Form, Input, Split};
 pub use objects::{BOXES, COUNTS, Fault, MASKS, ObjectSummary, ObjectTarget};
+pub use own_outputs::{DRAWING_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
 pub use part::Part;
 use part::Schema;
 pub use reader::{Encoding, FEATURES, IMAGE, PartReader, Rows, TextEncoder};
@@ -27,7 +30,7 @@ pub use summary::{Class, TargetKind, TargetSummary};
 pub use target::{IGNORED, Target, read_labels};
 
 use crate::format::Opening;
-use crate::source::{Listing, Spool, is_url};
+use crate::source::{Listing, Location, Spool, is_url};
 use crate::{Error, Result};
 
 /// Data of 256 MiB to 16 GiB is cut into this many blocks, so that its index takes about 1 MiB whatever its size.
@@ -42,7 +45,7 @@ pub struct OpenOptions {
     target: Option<String>,
     columns: Vec<String>,
     text: Option<String>,
-    images: Option<PathBuf>,
+    images: Option<Location>,
     labelled: bool,
     copy_bytes: u64,
 }
@@ -76,7 +79,7 @@ impl OpenOptions {
 
     /// The folder of the images that annotations or a table name, where they are not found near those.
     pub fn images(self, folder: impl Into<PathBuf>) -> Self {
-        Self { images: Some(folder.into()), ..self }
+        Self { images: Some(Location::from(folder)), ..self }
     }
 
     /// Opens inputs for prediction: a target need not be there, and is left out if it is. Images are all taken,
@@ -138,15 +141,18 @@ impl Dataset {
 
 /// Opens a file, a folder, a glob or a URL. The files are indexed and the targets are counted; inputs are not decoded.
 pub fn open(data: impl AsRef<Path>, options: &OpenOptions) -> Result<Dataset> {
-    let data = open_path(data.as_ref(), options)?;
+    let data = open_path(&data.as_ref().into(), options)?;
     data.description.target.iter().for_each(TargetSummary::warn_of_twins);
     Ok(data)
 }
 
-fn open_path(data: &Path, options: &OpenOptions) -> Result<Dataset> {
+fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {
     let name = data.display().to_string();
     let mut spool = Spool::default();
-    let listing = Listing::new(data, options.copy_bytes, &mut spool)?;
+    let mut listing = Listing::new(data, options.copy_bytes, &mut spool)?;
+    if !options.labelled {
+        own_outputs::leave_out(&mut listing);
+    }
     if let Some(annotated) = objects::open(data, &listing, options, &mut spool)? {
         return Ok(annotated);
     }

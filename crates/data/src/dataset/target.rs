@@ -37,9 +37,7 @@ pub enum Target {
 
 /// Reads class names from a text file with one name on each line, or from a JSON list.
 pub fn read_labels(path: impl AsRef<Path>) -> Result<Vec<String>> {
-    let path = path.as_ref();
-    let len = path.metadata().map_err(|error| Error::io(path.display(), error))?.len();
-    let file = Spool::default().text(Blob::local(path.into(), len))?;
+    let file = Spool::default().text(Blob::open(path.as_ref())?)?;
     if file.len() > MAX_ROW_BYTES {
         return Err(file.error(format_args!("its {} bytes are over the limit of {MAX_ROW_BYTES}", file.len())));
     }

@@ -96,8 +96,7 @@ fn transpose(npy: &Npy, data: &Blob, spool: &mut Spool) -> Result<Blob> {
 
 /// Reads every array of an NPZ file, in the file's order.
 pub fn read_npz(path: impl AsRef<Path>) -> Result<NamedTensors> {
-    let path = path.as_ref();
-    let file = Blob::local(path.into(), path.metadata().map_err(|error| Error::io(path.display(), error))?.len());
+    let file = Blob::open(path.as_ref())?;
     let mut tensors = Vec::new();
     for_each_member(&file, |Member { name, npy, stream, .. }| {
         let mut bytes = Vec::new();

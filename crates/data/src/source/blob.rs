@@ -1,11 +1,12 @@
 //! A named run of bytes that can be read at any offset, from any thread.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, BufRead, Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use super::local::LocalFile;
 use crate::loader::lock;
 use crate::{Error, Result};
 
@@ -17,17 +18,24 @@ pub(crate) trait Store: Send + Sync {
     fn stride(&self) -> usize {
         32 << 10
     }
+
+    /// Tells it the checksum of `len` of its bytes, by which it can know its contents again if those are all.
+    fn remember_checksum(&self, _len: u64, _checksum: u32) {}
 }
 
-/// Opened for each read, so that any number of shards needs no more descriptors than threads.
-impl Store for PathBuf {
-    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        let mut file = File::open(self)?;
-        if offset > 0 {
-            file.seek(SeekFrom::Start(offset))?;
-        }
-        file.read_exact(into)
+/// The error for a file that is no longer the one that was opened. It is no bad sample, so it is never skipped.
+pub(super) fn changed() -> io::Error {
+    io::Error::new(io::ErrorKind::StaleNetworkFileHandle, "it has changed since it was opened")
+}
+
+pub(super) fn checksum_of(mut reader: impl BufRead) -> io::Result<u32> {
+    let mut hasher = crc32fast::Hasher::new();
+    while let bytes @ [_, ..] = reader.fill_buf()? {
+        hasher.update(bytes);
+        let count = bytes.len();
+        reader.consume(count);
     }
+    Ok(hasher.finalize())
 }
 
 impl Store for Mutex<File> {
@@ -50,8 +58,15 @@ impl Blob {
         Self { name: name.into(), store, span }
     }
 
-    pub fn local(path: PathBuf, len: u64) -> Self {
-        Self::new(&path.display().to_string(), Arc::new(path), 0..len)
+    /// The file as it was `found`; reading any later version is an error. One that was not found is empty.
+    pub fn local(path: PathBuf, found: Option<&Metadata>) -> Self {
+        let span = 0..found.map_or(0, Metadata::len);
+        Self::new(&path.display().to_string(), Arc::new(LocalFile::new(path, found)), span)
+    }
+
+    pub fn open(path: &Path) -> Result<Self> {
+        let found = path.metadata().map_err(|error| Error::io(path.display(), error))?;
+        Ok(Self::local(path.into(), Some(&found)))
     }
 
     /// The path or URL that the user knows it by.
@@ -96,6 +111,13 @@ impl Blob {
     /// Up to `len` bytes from the start.
     pub fn head(&self, len: u64) -> Result<Vec<u8>> {
         self.read(0, len.min(self.len()))
+    }
+
+    /// The CRC-32 of all its bytes.
+    pub fn checksum(&self) -> Result<u32> {
+        let checksum = checksum_of(self.reader()).map_err(|error| self.io_error(error))?;
+        self.store.remember_checksum(self.len(), checksum);
+        Ok(checksum)
     }
 
     pub fn reader(&self) -> BlobReader {

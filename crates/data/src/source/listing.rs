@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::{MAIN_SEPARATOR, Path, PathBuf};
 
-use super::pattern::Glob;
-use super::{Blob, Spool};
+use super::pattern::{Glob, with_slashes};
+use super::{Blob, Location, Spool};
 use crate::limits::MAX_DEPTH;
 use crate::{Error, Result};
 
@@ -45,37 +45,34 @@ pub(crate) fn is_stray(name: &str) -> bool {
         || ["Thumbs.db", "desktop.ini", "__MACOSX", "@eaDir"].iter().any(|stray| name.eq_ignore_ascii_case(stray))
 }
 
-pub(crate) fn is_url(path: &Path) -> bool {
-    let scheme = path.to_str().and_then(|text| text.split_once("://")).map(|(scheme, _)| scheme);
-    scheme.is_some_and(|scheme| scheme.len() > 1 && scheme.bytes().all(|byte| byte.is_ascii_alphanumeric()))
-}
-
 impl Listing {
     /// The files at a path, a glob or a URL. Remote ones are copied to the spool if they hold at most `copy_bytes`.
     #[cfg_attr(not(feature = "object-store"), expect(unused_variables))]
-    pub fn new(data: &Path, copy_bytes: u64, spool: &mut Spool) -> Result<Self> {
-        if !is_url(data) {
-            return Self::local(data);
+    pub fn new(data: &Location, copy_bytes: u64, spool: &mut Spool) -> Result<Self> {
+        let Some(url) = data.parts() else { return Self::local(data) };
+        if data.is_masked() {
+            return Err(Error::input(url, "a URL's credentials are never stored, so give the whole URL again"));
         }
         #[cfg(feature = "object-store")]
-        return super::remote::list(&data.to_string_lossy(), copy_bytes, spool);
+        return super::remote::list(&url, copy_bytes, spool);
         #[cfg(not(feature = "object-store"))]
-        Err(Error::input(data.display(), "reading a URL needs a build with the `object-store` feature"))
+        Err(Error::input(url, "reading a URL needs a build with the `object-store` feature"))
     }
 
     fn local(path: &Path) -> Result<Self> {
         let text = path.to_string_lossy();
+        let pattern = with_slashes(&text, MAIN_SEPARATOR);
         let mut walk = Walk::default();
         match fs::metadata(path) {
             Ok(metadata) if metadata.is_dir() => walk.folder(path, "")?,
             Ok(metadata) if metadata.is_file() => {
                 let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-                let entry = Entry { path: name, blob: Blob::local(path.into(), metadata.len()) };
+                let entry = Entry { path: name, blob: Blob::local(path.into(), Some(&metadata)) };
                 return Ok(Self { entries: vec![entry], is_one_file: true });
             }
             Ok(_) => return Err(Error::input(text, "it is not a plain file or a folder, so it cannot be read twice")),
             Err(error) => {
-                let glob = Glob::parse(&text)?.ok_or_else(|| Error::io(&text, error))?;
+                let glob = Glob::parse(&pattern)?.ok_or_else(|| Error::io(&text, error))?;
                 let root = Path::new(glob.root);
                 walk.glob = Some(glob);
                 walk.folder(root, "")?;
@@ -133,7 +130,7 @@ impl Walk<'_> {
                     self.folder(&child, &format!("{path}/"))?;
                 }
             } else if self.glob.as_ref().is_none_or(|glob| glob.covers(&path)) {
-                self.entries.push(Entry { path, blob: Blob::local(child, metadata.map_or(0, |file| file.len())) });
+                self.entries.push(Entry { path, blob: Blob::local(child, metadata.as_ref()) });
             }
         }
         self.ancestors.pop();

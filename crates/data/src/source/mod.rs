@@ -2,6 +2,8 @@
 
 mod blob;
 mod listing;
+mod local;
+mod location;
 mod pattern;
 #[cfg(feature = "object-store")]
 mod remote;
@@ -10,5 +12,7 @@ mod spool;
 pub(crate) use blob::Blob;
 #[cfg(feature = "parquet")]
 pub(crate) use blob::BlobReader;
-pub(crate) use listing::{Entry, Listing, is_stray, is_url};
+pub(crate) use listing::{Entry, Listing, is_stray};
+pub(crate) use location::is_url;
+pub use location::{Location, redact};
 pub(crate) use spool::Spool;

@@ -66,6 +66,15 @@ impl<'a> Glob<'a> {
     }
 }
 
+/// A local pattern with `/` for the system's `separator`. Windows' `\\?\` goes, since its `?` is no wildcard.
+pub(super) fn with_slashes(text: &str, separator: char) -> String {
+    let text = text.replace(separator, "/");
+    match text.strip_prefix("//?/") {
+        Some(path) if separator != '/' => path.strip_prefix("UNC/").map_or(path.into(), |share| format!("//{share}")),
+        _ => text,
+    }
+}
+
 fn expand_braces(mut rest: &str) -> Result<Vec<String>, String> {
     let (mut expanded, mut written) = (vec![String::new()], 0);
     while let Some((before, after)) = rest.split_once('{') {
@@ -92,4 +101,20 @@ fn expand_braces(mut rest: &str) -> Result<Vec<String>, String> {
         rest = after;
     }
     Ok(expanded.into_iter().map(|start| start + rest).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn backslashes_part_folders_on_windows_alone() {
+        for (text, root) in [(r"parts\*\a?.csv", "parts/"), (r"\\?\C:\*\*", "C:/"), (r"\\?\UNC\a\b\*\*", "//a/b/")] {
+            let text = with_slashes(text, '\\');
+            let glob = Glob::parse(&text).unwrap().unwrap();
+            assert_eq!(glob.root, root);
+            assert!(glob.may_reach_into("2020") && glob.covers("2020/a1.csv") && !glob.covers("a1.csv"));
+        }
+        assert_eq!(with_slashes(r"a\b/*", '/'), r"a\b/*");
+    }
 }

@@ -29,7 +29,7 @@ impl Subscriber for Lines {
         event.record(&mut |_: &Field, value: &dyn fmt::Debug| {
             let _ = write!(line, "{value:?}");
         });
-        self.0(*event.metadata().level() != Level::INFO, &line);
+        self.0(*event.metadata().level() != Level::INFO, &onnxfit::data::redact(&line));
     }
 
     // No span is enabled, so these have nothing to keep.

@@ -1,5 +1,6 @@
 //! The command line, for the binary and for the Python package.
 
+mod arguments;
 mod coco;
 mod eval;
 mod inspect;
@@ -13,6 +14,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
+use onnxfit::data::redact;
 use onnxfit::runner::Launcher;
 
 pub use log::log_to;
@@ -61,11 +63,18 @@ fn execute(command: Command, launcher: Launcher) -> Result<u8, Failure> {
 }
 
 /// Runs the command, whose own name is the first argument, and gives its exit code. It takes over the process's signals.
-pub fn run(arguments: impl IntoIterator<Item = OsString>, launcher: Launcher) -> u8 {
+///
+/// `program` is what starts this command again, for workers.
+pub fn run(arguments: impl IntoIterator<Item = OsString>, program: &[OsString]) -> u8 {
     // With standard error closed, the exit code is all that is left to say.
     log_to(|is_warning, line| _ = writeln!(io::stderr(), "{}{line}", if is_warning { "warning: " } else { "" }));
-    execute(Cli::parse_from(arguments).command, launcher).unwrap_or_else(|failure| {
-        let _ = writeln!(io::stderr(), "error: {failure}");
+    let arguments = arguments::restored(arguments);
+    // The parser quotes what it refuses, so it words its error from arguments that have no credentials.
+    let masked = arguments.iter().map(|argument| arguments::masked(argument));
+    let cli = Cli::try_parse_from(&arguments)
+        .unwrap_or_else(|error| Cli::try_parse_from(masked).err().unwrap_or(error).exit());
+    execute(cli.command, arguments::launcher(program, &arguments)).unwrap_or_else(|failure| {
+        let _ = writeln!(io::stderr(), "error: {}", redact(&failure.to_string()));
         failure.exit_code()
     })
 }

@@ -5,9 +5,11 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use onnxfit::data::{DRAWING_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
 use onnxfit::{EvalOptions, Prediction};
 
 use super::{Failure, print_if_read};
+use crate::opening::{refuse_overwriting, refuse_url};
 
 /// The arguments of `onnxfit predict`.
 #[derive(clap::Args)]
@@ -36,24 +38,50 @@ fn draw(prediction: &Prediction, folder: &Path, taken: &mut HashSet<PathBuf>) ->
     let drawn = prediction.draw().inspect_err(|error| tracing::warn!("no image is drawn: {error}"));
     let Ok(Some(image)) = drawn else { return Ok(()) };
     let stem = Path::new(&prediction.input).file_stem().unwrap_or_default().to_string_lossy();
-    let mut path = folder.join(format!("{stem}.drawn.png"));
+    let mut path = folder.join(format!("{stem}{DRAWING_SUFFIX}"));
     let mut number = taken.len();
     while !taken.insert(path.clone()) {
         number += 1;
-        path = folder.join(format!("{stem}-{number}.drawn.png"));
+        path = folder.join(format!("{stem}-{number}{DRAWING_SUFFIX}"));
     }
     fs::write(&path, image.to_png()).map_err(|error| Failure::File(path, error))
 }
 
+/// The inputs, less the files of an earlier run in `--out`, which a shell's `*` names along with the rest.
+fn inputs(args: &Args) -> onnxfit::Result<Vec<&Path>> {
+    let mut inputs = Vec::from_iter(args.inputs.iter().map(PathBuf::as_path));
+    let Some(out) = &args.out else { return Ok(inputs) };
+    refuse_url("--out", out)?;
+    let is_output = |input: &&Path| {
+        let name = input.file_name().unwrap_or_default().to_string_lossy();
+        (name == PREDICTIONS_FILE || name.ends_with(DRAWING_SUFFIX))
+            && input.canonicalize().is_ok_and(|input| out.join(&*name).canonicalize().ok() == Some(input))
+    };
+    if !inputs.iter().all(is_output) {
+        for output in inputs.extract_if(.., |input| is_output(input)) {
+            tracing::info!("left out {}, which is an output", output.display());
+        }
+    }
+    let rows = out.join(PREDICTIONS_FILE);
+    // A user's own file of that name is an input too, if a folder or a glob reaches it.
+    let reaches_it = |input: &&Path| {
+        let root = std::path::absolute(input).unwrap_or_default().ancestors().find_map(|path| path.canonicalize().ok());
+        root.zip(out.canonicalize().ok()).is_some_and(|(root, out)| out.starts_with(root))
+    };
+    let is_data = holds_other_rows(&rows) && inputs.iter().any(reaches_it);
+    refuse_overwriting("--out", &rows, &Vec::from_iter(inputs.iter().copied().chain(is_data.then_some(&*rows))))?;
+    Ok(inputs)
+}
+
 pub fn run(args: &Args) -> Result<(), Failure> {
     let (mut copy, mut taken) = (None, HashSet::new());
-    let predictions = onnxfit::predict(&args.model, &args.inputs, &args.options)?;
+    let predictions = onnxfit::predict(&args.model, inputs(args)?, &args.options)?;
     for prediction in args.min_score.into_iter().fold(predictions, onnxfit::Predictions::min_score) {
         let prediction = prediction?;
         let row = format!("{}\n", serde_json::json!(prediction));
         if let Some(folder) = &args.out {
             // Made for the first row, so that a run with a mistyped input leaves an earlier file alone.
-            let path = folder.join("predictions.jsonl");
+            let path = folder.join(PREDICTIONS_FILE);
             let file = copy.take().map_or_else(|| fs::create_dir_all(folder).and_then(|()| File::create(&path)), Ok);
             file.and_then(|file| copy.insert(file).write_all(row.as_bytes()))
                 .map_err(|error| Failure::File(path, error))?;

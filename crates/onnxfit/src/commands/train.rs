@@ -31,8 +31,11 @@ pub fn run(args: Args, launcher: Launcher) -> Result<u8, Failure> {
     {
         tracing::info!("the run is saved; to go on, give the same command with --out {} --resume", folder.display());
     }
-    print(&summary(&outcome))?;
-    Ok(outcome.exit_code())
+    match (print(&summary(&outcome)), outcome.exit_code()) {
+        (Err(failure), 0) => Err(failure),
+        // After SIGHUP there is no terminal to write to.
+        (_, code) => Ok(code),
+    }
 }
 
 /// A line for each saved model, with its scores on the first validation set.

@@ -1,9 +1,9 @@
 //! Refusing options that cannot work, before any file is read.
 
-use std::path::PathBuf;
+use onnxfit_data::Location;
 
 use super::{EvalOptions, TrainOptions};
-use crate::opening::is_model_name;
+use crate::opening::{is_model_name, refuse_url};
 use crate::{Error, Result};
 
 pub(crate) const MAX_THREADS: usize = 1024;
@@ -28,6 +28,9 @@ impl EvalOptions {
     pub(crate) fn check(&self) -> Result<()> {
         if self.output.is_some() && self.loss_output.is_some() {
             return Err(Error::input("give --output or --loss-output, not both"));
+        }
+        for (name, file) in [("--labels", &self.labels), ("--tokenizer", &self.tokenizer)] {
+            file.iter().try_for_each(|file| refuse_url(name, file))?;
         }
         for (name, value, most) in
             [("threads", self.threads, MAX_THREADS), ("batch-size", self.batch_size, MAX_BATCH_SIZE)]
@@ -74,6 +77,7 @@ impl TrainOptions {
         for (name, value) in [("epochs", self.epochs), ("steps", self.steps), ("accumulate", accumulate)] {
             require(name, value, "at least 1", |value| value > 0)?;
         }
+        self.out.iter().try_for_each(|out| refuse_url("--out", out))?;
         if self.resume == Some(true) && self.out.is_none() {
             return Err(Error::input("--resume needs --out, to say which run to resume, as in --out runs/photos"));
         }
@@ -81,7 +85,7 @@ impl TrainOptions {
             let file = file.display();
             return Err(Error::input(format!("--out names a folder, not {file}; the model is best.onnx in it")));
         }
-        let is_share = |path: &&PathBuf| {
+        let is_share = |path: &&Location| {
             let number = path.to_str().and_then(|text| text.trim_end_matches('%').parse::<f64>().ok());
             number.is_some() && !path.exists()
         };

@@ -3,11 +3,13 @@
 use std::path::Path;
 
 use clap::{Args, Command, FromArgMatches};
+use onnxfit_data::Location;
 use onnxfit_train::{OnResume, Settings};
 use serde::{Deserialize, Deserializer};
 use toml::{Table, Value};
 
 use super::{Edition, EvalOptions, TrainOptions, edition};
+use crate::opening::refuse_url;
 use crate::{Error, Result};
 
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
@@ -21,6 +23,7 @@ impl TrainOptions {
     /// Reads a TOML file whose keys are the options' names. A run's `config.toml` is such a file.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
+        refuse_url("--config", path)?;
         let refuse = |cause: String| Error::input(format!("{}: {}", path.display(), cause.trim_end()));
         if path.metadata().is_ok_and(|file| file.len() > MAX_CONFIG_BYTES) {
             return Err(refuse(format!("a configuration may have at most {MAX_CONFIG_BYTES} bytes")));
@@ -56,6 +59,14 @@ impl TrainOptions {
         stored.retain(|key, _| !OF_ONE_PROCESS.contains(&key));
         let refuse = |cause| Error::input(format!("{}/config.toml: {cause}", folder.display()));
         self.common.edition = Edition::of(&stored).map_err(refuse)?;
+        let given = serde_json::to_value(&self).unwrap_or_default();
+        let mut inherited = stored.iter().filter(|(key, _)| given[key].is_null() && !RECORDS.contains(&key.as_str()));
+        if let Some((key, url)) = inherited.find_map(|(key, value)| Some((key, masked_url(value)?))) {
+            let folder = folder.display();
+            return Err(Error::input(format!(
+                "cannot resume {folder}: the credentials of {url} are never stored, so give `{key}` again"
+            )));
+        }
         Ok(self.or(Self::from_table(stored).map_err(refuse)?))
     }
 
@@ -75,12 +86,12 @@ impl TrainOptions {
     }
 
     /// What a run folder records of these resolved options, and what a resume may change of that.
-    pub(crate) fn settings(&self, model: &Path, data: &Path, model_checksum: u32) -> Result<Settings> {
+    pub(crate) fn settings(&self, model: &Path, data: &Location, model_checksum: u32) -> Result<Settings> {
         let portable = Self { out: None, resume: None, ..self.clone() };
         let mut table = Table::try_from(portable).map_err(|error| Error::input(format!("an option is {error}")))?;
         let records = [
             Some(model.display().to_string()),
-            Some(data.display().to_string()),
+            Some(data.to_string()),
             Some(format!("{model_checksum:08x}")),
             self.common.read_labels()?.map(|names| format!("{:08x}", crc32c::crc32c(names.join("\n").as_bytes()))),
         ];
@@ -90,8 +101,20 @@ impl TrainOptions {
             .allow(OnResume::Free, OF_ONE_PROCESS)
             // The checksums and the loaders' fingerprints notice changed contents, so the files may move.
             .allow(OnResume::Free, ["model", "data", "val", "labels", "checkpoint-every", "keep-checkpoints"])
+            // Up to the first bad sample, both choices give the same run.
+            .allow(OnResume::Free, ["on-bad-sample"])
             .allow(OnResume::ChangesBits, ["precision"])
             .allow(OnResume::MayRise, ["epochs", "steps"]))
+    }
+}
+
+/// A URL in a setting that was stored without its credentials.
+fn masked_url(value: &Value) -> Option<&str> {
+    match value {
+        Value::String(text) => Location::from(text).is_masked().then_some(text),
+        Value::Array(items) => items.iter().find_map(masked_url),
+        Value::Table(table) => table.values().find_map(masked_url),
+        _ => None,
     }
 }
 

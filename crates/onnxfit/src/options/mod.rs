@@ -7,7 +7,7 @@ mod values;
 
 use std::path::PathBuf;
 
-use onnxfit_data::{Channels, Layout, Normalize, OnBadSample, Resize};
+use onnxfit_data::{Channels, Layout, Location, Normalize, OnBadSample, Resize};
 use onnxfit_repair::RepairKind;
 use onnxfit_runtime::Precision;
 use onnxfit_tasks::{HeadChoice, Task};
@@ -109,7 +109,7 @@ options! {
 
         /// The folder of the images that annotations or a table name (default: found beside those)
         #[arg(help_heading = "Data", value_name = "DIR")]
-        images(impl Into<PathBuf>): PathBuf,
+        images(impl Into<Location>): Location,
         /// The names of the classes in order, one on each line
         #[arg(help_heading = "Data", value_name = "FILE")]
         labels(impl Into<PathBuf>): PathBuf,
@@ -273,7 +273,7 @@ options! {
 
         /// Validation data, or none; repeats (default: the data's own split, or else a seeded tenth)
         #[arg(help_heading = "Data", value_name = "DATA|none")]
-        val(impl IntoIterator<Item = impl Into<PathBuf>>) by list: Vec<PathBuf>,
+        val(impl IntoIterator<Item = impl Into<Location>>) by list: Vec<Location>,
         /// Take the samples in the order of the files
         #[arg(help_heading = "Data", switch())]
         no_shuffle(bool): bool,

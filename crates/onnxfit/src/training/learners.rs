@@ -56,7 +56,7 @@ impl TrainOptions {
                 return Err(Error::input("a learner needs --lr, and --epochs or --steps"));
             }
             options.schedule.get_or_insert(Schedule::Constant);
-            run_options(options, &learner, [Path::new("learner"), Path::new("loader")], 0)
+            run_options(options, &learner, (Path::new("learner"), &"loader".into()), 0)
         });
         let mut run = prepared.inspect_err(|error| workers::fail(&mut workers, error))?;
         (run.interrupt, run.progress) = (interrupt, progress);

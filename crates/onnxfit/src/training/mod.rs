@@ -12,6 +12,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use onnxfit_data::Location;
 use onnxfit_tasks::ModelLearner;
 use onnxfit_train::{
     Hook, HookRegistry, Interrupt, Launcher, Learner, OnResume, RunOptions, Runner, Statistics, Workers,
@@ -59,7 +60,7 @@ pub fn train(model: impl AsRef<Path>, data: impl AsRef<Path>, options: TrainOpti
 #[must_use]
 pub struct Training {
     model: PathBuf,
-    data: PathBuf,
+    data: Location,
     options: TrainOptions,
     hooks: Hooks,
     registry: HookRegistry<ModelLearner>,
@@ -71,7 +72,7 @@ pub struct Training {
 impl Training {
     /// A run with the built-in hooks that shows no progress.
     pub fn new(model: impl AsRef<Path>, data: impl AsRef<Path>, options: TrainOptions) -> Self {
-        let (model, data) = (model.as_ref().to_owned(), data.as_ref().to_owned());
+        let (model, data) = (model.as_ref().to_owned(), data.as_ref().into());
         let (hooks, registry, interrupt, launcher) = Default::default();
         Self { model, data, options, hooks, registry, interrupt, launcher, progress: false }
     }
@@ -135,7 +136,7 @@ impl Training {
         workers::fill(&mut options, workers);
         let mut setup = Setup::new(&self.model, &self.data, &mut options)?;
         workers::announce(&options, workers, &mut setup.learner);
-        let mut run = run_options(options, &setup.learner, [&self.model, &self.data], setup.model_checksum)?;
+        let mut run = run_options(options, &setup.learner, (&self.model, &self.data), setup.model_checksum)?;
         (run.interrupt, run.progress) = (self.interrupt.clone(), self.progress);
         Ok((setup, run, configured))
     }
@@ -145,7 +146,7 @@ impl Training {
 fn run_options(
     mut options: TrainOptions,
     learner: &impl Learner,
-    [model, data]: [&Path; 2],
+    (model, data): (&Path, &Location),
     model_checksum: u32,
 ) -> Result<RunOptions> {
     let goals = learner.empty_stats().goals();

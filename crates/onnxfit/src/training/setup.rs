@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
-use onnxfit_data::{Augment, Dataset, Description, Encoding, ImagePipeline, Input, Loader, OpenOptions, Part, Target};
+use onnxfit_data::{
+    Augment, Dataset, Description, Encoding, ImagePipeline, Input, Loader, Location, OpenOptions, Part, Target,
+};
 use onnxfit_onnx::Model;
 use onnxfit_tasks::detect::Truth;
 use onnxfit_tasks::{
@@ -31,7 +33,7 @@ pub(super) struct Setup {
 
 impl Setup {
     /// Fills each choice that it makes into `options`.
-    pub fn new(model: &Path, path: &Path, options: &mut TrainOptions) -> Result<Self> {
+    pub fn new(model: &Path, path: &Location, options: &mut TrainOptions) -> Result<Self> {
         let model = Model::load(model)?;
         let model_checksum = crc32c::crc32c(&model.to_bytes());
         options.check_first_model(model_checksum)?;
@@ -174,8 +176,9 @@ fn split(opened: &Opened, data: &Dataset, options: &TrainOptions, seed: u64) -> 
             return Err(Error::input("--val none cannot go with other validation data"));
         }
         Some(paths) => {
-            let open = |path: &Path| Ok(open_alike(opened, path, description, &options.common)?.for_scoring().clone());
-            (data.train().clone(), paths.iter().map(|path| open(path)).collect::<Result<_>>()?)
+            let open =
+                |path: &Location| Ok(open_alike(opened, path, description, &options.common)?.for_scoring().clone());
+            (data.train().clone(), paths.iter().map(open).collect::<Result<_>>()?)
         }
     };
     let held: u64 = validation.iter().map(Part::len).sum();
@@ -190,7 +193,7 @@ fn input_columns(data: &Description) -> Option<Vec<String>> {
 }
 
 /// Opens validation data. A table is read by the `training` data's columns, in whatever order it has them.
-fn open_alike(opened: &Opened, path: &Path, training: &Description, options: &EvalOptions) -> Result<Dataset> {
+fn open_alike(opened: &Opened, path: &Location, training: &Description, options: &EvalOptions) -> Result<Dataset> {
     // --images is the training data's folder, whose images may have the same names as these.
     let open = |options: &EvalOptions| match opened.data(
         path,

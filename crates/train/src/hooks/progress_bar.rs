@@ -71,7 +71,8 @@ impl<L: Learner> Hook<L> for ProgressBar {
     }
 
     fn before_run(&mut self, run: &mut Context<'_, L>) -> Result<()> {
-        self.terminal = stderr().is_terminal();
+        // A Windows console obeys ANSI codes only once it is asked to.
+        self.terminal = stderr().is_terminal() && anstyle_query::windows::enable_ansi_colors() != Some(false);
         self.start = run.progress().clone();
         self.shown_at = self.start.timing.total();
         Ok(())

@@ -7,6 +7,7 @@ mod page;
 
 use std::fmt;
 
+use onnxfit_data::redact;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use toml::Table;
@@ -59,12 +60,12 @@ struct BestModel {
     objects: objects::Findings,
 }
 
-/// Shows text as text, in an element or a quoted attribute.
+/// Shows text as text, in an element or a quoted attribute, and with no URL's credentials.
 struct Escaped<'a>(&'a str);
 
 impl fmt::Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|character| match character {
+        redact(self.0).chars().try_for_each(|character| match character {
             '&' | '<' | '>' | '"' | '\'' => write!(f, "&#{};", u32::from(character)),
             _ => fmt::Write::write_char(f, character),
         })
@@ -151,7 +152,17 @@ impl<L: Learner> Hook<L> for Report {
         Ok(serde_json::to_value(&self.history)?)
     }
 
-    fn load_state(&mut self, state: Value) -> Result<()> {
+    fn load_state(&mut self, mut state: Value) -> Result<()> {
+        // Release 0.1.0 kept a URL's password in the names of samples.
+        fn mask(value: &mut Value) {
+            match value {
+                Value::String(text) => *text = redact(text).into_owned(),
+                Value::Array(items) => items.iter_mut().for_each(mask),
+                Value::Object(fields) => fields.values_mut().for_each(mask),
+                _ => {}
+            }
+        }
+        mask(&mut state);
         self.history = serde_json::from_value(state)?;
         Ok(())
     }

@@ -57,6 +57,8 @@ pub(super) struct Run<L: Learner> {
     pub counted_skips: u64,
     /// Whether the last checkpoint has been taken.
     is_closing: bool,
+    /// Whether the training data or a hook has failed at a place that a resume can start from.
+    has_failed_between_steps: bool,
     /// A snapshot of the current step, for all who need one before the next.
     pub published: Option<Arc<L::Snapshot>>,
     /// The step of the last model on disk, if this process wrote it.
@@ -81,6 +83,7 @@ impl<L: Learner> Run<L> {
             resume_point: None,
             counted_skips: 0,
             is_closing: false,
+            has_failed_between_steps: false,
             published: None,
             last_saved: None,
             untried: None,
@@ -181,7 +184,7 @@ impl<L: Learner> Run<L> {
     /// Takes one step, or ends the epoch.
     fn advance(&mut self) -> Result<()> {
         if !std::mem::replace(&mut self.state.epoch_started, true) {
-            self.notify(|hook, run| hook.before_epoch(run))?;
+            self.notify_between_steps(|hook, run| hook.before_epoch(run))?;
         }
         if self.is_in_team() {
             return self.advance_together();
@@ -192,9 +195,7 @@ impl<L: Learner> Run<L> {
             Ok(None) => self.end_epoch(),
             Err(error) => {
                 // The model is sound, so unless the loader has moved on, a resume can try this batch again.
-                if self.state.progress.step > 0 && self.data.epoch() == epoch {
-                    self.checkpoint().unwrap_or_else(|later| tracing::warn!("{later}"));
-                }
+                self.has_failed_between_steps = self.data.epoch() == epoch;
                 Err(error.into())
             }
         }
@@ -227,7 +228,7 @@ impl<L: Learner> Run<L> {
         progress.step += 1;
         progress.step_in_epoch += 1;
         progress.samples += samples as u64;
-        self.notify(|hook, run| hook.after_step(run, stats, samples))
+        self.notify_between_steps(|hook, run| hook.after_step(run, stats, samples))
     }
 
     /// Ends the run, at the step with this index.
@@ -272,7 +273,7 @@ impl<L: Learner> Run<L> {
         progress.epoch += 1;
         progress.step_in_epoch = 0;
         self.state.epoch_started = false;
-        self.notify(|hook, run| hook.after_epoch(run))
+        self.notify_between_steps(|hook, run| hook.after_epoch(run))
     }
 
     /// Hands on whatever the background threads have finished.
@@ -300,7 +301,7 @@ impl<L: Learner> Run<L> {
     }
 
     fn announce(&mut self, checkpoints: Vec<PathBuf>) -> Result<()> {
-        checkpoints.iter().try_for_each(|path| self.notify(|hook, run| hook.on_checkpoint(run, path)))
+        checkpoints.iter().try_for_each(|path| self.notify_between_steps(|hook, run| hook.on_checkpoint(run, path)))
     }
 
     /// If a signal comes first, the request stays, and goes into the checkpoint.
@@ -363,7 +364,7 @@ impl<L: Learner> Run<L> {
             self.save_best(snapshot)?;
         }
         let evaluation = Evaluation { step, scores, is_best };
-        self.notify(|hook, run| hook.on_evaluation(run, &evaluation))
+        self.notify_between_steps(|hook, run| hook.on_evaluation(run, &evaluation))
     }
 
     /// The model as users get it: the moving average, if there is one.
@@ -438,13 +439,27 @@ impl<L: Learner> Run<L> {
                 tracing::warn!("{later}");
             }
         };
-        warn(self.leave_team(&error));
+        let is_sound = self.validation.has_failed || self.has_failed_between_steps;
+        let saved = self.leave_team(&error).and_then(|is_teams_error| {
+            let can_resume = (is_sound || is_teams_error) && self.state.progress.step > 0;
+            // At a run's end, its last checkpoint has been taken already.
+            if can_resume && !self.is_closing {
+                self.checkpoint()?;
+            }
+            Ok(can_resume)
+        });
+        let is_saved = matches!(saved, Ok(true));
+        warn(saved.map(drop));
         if matches!(error, Error::NonFinite { .. }) {
             // A snapshot from before the divergence may be the best model.
             warn(self.await_scores(0, Duration::MAX).map(drop));
         }
         self.validation.cancel_all();
-        warn(self.finish_writing());
+        let written = self.finish_writing();
+        if is_saved && written.is_ok() {
+            self.say_how_to_go_on(&error);
+        }
+        warn(written);
         warn(self.notify(|hook, run| {
             warn(hook.on_error(run, &error));
             Ok(())
@@ -453,6 +468,32 @@ impl<L: Learner> Run<L> {
             self.folder.iter().for_each(RunFolder::abandon);
         }
         error
+    }
+
+    fn say_how_to_go_on(&self, error: &Error) {
+        let Some(folder) = self.folder.as_ref().map(|folder| folder.path().display()) else { return };
+        let advice = match error {
+            Error::Data(onnxfit_data::Error::Input { .. }) | Error::Worker { is_bad_input: true, .. } => {
+                " --on-bad-sample skip"
+            }
+            Error::Data(onnxfit_data::Error::Io { .. }) => ", once the data can be read as before",
+            _ => return,
+        };
+        tracing::info!("the run is saved; to go on, give the same command with --out {folder} --resume{advice}");
+    }
+
+    /// As [`notify`](Self::notify), but all hooks hear of the event even if one fails, as one that prints does once its
+    /// terminal is closed. A checkpoint can then keep the steps so far.
+    fn notify_between_steps(
+        &mut self,
+        mut event: impl FnMut(&mut dyn Hook<L>, &mut Context<'_, L>) -> Result<()>,
+    ) -> Result<()> {
+        let mut first = Ok(());
+        let later = self.notify(|hook, run| {
+            first = std::mem::replace(&mut first, Ok(())).and(event(hook, run));
+            Ok(())
+        });
+        first.and(later).inspect_err(|_| self.has_failed_between_steps = true)
     }
 
     fn notify(&mut self, mut event: impl FnMut(&mut dyn Hook<L>, &mut Context<'_, L>) -> Result<()>) -> Result<()> {
@@ -466,7 +507,8 @@ impl<L: Learner> Run<L> {
         self.hooks.iter_mut().try_for_each(|hook| event(hook.as_mut(), &mut run))?;
         if let Some(report) = run.requests.loss.take() {
             self.state.loss = Some(report.loss);
-            self.hooks.iter_mut().try_for_each(|hook| hook.on_loss(&mut run, &report))?;
+            let outcomes = Vec::from_iter(self.hooks.iter_mut().map(|hook| hook.on_loss(&mut run, &report)));
+            return outcomes.into_iter().collect();
         }
         Ok(())
     }

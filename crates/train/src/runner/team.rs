@@ -232,20 +232,19 @@ impl<L: Learner> Run<L> {
         self.withdraw()
     }
 
-    /// Ends the other workers after an error. If it leaves the model sound, a checkpoint keeps the steps so far.
-    pub(super) fn leave_team(&mut self, error: &Error) -> Result<()> {
-        let Some(team) = &mut self.team else { return Ok(()) };
+    /// Ends the other workers after an error. Says whether it is of a kind that leaves their model sound.
+    pub(super) fn leave_team(&mut self, error: &Error) -> Result<bool> {
+        let Some(team) = &mut self.team else { return Ok(false) };
         let is_sound = match error {
             // Such as new workers that were refused, since a file has changed.
             _ if team.method.is_none() => team.workers.count() > 1,
             Error::Data(_) | Error::Worker { .. } | Error::Workers(_) => true,
             _ => false,
         };
-        if !is_sound && team.method.is_none() {
-            return Ok(());
+        if is_sound || team.method.is_some() {
+            team.workers.fail(error);
+            self.withdraw()?;
         }
-        team.workers.fail(error);
-        self.withdraw()?;
-        if is_sound && self.state.progress.step > 0 { self.checkpoint() } else { Ok(()) }
+        Ok(is_sound)
     }
 }

@@ -34,6 +34,8 @@ pub(super) struct Validation<S: Snapshot> {
     oldest: Option<Scores<S>>,
     /// Whether this worker scores only its share of each set.
     is_split: bool,
+    /// Whether scoring has failed. The snapshot then stays pending, so that a resume scores it again.
+    pub has_failed: bool,
 }
 
 impl<S: Snapshot> Validation<S> {
@@ -42,7 +44,8 @@ impl<S: Snapshot> Validation<S> {
         let origins = sets.iter().map(|(name, data)| (name.clone(), data.state())).collect();
         let fingerprints = sets.iter().map(|(_, data)| data.fingerprint().clone()).collect();
         let sets = Arc::new(Mutex::new(sets));
-        Ok(Self { pool, origins, fingerprints, sets, pending: VecDeque::new(), oldest: None, is_split: false })
+        let (pending, oldest, is_split, has_failed) = Default::default();
+        Ok(Self { pool, origins, fingerprints, sets, pending, oldest, is_split, has_failed })
     }
 
     /// Scores only the share of worker `index` of `count` from now on, starting again on all that is pending.
@@ -93,7 +96,10 @@ impl<S: Snapshot> Validation<S> {
         {
             match self.pool.wait(step, Some(timeout)) {
                 Err(EvaluatorError::TimedOut(_)) => {}
-                result => self.oldest = Some(result??),
+                result => {
+                    self.has_failed = !matches!(result, Ok(Ok(_)));
+                    self.oldest = Some(result??);
+                }
             }
         }
         Ok(self.oldest.is_some())

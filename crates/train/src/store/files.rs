@@ -1,7 +1,7 @@
 //! Writing files so that a crash or a full disk leaves the old ones whole.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use crate::{Error, Result};
@@ -12,7 +12,11 @@ pub fn sync(path: &Path) -> Result<()> {
         return Ok(());
     }
     let file = File::options().read(true).write(cfg!(not(unix))).open(path);
-    file.and_then(|file| file.sync_all()).map_err(Error::io("write", path))
+    match file.and_then(|file| file.sync_all()) {
+        // Some network file systems cannot do this, above all for folders.
+        Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => Ok(()),
+        synced => synced.map_err(Error::io("write", path)),
+    }
 }
 
 /// Replaces a small file in one move.

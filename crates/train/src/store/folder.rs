@@ -103,7 +103,11 @@ fn lock(folder: &Path) -> Result<File> {
     match file.try_lock() {
         Ok(()) => Ok(file),
         Err(TryLockError::WouldBlock) => Err(Error::FolderInUse(folder.to_owned())),
-        Err(TryLockError::Error(error)) => Err(Error::io("lock", &path)(error)),
+        // Lustre and NFS can be mounted with no locks.
+        Err(TryLockError::Error(error)) => {
+            tracing::warn!("cannot lock {}: {error}; nothing keeps a second run out of this folder", path.display());
+            Ok(file)
+        }
     }
 }
 

@@ -54,7 +54,8 @@ pub(super) fn read_folder(reading: &mut Reading<'_>, entries: &[Entry]) -> Resul
 /// The folders that the file's images may lie in, the likeliest first.
 fn image_folders(reading: &mut Reading<'_>, file: &Path) -> Result<Vec<PathBuf>> {
     let own = above(file);
-    let bases = reading.options.images.clone().map_or_else(|| vec![own.clone(), above(&own)], |given| vec![given]);
+    let bases =
+        reading.options.images.as_deref().map_or_else(|| vec![own.clone(), above(&own)], |given| vec![given.into()]);
     let is_apart = own.file_name().is_some_and(|name| name.to_string_lossy().to_lowercase().starts_with("annot"));
     reading.files.reach(&bases[if is_apart { bases.len() - 1 } else { 0 }])?;
 

@@ -30,7 +30,7 @@ impl Scene {
     pub fn new(mut image: Image, written: &str, file: Option<Blob>, origin: Origin) -> Self {
         let missing = || origin.clone().error(format_args!("its image, {written}, was not found"));
         let image_fault = file.is_none().then(missing);
-        let file = file.unwrap_or_else(|| Blob::local(PathBuf::from(written), 0));
+        let file = file.unwrap_or_else(|| Blob::local(PathBuf::from(written), None));
         image.file_name.get_or_insert_with(|| file.name().rsplit(['/', '\\']).next().unwrap_or_default().into());
         Self { image, file, image_fault, origin, objects: Ok(Vec::new()) }
     }

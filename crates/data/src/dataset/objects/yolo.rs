@@ -55,7 +55,7 @@ fn read_without_settings(reading: &mut Reading<'_>, entries: &[Entry]) -> Result
     let root = reading.data;
     reading.files.reach(root)?;
     let mut images = entries.to_vec();
-    if let Some(folder) = &reading.options.images {
+    if let Some(folder) = reading.options.images.as_deref() {
         reading.files.reach(folder)?;
         let within = |blob: &Blob| path_of(blob).strip_prefix(folder).unwrap_or(path_of(blob)).display().to_string();
         images = reading.files.below(folder)?.into_iter().map(|blob| Entry { path: within(&blob), blob }).collect();
@@ -107,7 +107,7 @@ pub(super) fn read_settings(reading: &mut Reading<'_>, file: &Blob) -> Result<Sp
     };
 
     // `path` is often relative to a folder that only its author's tool knew, so the file's own folder is tried too.
-    let own = [reading.options.images.clone().unwrap_or_else(|| above(path_of(file)))];
+    let own = [reading.options.images.as_deref().map_or_else(|| above(path_of(file)), PathBuf::from)];
     reading.files.reach(&own[0])?;
     let stated = paths(&["path"]).into_iter().flat_map(|path| places(&own, path, 1));
     let mut roots: Vec<PathBuf> = stated.filter(|root| reading.files.is_folder(root)).collect();
@@ -182,7 +182,7 @@ fn images_at(files: &mut Files<'_>, roots: &[PathBuf], written: &str) -> Result<
 
 /// An image's labels. One from the folder of `--images` is first taken to lie in the data's own `root`.
 fn label_file(reading: &mut Reading<'_>, root: &Path, image: &Blob) -> Option<Blob> {
-    let within = reading.options.images.as_ref().and_then(|folder| path_of(image).strip_prefix(folder).ok());
+    let within = reading.options.images.as_deref().and_then(|folder| path_of(image).strip_prefix(folder).ok());
     let moved = within.into_iter().flat_map(|within| [root.join(within), root.join("images").join(within)]);
     moved.chain([path_of(image).into()]).find_map(|path| labels_near(&mut reading.files, &path))
 }

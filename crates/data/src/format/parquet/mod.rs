@@ -58,7 +58,11 @@ impl ChunkReader for Blob {
 fn decoding<T>(file: &Blob, work: impl FnOnce() -> Result<T, ParquetError>) -> Result<T> {
     let damaged = |cause: &dyn std::fmt::Display| file.error(format_args!("it cannot be read as Parquet: {cause}"));
     guarded(|| Ok(work())).map_err(|panic| damaged(&panic))?.map_err(|error| match error {
-        ParquetError::External(inner) => inner.downcast::<Error>().map_or_else(|other| damaged(&other), |own| *own),
+        ParquetError::External(inner) => match inner.downcast::<std::io::Error>() {
+            Ok(error) if error.kind() == std::io::ErrorKind::StaleNetworkFileHandle => file.io_error(*error),
+            Ok(error) => damaged(&error),
+            Err(inner) => inner.downcast::<Error>().map_or_else(|other| damaged(&other), |own| *own),
+        },
         other => damaged(&other),
     })
 }
