@@ -78,6 +78,35 @@ def test_batchnorm_uses_each_share_and_averages_its_statistics(make_case):
         np.testing.assert_allclose(values, model.state_dict()[name], rtol=0, atol=2e-5, err_msg=name)
 
 
+@pytest.mark.parametrize(("many", "few", "options"), [(16, 2, {}), (3, 2, dict(batch_size=36, accumulate=2))])
+def test_workers_beyond_what_batchnorm_can_use_change_nothing(make_case, many, few, options):
+    # Each epoch's last batch is too short to be shared at all.
+    case = make_case(cnn, samples=79)
+    options = dict(steps=12, val="none", threads=1) | options
+    assert_close(*(case.train(f"run{n}", workers=n, **options) for n in (many, few)), tolerance=0)
+
+
+@pytest.mark.parametrize("tracks", [True, False])
+def test_sixteen_workers_learn_what_only_a_batchs_statistics_show(make_case, tracks):
+    def mean_colour(outputs):
+        norm = nn.BatchNorm2d(8, track_running_stats=tracks)
+        layers = [nn.Conv2d(3, 8, 1), norm, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        return nn.Sequential(*layers, nn.Linear(8, outputs)), (3, 6, 6)
+
+    case, colours = make_case(mean_colour, samples=60, outputs=3), np.arange(60) % 3
+    np.savez(case.data, x=0.1 * case.inputs + np.eye(3, dtype=np.float32)[colours, :, None, None], target=colours)
+    run = case.train(workers=16, steps=60, eval_every=0, checkpoint_every=0, val=case.data)
+    assert json.loads(onnxfit("eval", run / "last.onnx", case.data, json=True))["accuracy"] == 1
+
+
+def test_a_run_of_the_first_edition_keeps_its_thin_shares(make_case, tmp_path):
+    case, options = make_case(cnn), dict(workers=4, batch_size=16, val="none", threads=1, resume=True)
+    config = case.train(steps=2, **options) / "config.toml"
+    config.write_text(config.read_text().replace("edition = 2\n", ""))
+    done = attempt(case, tmp_path / "run", steps=4, **options)
+    assert done.returncode == 0 and "BatchNorm sees only 4 samples" in done.stderr, done.stderr
+
+
 @pytest.mark.parametrize("parallel", ["sync", "hogwild"])
 def test_each_validation_sample_is_scored_once_and_one_worker_reports(make_case, tmp_path, parallel):
     case, run = make_case(mlp, samples=97), tmp_path / "run"

@@ -189,12 +189,65 @@ def test_a_signal_to_one_rank_saves_and_stops_all(case, tmp_path, mpirun):
     assert code == 128 + signal.SIGTERM and f"signal 15: {newest_checkpoint(job.run)} steps" in messages, messages
 
 
-@pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"])
+@pytest.mark.parametrize(
+    "variable", ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "MV2_COMM_WORLD_SIZE"]
+)
 def test_a_rank_with_no_library_does_not_train_alone(case, tmp_path, variable):
     env = {variable: "4", "ONNXFIT_MPI_LIBRARY": "libabsent.so"}
     code, messages = finish(case, tmp_path / "run", env=env, steps=1)
     assert code == 1 and "one of 4 ranks" in messages and "libabsent.so" in messages, messages
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("variable", ["PALS_RANKID", "ALPS_APP_PE", "MV2_COMM_WORLD_RANK"])
+@pytest.mark.parametrize("rank", ["0", "3"])
+def test_a_launcher_that_gives_only_the_rank_is_noticed(case, tmp_path, variable, rank):
+    code, messages = finish(
+        case, tmp_path / "run", env={variable: rank, "ONNXFIT_MPI_LIBRARY": "libabsent.so"}, steps=1
+    )
+    assert code == 1 and f"{variable} says that this is one of several ranks" in messages, messages
+
+
+def test_ranks_predict_each_row_once(case, tmp_path, mpirun):
+    def rows(*words):
+        done = subprocess.run(words, env=os.environ | AS_ROOT, capture_output=True, text=True, timeout=120, check=True)
+        return sorted(done.stdout.splitlines())
+
+    for name, part in [("a", case.inputs[:3]), ("b", case.inputs[3:5])]:
+        np.savez(tmp_path / name, x=part)
+    first, second = (command("predict", case.model, tmp_path / name) for name in ("a.npz", "b.npz"))
+    alone = sorted(rows(*first) + rows(*second))
+    assert rows(*mpirun, "-n", "2", *first, ":", "-n", "2", *second) == alone and len(alone) == 5
+
+
+def test_ranks_share_the_cores_that_they_are_confined_to(case, tmp_path, mpirun):
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    confined = ["taskset", "-c", ",".join(map(str, cpus))]
+    code, messages = finish(case, tmp_path / "run", [*confined, *mpirun, "-n", "2"], steps=1)
+    assert code == 0 and "with --threads 1 each" in messages, messages
+
+
+def test_the_standard_interface_of_mpi_5(case, tmp_path):
+    prefix = Path(os.environ.get("ONNXFIT_TEST_MPI5", "/absent"))
+    if not (prefix / "lib/libmpi_abi.so").exists():
+        pytest.skip("ONNXFIT_TEST_MPI5 names no installation of MPICH 5")
+    options, env = OPTIONS | dict(steps=20), {"ONNXFIT_MPI_LIBRARY": str(prefix / "lib/libmpi_abi.so")}
+    code, messages = finish(case, tmp_path / "ranks", [prefix / "bin/mpirun", "-n", "3"], env=env, **options)
+    assert code == 0, messages
+    assert_same_run(tmp_path / "ranks", case.train("local", workers=3, **options), 20)
+
+
+@pytest.mark.parametrize("name", ["libmpi_cray.so.12", "libmpi_gnu_123.so.12"])
+def test_crays_names_for_the_library_are_tried(case, tmp_path, name):
+    if not (found := list(Path("/usr/lib").glob("*/libmpich.so.12"))):
+        pytest.skip("MPICH is not installed")
+    # Empty files hide the system's libraries.
+    for usual in ["libmpi.so", "libmpi.so.40", "libmpi.so.12", "libmpich.so.12", "libmpich.so"]:
+        (tmp_path / usual).touch()
+    (tmp_path / name).symlink_to(found[0])
+    launcher = ["mpirun.mpich", "-n", "2", "env", f"LD_LIBRARY_PATH={tmp_path}"]
+    code, messages = finish(case, tmp_path / "run", launcher, steps=1)
+    assert code == 0 and "workers: 2" in messages, messages
 
 
 def test_a_shell_that_srun_started_can_train_alone(case, tmp_path):

@@ -15,6 +15,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
 
+#[global_allocator]
+static ALLOCATOR: onnxfit::commands::Allocator = onnxfit::commands::Allocator;
+
 /// Take the lock only while detached from the interpreter: its holder may be waiting to attach.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -17,7 +17,7 @@ pub struct BatchNorm {
 
 /// What gives the gradient of the normalised values.
 #[derive(Clone, Copy)]
-struct Backward<'a> {
+pub(crate) struct Backward<'a> {
     dy: &'a [f32],
     mean: &'a [f32],
     gain: &'a [f32],
@@ -27,7 +27,12 @@ struct Backward<'a> {
     ahead: isize,
 }
 
-impl Backward<'_> {
+impl<'a> Backward<'a> {
+    /// For a norm with no activation of its own.
+    pub(crate) fn plain(dy: &'a [f32], mean: &'a [f32], gain: &'a [f32]) -> Self {
+        Self { dy, mean, gain, bias: &[], activation: None, ahead: STREAM_AHEAD as isize }
+    }
+
     /// That gradient for `lanes` elements from `at`, which lie in channels from `channel`. The activation's operand is
     /// computed just as the forward pass does it, so both agree on its sign.
     ///
@@ -51,7 +56,7 @@ const STRIP: usize = 64;
 
 impl BatchNorm {
     /// Rows that are summed in single precision. The chunks' sums are combined in double precision.
-    fn chunk(&self) -> usize {
+    pub(crate) fn chunk(&self) -> usize {
         (GRAIN / self.channels).clamp(64, 512)
     }
 
@@ -74,9 +79,20 @@ impl BatchNorm {
         workspace: &mut [f32],
         [y, mean, variance]: [&mut [f32]; 3],
     ) {
+        let gain = self.statistics(cpu, [x, scale], workspace, [mean, variance]);
+        self.normalize(cpu, [x, mean, gain], epilogue, y);
+    }
+
+    /// Works out each channel's mean and biased variance, and gives what its deviations are multiplied by.
+    pub(crate) fn statistics<'a>(
+        &self,
+        cpu: &mut Cpu,
+        [x, scale]: [&[f32]; 2],
+        workspace: &'a mut [f32],
+        [mean, variance]: [&mut [f32]; 2],
+    ) -> &'a [f32] {
         let channels = self.channels;
-        self.check([x, y], [scale, mean, variance]);
-        epilogue.check(channels, y.len());
+        self.check([x], [scale, mean, variance]);
         let (factor, sums) = workspace[..self.workspace_len()].split_at_mut(3 * channels);
         // Squares are taken around each chunk's first row, or a large mean would swamp the variance.
         self.sum_chunks(cpu, x, None, sums);
@@ -98,10 +114,16 @@ impl BatchNorm {
                 factor[channel] = self.gain(scale[channel], variance[channel]);
             }
         }
+        &factor[..channels]
+    }
+
+    pub(crate) fn normalize(&self, cpu: &mut Cpu, [x, mean, gain]: [&[f32]; 3], epilogue: Epilogue, y: &mut [f32]) {
+        self.check([x, y], [mean, gain]);
+        epilogue.check(self.channels, y.len());
         let (isa, y) = (cpu.isa(), Shared::new(y));
-        cpu.run_ranges(self.rows, GRAIN / channels, |rows, _| {
+        cpu.run_ranges(self.rows, GRAIN / self.channels, |rows, _| {
             // SAFETY: the lengths were checked, and the ranges are disjoint.
-            unsafe { scale_rows(isa, rows, x.as_ptr(), mean, factor.as_ptr(), &epilogue, y.at(0)) }
+            unsafe { scale_rows(isa, rows, x.as_ptr(), mean, gain.as_ptr(), &epilogue, y.at(0)) }
         });
     }
 
@@ -114,15 +136,38 @@ impl BatchNorm {
         workspace: &mut [f32],
         [dx, dscale, dbias]: [&mut [f32]; 3],
     ) {
-        let channels = self.channels;
         self.check([dy, x, dx], [scale, mean, variance, bias, dscale, dbias]);
+        let (factors, gain, sums) = self.split_for_gradient(workspace, scale, variance);
+        let backward = Backward { bias, activation, ..Backward::plain(dy, mean, gain) };
+        self.sum_chunks(cpu, x, Some(backward), sums);
+        self.combine_gradient_sums(sums, variance, factors, [dscale, dbias]);
+        self.input_gradient(cpu, backward, Some(x), factors, dx);
+    }
+
+    /// The workspace as room for two factors of each channel, the channels' gains, and room for the chunks' sums.
+    pub(crate) fn split_for_gradient<'a>(
+        &self,
+        workspace: &'a mut [f32],
+        scale: &[f32],
+        variance: &[f32],
+    ) -> (&'a mut [f32], &'a [f32], &'a mut [f32]) {
+        let channels = self.channels;
         let (factors, sums) = workspace[..self.workspace_len()].split_at_mut(3 * channels);
         let (factors, gain) = factors.split_at_mut(2 * channels);
         for channel in 0..channels {
             gain[channel] = self.gain(scale[channel], variance[channel]);
         }
-        let backward = Backward { dy, mean, gain, bias, activation, ahead: STREAM_AHEAD as isize };
-        self.sum_chunks(cpu, x, Some(backward), sums);
+        (factors, gain, sums)
+    }
+
+    pub(crate) fn combine_gradient_sums(
+        &self,
+        sums: &[f32],
+        variance: &[f32],
+        factors: &mut [f32],
+        [dscale, dbias]: [&mut [f32]; 2],
+    ) {
+        let channels = self.channels;
         for first in (0..channels).step_by(STRIP) {
             let strip = first..channels.min(first + STRIP);
             let mut totals = [[0.0f64; STRIP]; 2];
@@ -140,10 +185,23 @@ impl BatchNorm {
                 factors[channels + channel] = dscale[channel] * inverse_std / self.rows as f32;
             }
         }
+    }
+
+    /// With no `x`, `dx` holds the input and is overwritten.
+    pub(crate) fn input_gradient(
+        &self,
+        cpu: &mut Cpu,
+        backward: Backward,
+        x: Option<&[f32]>,
+        factors: &[f32],
+        dx: &mut [f32],
+    ) {
+        self.check([backward.dy, x.unwrap_or(dx), dx], [backward.mean, backward.gain, &factors[self.channels..]]);
         let (isa, dx) = (cpu.isa(), Shared::new(dx));
-        cpu.run_ranges(self.rows, GRAIN / channels, |rows, _| {
-            // SAFETY: the lengths were checked, and the ranges are disjoint.
-            unsafe { gradient_rows(isa, rows, backward, x.as_ptr(), factors.as_ptr(), dx.at(0)) }
+        cpu.run_ranges(self.rows, GRAIN / self.channels, |rows, _| {
+            let x = x.map_or(dx.at(0).cast_const(), <[f32]>::as_ptr);
+            // SAFETY: the lengths were checked, the ranges are disjoint, and each element is read before it is written.
+            unsafe { gradient_rows(isa, rows, backward, x, factors.as_ptr(), dx.at(0)) }
         });
     }
 
@@ -159,12 +217,14 @@ impl BatchNorm {
 
     /// For each chunk, the sums of the deviations from its first row and of their squares. Backward, those of the
     /// gradient and of its products with the deviations from the mean.
-    fn sum_chunks(&self, cpu: &mut Cpu, x: &[f32], backward: Option<Backward>, sums: &mut [f32]) {
+    pub(crate) fn sum_chunks(&self, cpu: &mut Cpu, x: &[f32], backward: Option<Backward>, sums: &mut [f32]) {
+        self.check([x, backward.map_or(x, |backward| backward.dy)], []);
+        backward.iter().for_each(|backward| self.check([], [backward.mean, backward.gain]));
         let (isa, sums, channels) = (cpu.isa(), Shared::new(sums), self.channels);
         cpu.run_ranges_backwards(self.rows, self.chunk(), |rows| {
             let (start, own) = (rows.start * channels, rows.start / self.chunk() * 2 * channels);
             let centres = backward.map_or(&x[start..start + channels], |backward| backward.mean);
-            // SAFETY: the callers checked the lengths, and each chunk has its own sums.
+            // SAFETY: the lengths were checked, and each chunk has its own sums.
             unsafe {
                 let sums = sums.part(own..own + 2 * channels);
                 sums.fill(0.0);

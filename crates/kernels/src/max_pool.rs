@@ -7,10 +7,9 @@ use crate::simd::{STREAM_AHEAD, each_vector, multiversion, prefetch};
 use crate::window::{Direction, Tap, Walk, WindowAxis};
 use crate::{Cpu, GRAIN, Isa};
 
-/// A planned walk over the positions of some images. No size may be zero.
+/// A planned walk over the positions of any number of images. No size may be zero.
 pub struct MaxPool {
     walk: Walk,
-    batch: usize,
     channels: usize,
 }
 
@@ -31,50 +30,51 @@ macro_rules! each_target {
 
 impl MaxPool {
     /// A walk that reads the window's input or, backward, the gradient of its output.
-    pub fn new(batch: usize, channels: usize, axes: &[WindowAxis], direction: Direction) -> Self {
+    pub fn new(channels: usize, axes: &[WindowAxis], direction: Direction) -> Self {
         let mut walk = Walk::new(axes, direction);
         walk.classes.iter_mut().flatten().for_each(|tap| tap.offset *= channels);
-        Self { walk, batch, channels }
+        Self { walk, channels }
     }
 
-    /// Each window's first maximum or last NaN, and which tap it came from.
-    pub fn run(&self, cpu: &mut Cpu, x: &[f32], y: &mut [f32], winners: &mut [i32]) {
-        self.check(&[x.len()], &[y.len(), winners.len()]);
-        let (y, winners) = (Shared::new(y), Shared::new(winners));
+    /// Each window's first maximum or last NaN, and which tap it came from if that is wanted.
+    pub fn run(&self, cpu: &mut Cpu, x: &[f32], y: &mut [f32], winners: Option<&mut [i32]>) {
+        let targets = self.targets(&[x.len()], &[y.len(), winners.as_ref().map_or(y.len(), |winners| winners.len())]);
+        let (y, winners) = (Shared::new(y), winners.map(Shared::new));
         // SAFETY: the lengths were checked, and the ranges are disjoint.
-        self.each_range(cpu, |isa, range| unsafe { max(isa, self, range, x.as_ptr(), y.at(0), winners.at(0).cast()) });
+        self.each_range(cpu, targets, |isa, range| unsafe {
+            max(isa, self, range, x.as_ptr(), y.at(0), winners.as_ref().map(|winners| winners.at(0).cast()));
+        });
     }
 
     /// The gradient of [`Self::run`], on a backward walk.
     pub fn gradient(&self, cpu: &mut Cpu, dy: &[f32], winners: &[i32], dx: &mut [f32]) {
-        self.check(&[dy.len(), winners.len()], &[dx.len()]);
+        let targets = self.targets(&[dy.len(), winners.len()], &[dx.len()]);
         let dx = Shared::new(dx);
         // SAFETY: the lengths were checked, and the ranges are disjoint.
-        self.each_range(cpu, |isa, range| unsafe {
+        self.each_range(cpu, targets, |isa, range| unsafe {
             route(isa, self, range, dy.as_ptr(), winners.as_ptr().cast(), dx.at(0));
         });
     }
 
-    fn targets(&self) -> usize {
-        self.batch * self.walk.positions.len()
+    /// The number of positions that are written, given the lengths of the arrays that are read and written.
+    fn targets(&self, sources: &[usize], targets: &[usize]) -> usize {
+        let batch = sources[0] / (self.walk.sources * self.channels);
+        assert!(sources.iter().all(|&len| len == batch * self.walk.sources * self.channels));
+        assert!(targets.iter().all(|&len| len == batch * self.walk.positions.len() * self.channels));
+        batch * self.walk.positions.len()
     }
 
-    fn check(&self, sources: &[usize], targets: &[usize]) {
-        assert!(sources.iter().all(|&len| len == self.batch * self.walk.sources * self.channels));
-        assert!(targets.iter().all(|&len| len == self.targets() * self.channels));
-    }
-
-    fn each_range(&self, cpu: &mut Cpu, kernel: impl Fn(Isa, Range<usize>) + Sync) {
+    fn each_range(&self, cpu: &mut Cpu, targets: usize, kernel: impl Fn(Isa, Range<usize>) + Sync) {
         let isa = cpu.isa();
-        cpu.run_ranges(self.targets(), GRAIN / self.channels, |range, _| kernel(isa, range));
+        cpu.run_ranges(targets, GRAIN / self.channels, |range, _| kernel(isa, range));
     }
 }
 
-// The kernels below are safe to call with arrays of the lengths that `MaxPool::check` asks for, on targets that
+// The kernels below are safe to call with arrays of the lengths that `MaxPool::targets` asks for, on targets that
 // nothing else touches. Taps are carried in float vectors as bits, and never computed with.
 
 multiversion! {
-    unsafe fn max<V>(plan: &MaxPool, targets: Range<usize>, x: *const f32, y: *mut f32, winners: *mut f32) {
+    unsafe fn max<V>(plan: &MaxPool, targets: Range<usize>, x: *const f32, y: *mut f32, winners: Option<*mut f32>) {
         each_target!(plan, targets, |target, source, taps| {
             let first = f32::from_bits(taps.first().map_or(0, |tap| tap.index as u32));
             each_vector!(V, plan.channels, |channel, lanes| {
@@ -87,7 +87,9 @@ multiversion! {
                     best = value.select_greater(best, value, value.select_nan(value, best));
                 }
                 best.store(y.add(target + channel), lanes);
-                winner.store(winners.add(target + channel), lanes);
+                if let Some(winners) = winners {
+                    winner.store(winners.add(target + channel), lanes);
+                }
             });
         });
     }

@@ -162,7 +162,7 @@ impl Cpu {
     }
 
     /// Sets each element of `out` to a function of its index.
-    pub fn fill(&mut self, out: &mut [f32], element: impl Fn(usize) -> f32 + Sync) {
+    pub fn fill<T: Copy + Send>(&mut self, out: &mut [T], element: impl Fn(usize) -> T + Sync) {
         let out = Shared::new(out);
         self.run_ranges(out.len(), GRAIN, |range, _| {
             // SAFETY: the ranges are disjoint.

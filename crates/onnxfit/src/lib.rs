@@ -27,6 +27,7 @@ mod error;
 mod images;
 mod inference;
 mod inspection;
+mod memory;
 mod opening;
 mod options;
 mod preprocessor;

@@ -198,7 +198,7 @@ impl EvalOptions {
 
     /// For checks and measurements, in `float32`.
     pub(crate) fn session(&self) -> SessionOptions {
-        self.threads.into_iter().fold(SessionOptions::default(), SessionOptions::threads)
+        self.threads.into_iter().fold(SessionOptions::default().memory(self.budget()), SessionOptions::threads)
     }
 
     pub(crate) fn skipped_repairs(&self) -> &[RepairKind] {
@@ -208,11 +208,10 @@ impl EvalOptions {
     /// Batches in the files' order.
     pub(crate) fn loader(&self, batch_size: usize) -> LoaderOptions {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        LoaderOptions::new(batch_size)
+        self.within_limit(LoaderOptions::new(batch_size))
             .shuffle(false)
             .on_bad_sample(self.on_bad_sample.unwrap_or_default())
             .threads(self.loader_threads.unwrap_or(cores.div_ceil(4)))
-            .cache_size(self.cache_size.unwrap_or(LoaderOptions::DEFAULT_CACHE_SIZE))
     }
 
     /// What the file of `--labels` holds.

@@ -9,7 +9,7 @@ use onnxfit_tensor::borrowed;
 
 use crate::{Error, EvalOptions, Result, Tensor};
 
-/// Runs a model once, as written, and gives all its outputs. Of the options, `threads` and `precision` apply.
+/// Runs a model once, as written, and gives all its outputs. Of the options, `threads`, `precision` and `memory_limit` apply.
 pub fn run(model: impl AsRef<Path>, inputs: &[(String, Tensor)], options: &EvalOptions) -> Result<NamedTensors> {
     LoadedModel::load(model, options)?.run(inputs)
 }
@@ -27,7 +27,7 @@ impl std::fmt::Debug for LoadedModel {
 }
 
 impl LoadedModel {
-    /// Reads an ONNX file. Of the options, `threads` and `precision` apply.
+    /// Reads an ONNX file. Of the options, `threads`, `precision` and `memory_limit` apply.
     pub fn load(path: impl AsRef<Path>, options: &EvalOptions) -> Result<Self> {
         Self::new(Model::load(path)?, options)
     }

@@ -3,6 +3,7 @@
 use onnxfit_graph::Graph;
 use onnxfit_tensor::Tensor;
 
+use crate::memory::PlanMemory;
 use crate::{Parameters, Result, StepTime};
 
 pub(crate) trait Backend: Send {
@@ -22,6 +23,11 @@ pub(crate) trait Plan: Send {
     /// Runs the graph, and applies its updates. Inputs are in the graph's order and of its types. Outputs are in its
     /// order too, and hold the last run's results, whose memory can be used again.
     fn run(&mut self, inputs: &[(&str, &Tensor)], parameters: &mut Parameters, outputs: &mut [Tensor]) -> Result<()>;
+
+    /// What a run would take, given so many bytes.
+    fn memory(&self, _budget: usize) -> PlanMemory {
+        PlanMemory::default()
+    }
 
     /// The times of the steps, if the plan has any.
     fn profile(&self) -> Vec<StepTime> {

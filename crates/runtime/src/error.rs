@@ -24,6 +24,9 @@ pub enum Error {
     /// The system refused memory.
     #[error(transparent)]
     OutOfMemory(#[from] OutOfMemory),
+    /// The work does not fit the memory limit, even with recomputation.
+    #[error("{0}")]
+    MemoryLimit(String),
     /// The system refused a thread.
     #[error("could not start {threads} threads: {source}")]
     #[allow(missing_docs)]

@@ -24,10 +24,12 @@
 mod backend;
 mod cpu;
 mod error;
+pub mod memory;
 mod packing;
 mod parameters;
 mod profile;
 mod reference;
+mod schedule;
 mod session;
 
 pub use error::{BoxedError, Error, Result};

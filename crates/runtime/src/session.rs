@@ -9,6 +9,7 @@ use onnxfit_tensor::{Tensor, TensorType};
 
 use crate::backend::{Backend, Plan};
 use crate::cpu::CpuBackend;
+use crate::memory::{MemoryBudget, PlanMemory};
 use crate::reference::Reference;
 use crate::{BoxedError, Error, Parameters, Profile, Result};
 
@@ -78,12 +79,14 @@ pub struct SessionOptions {
     isa: Option<Isa>,
     precision: Precision,
     passes: Vec<Pass>,
+    memory: MemoryBudget,
 }
 
 impl Default for SessionOptions {
     fn default() -> Self {
         let threads = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { device: Device::Cpu, threads, isa: None, precision: Precision::F32, passes: Pass::PIPELINE.to_vec() }
+        let (passes, memory) = (Pass::PIPELINE.to_vec(), MemoryBudget::default());
+        Self { device: Device::Cpu, threads, isa: None, precision: Precision::F32, passes, memory }
     }
 }
 
@@ -111,6 +114,16 @@ impl SessionOptions {
     /// The passes that graphs go through, in order. The default is [`Pass::PIPELINE`].
     pub fn passes(self, passes: &[Pass]) -> Self {
         Self { passes: passes.to_vec(), ..self }
+    }
+
+    /// The memory that runs share with those of other sessions. The default has no limit. It changes no result.
+    pub fn memory(self, memory: MemoryBudget) -> Self {
+        Self { memory, ..self }
+    }
+
+    /// What [`memory`](Self::memory) was given.
+    pub fn memory_budget(&self) -> &MemoryBudget {
+        &self.memory
     }
 }
 
@@ -175,7 +188,7 @@ impl Session {
             Device::Cpu => {
                 let isa = options.isa.map_or_else(Isa::from_env, Ok)?;
                 let rounding = isa.with_bf16().filter(|_| options.precision == Precision::Bf16);
-                Box::new(CpuBackend::new(rounding.unwrap_or(isa), options.threads)?)
+                Box::new(CpuBackend::new(rounding.unwrap_or(isa), options.threads, options.memory)?)
             }
             Device::Reference => Box::new(Reference),
         };
@@ -206,6 +219,12 @@ impl Session {
     pub fn prepare(&mut self, program: &Program, inputs: &[(&str, &Tensor)]) -> Result<()> {
         self.bring_to_front(program, inputs)?;
         self.plans[0].plan.arrange(&mut self.parameters)
+    }
+
+    /// What a run of `program` on inputs of these types would take, given so many bytes. This compiles it.
+    pub fn memory(&mut self, program: &Program, inputs: &[(&str, &Tensor)], budget: usize) -> Result<PlanMemory> {
+        self.bring_to_front(program, inputs)?;
+        Ok(self.plans[0].plan.memory(budget))
     }
 
     /// Makes the plan for `program` and these inputs the first, compiling it if need be.

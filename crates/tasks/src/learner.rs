@@ -1,7 +1,10 @@
 //! A network as the training loop sees it.
 
+mod footprint;
+
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use onnxfit_data::{Batch, NamedTensors, Rng};
@@ -49,6 +52,9 @@ struct Shared {
     supervision: Supervision,
     /// The trained weights and the running statistics.
     changing: Vec<String>,
+    changing_bytes: usize,
+    /// What an evaluation takes besides its arena.
+    scoring_bytes: AtomicUsize,
     undo: Undo,
     options: SessionOptions,
     /// Made for the first evaluation, and kept so that its plans are compiled once.
@@ -62,7 +68,7 @@ pub struct ModelLearner {
     shared: Arc<Shared>,
     pub(crate) trainer: Trainer,
     seed: u64,
-    /// The inputs of some step, for compiling it.
+    /// Zeros in the shapes of some step's inputs, for compiling it.
     pub(crate) example: NamedTensors,
     /// The number of loss terms whose gradients have been gathered.
     pub(crate) gathered: usize,
@@ -83,6 +89,9 @@ impl ModelLearner {
         let (supervision, seed) = (Supervision::new(&network, &metadata, lesson.label_smoothing)?, lesson.seed);
         let first = sample.slice(0..network.fixed_batch().unwrap_or(usize::MAX));
         let (example, _) = step_inputs(&network, &supervision, &first, 0, |_| 1.0)?;
+        // Untouched zeros take no memory.
+        let zeros = |(name, tensor): (String, Tensor)| (name, Tensor::zeros(tensor.dtype(), tensor.shape()));
+        let example: NamedTensors = example.into_iter().map(zeros).collect();
         let (traced, taught, frozen) = (network.clone(), supervision.clone(), lesson.frozen_norms.clone());
         let loss = move |b: &Builder, inputs: &[(&str, Value)]| Ok(loss(&traced, &taught, &frozen, b, inputs)?);
         let Lesson { trainable, optimizer, clip_norm, .. } = &lesson;
@@ -93,11 +102,23 @@ impl ModelLearner {
             return Err(refusal(network.model(), &reason));
         }
         let statistics = network.weights().iter().filter(|weight| weight.kind == WeightKind::Statistic);
-        let changing = trainer.trained().chain(statistics.map(|weight| &*weight.name)).map(str::to_owned).collect();
+        let changing: Vec<_> =
+            trainer.trained().chain(statistics.map(|weight| &*weight.name)).map(str::to_owned).collect();
         // Scores are those that the saved model gets in any runtime.
-        let (options, (judge, truths)) = (options.precision(Precision::F32), Default::default());
-        let shared =
-            Arc::new(Shared { network, metadata, supervision, changing, undo: lesson.undo, options, judge, truths });
+        let (options, (judge, truths, scoring_bytes)) = (options.precision(Precision::F32), Default::default());
+        let changing_bytes = footprint::bytes_of(trainer.parameters(), &changing);
+        let shared = Arc::new(Shared {
+            network,
+            metadata,
+            supervision,
+            changing,
+            changing_bytes,
+            scoring_bytes,
+            undo: lesson.undo,
+            options,
+            judge,
+            truths,
+        });
         Ok(Self { shared, trainer, seed, example, gathered: 0 })
     }
 
@@ -122,6 +143,17 @@ impl ModelLearner {
     #[doc(hidden)]
     pub fn trained_values(&self) -> usize {
         self.trainer.trained().filter_map(|name| self.trainer.parameters().ty(name)).map(|ty| ty.count()).sum()
+    }
+
+    /// Whether some BatchNorm layer normalises by the statistics of the samples in each pass.
+    #[doc(hidden)]
+    pub fn has_batch_statistics(&mut self) -> bool {
+        let model = self.shared.network.model();
+        // A layer that tracks no statistics has no running averages to tell it by.
+        let is_computed = |mean: &String| model.producer(mean).is_some_and(|node| node.is("ReduceMean"));
+        let mut norms = model.graph().node.iter().filter(|node| node.is("BatchNormalization"));
+        norms.any(|node| node.input.get(3).is_some_and(is_computed))
+            || self.trainer.running().is_ok_and(|averages| !averages.is_empty())
     }
 
     pub(crate) fn inputs(
@@ -214,7 +246,7 @@ impl Learner for ModelLearner {
     }
 
     fn step(&mut self, batch: &Batch, step: &Step) -> onnxfit_train::Result<Stats> {
-        if self.shared.network.fixed_batch().is_some_and(|size| batch.len() > size) {
+        if self.must_accumulate(batch.len()) {
             let stats = self.accumulate(batch, step)?;
             return if stats.loss().is_finite() { self.apply(step).map(|()| stats) } else { Ok(stats) };
         }
@@ -300,6 +332,7 @@ impl Snapshot for ModelSnapshot {
     fn score(&self, dataset: &str, batches: &mut dyn Iterator<Item = Batch>) -> onnxfit_train::Result<Stats> {
         let Shared { network, metadata, options, judge, truths, .. } = &*self.shared;
         let mut kept = lock(judge);
+        let _reserved = self.shared.reserve_for_scoring();
         let judge = match &mut *kept {
             Some(judge) => judge,
             empty => empty.insert(Judge::new(network.clone(), metadata, options.clone())?),
@@ -309,7 +342,9 @@ impl Snapshot for ModelSnapshot {
     }
 
     fn save(&self, path: &Path) -> onnxfit_train::Result<()> {
-        Ok(self.model()?.save(path).map_err(Error::from)?)
+        let _reserved = self.shared.reserve_for_saving();
+        let model = self.model()?;
+        Ok(model.save(path).map_err(Error::from)?)
     }
 
     fn weights(&self) -> onnxfit_train::Result<Tensors> {

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use onnxfit_graph::{Builder, Optimizer, Value};
+use onnxfit_runtime::memory::PlanMemory;
 use onnxfit_runtime::{BoxedError, Outputs, Parameters, Program, Result, Session};
 use onnxfit_tensor::{DType, Tensor, TensorType};
 use onnxfit_train::SharedFloats;
@@ -281,8 +282,11 @@ impl Trainer {
 
     /// A copy of the optimizer's state.
     pub fn state(&self) -> Result<BTreeMap<String, Tensor>> {
-        let names = self.trained().flat_map(|name| self.optimizer.state_names(name));
-        names.map(|name| self.parameters().get(&name).map(|tensor| (name, tensor))).collect()
+        self.state_names().into_iter().map(|name| self.parameters().get(&name).map(|tensor| (name, tensor))).collect()
+    }
+
+    pub(crate) fn state_names(&self) -> Vec<String> {
+        self.trained().flat_map(|name| self.optimizer.state_names(name)).collect()
     }
 
     /// Replaces weights, or what [`state`](Self::state) gave. Each tensor must have the type of the one it replaces.
@@ -295,6 +299,21 @@ impl Trainer {
             }
         }
         Ok(())
+    }
+
+    /// What a [`step`](Self::step), or one that `accumulates`, would take on these inputs, given so many bytes.
+    pub(crate) fn memory(
+        &mut self,
+        inputs: &[(&str, &Tensor)],
+        accumulates: bool,
+        budget: usize,
+    ) -> Result<PlanMemory> {
+        if accumulates {
+            self.make_sums()?;
+            return self.session.memory(&self.store, inputs, budget);
+        }
+        let hyper = self.hyper();
+        self.session.memory(&self.fused, &[&[(HYPER, &hyper)], inputs].concat(), budget)
     }
 
     /// Gives back the memory that only steps need.

@@ -1,6 +1,5 @@
 //! A group of workers, and its collectives.
 
-use std::thread;
 use std::time::Duration;
 
 use memmap2::MmapRaw;
@@ -45,6 +44,7 @@ pub struct Group {
     is_spawned: bool,
     /// The number of workers on this machine.
     neighbours: usize,
+    cores: usize,
     timeout: Duration,
     transport: Box<dyn Transport>,
 }
@@ -60,7 +60,15 @@ impl Group {
         }
         let Some(job) = crate::mpi::Job::of_this_process() else { return Ok(None) };
         let (seat, transport) = job.join(timeout)?;
-        Ok(Some(Self { seat, is_spawned: false, neighbours: job.ranks_here, timeout, transport }))
+        let mut group = Self { seat, is_spawned: false, neighbours: 1, cores: 1, timeout, transport };
+        (group.neighbours, group.cores) = crate::cores::share(allowed_cores(), |own| group.exchange(own))?;
+        Ok(Some(group))
+    }
+
+    /// Whether this process is a rank of an MPI job in which an earlier rank has the same `work`. All ranks must ask.
+    pub fn is_repeating(work: &[u8], timeout: Duration) -> Result<bool> {
+        let Some(mut group) = Self::join(timeout)? else { return Ok(false) };
+        Ok(group.exchange(work)?[..group.index()].iter().any(|earlier| earlier == work))
     }
 
     /// Starts `count - 1` more processes, each of which must [`join`](Self::join). This one is the main worker.
@@ -70,8 +78,14 @@ impl Group {
     }
 
     fn spawned(seat: Seat, transport: Box<dyn Transport>, timeout: Duration) -> Self {
-        Self { seat, is_spawned: true, neighbours: seat.count, timeout, transport }
+        let cores = (allowed_cores() / seat.count).max(1);
+        Self { seat, is_spawned: true, neighbours: seat.count, cores, timeout, transport }
     }
+}
+
+#[cfg(unix)]
+fn allowed_cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 #[cfg(not(unix))]
@@ -79,6 +93,11 @@ impl Group {
     /// There are no groups on this system.
     pub fn join(_timeout: Duration) -> Result<Option<Self>> {
         Ok(None)
+    }
+
+    /// There are no groups on this system.
+    pub fn is_repeating(_work: &[u8], _timeout: Duration) -> Result<bool> {
+        Ok(false)
     }
 
     /// There are no groups on this system.
@@ -105,10 +124,12 @@ impl Group {
 
     /// This worker's share of the machine's cores, and at least 1.
     pub fn cores(&self) -> usize {
-        let allowed = thread::available_parallelism().map_or(1, usize::from);
-        // A launcher may have bound each rank to cores of its own, which are then not to be divided again.
-        let shared = if self.is_spawned { allowed } else { online_cores().max(allowed) };
-        (shared / self.neighbours).clamp(1, allowed)
+        self.cores
+    }
+
+    /// The number of workers on this machine, this one included.
+    pub fn neighbours(&self) -> usize {
+        self.neighbours
     }
 
     /// Sets how long a collective may wait.
@@ -169,15 +190,4 @@ impl Group {
 
 fn framed_len(frame: &[u8]) -> usize {
     LENGTH_BYTES + u64::from_le_bytes(*frame.first_chunk().expect("a frame starts with its length")) as usize
-}
-
-#[cfg(unix)]
-fn online_cores() -> usize {
-    // SAFETY: the call only reads a number.
-    usize::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).unwrap_or(1)
-}
-
-#[cfg(not(unix))]
-fn online_cores() -> usize {
-    1
 }

@@ -4,7 +4,11 @@
 //! in the same order, so they give the same bits.
 
 #![allow(unsafe_code)]
+// Other systems have no groups, so there nothing makes what only a group has.
+#![cfg_attr(not(unix), allow(dead_code))]
 
+#[cfg(unix)]
+mod cores;
 mod error;
 mod group;
 mod launcher;
@@ -12,10 +16,12 @@ mod launcher;
 mod local;
 #[cfg(unix)]
 mod mpi;
+#[cfg(unix)]
 mod parts;
 mod shared;
 #[cfg(unix)]
 pub mod signals;
+#[cfg(unix)]
 mod wait;
 
 pub use error::{Error, Result};

@@ -4,7 +4,7 @@ import importlib.machinery
 import sys
 import types
 
-from . import _dataset, _evaluation, mask
+from . import _dataset, _evaluation, _mask, mask
 from ._dataset import COCO
 from ._evaluation import COCOeval
 from ._params import Params
@@ -18,6 +18,6 @@ def install_as_pycocotools() -> None:
     package = types.ModuleType("pycocotools", __doc__)
     package.__spec__, package.__path__ = importlib.machinery.ModuleSpec("pycocotools", None, is_package=True), []
     sys.modules["pycocotools"] = package
-    for name, module in {"coco": _dataset, "cocoeval": _evaluation, "mask": mask}.items():
+    for name, module in {"coco": _dataset, "cocoeval": _evaluation, "mask": mask, "_mask": _mask}.items():
         sys.modules[f"pycocotools.{name}"] = module
         setattr(package, name, module)

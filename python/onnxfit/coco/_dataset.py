@@ -4,7 +4,7 @@ import copy
 import json
 import os
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +14,7 @@ from .._arrays import Array
 from .._errors import InputError, ResultsError
 from .._models import Path
 from . import mask
+from ._overrides import overrides
 
 Entry: TypeAlias = dict[str, Any]
 
@@ -31,19 +32,31 @@ def _parsed(document: _native.Document) -> Any:
         raise InputError(f"{document.name}: {error}") from error
 
 
+def _length(result: Entry, key: str) -> int:
+    return 0 if (numbers := result.get(key)) is None else len(numbers)
+
+
 def _complete(results: list[Entry]) -> None:
-    """Adds the ids, areas and shapes that results lack. What the first one has decides for all."""
+    """Adds the ids, areas and shapes that results lack. What the first one has decides for all.
+
+    A result that lacks that is left for scoring to deal with.
+    """
     first = dict(results[0]) if results else {}
     for number, result in enumerate(results, 1):
         result["id"] = number
-        if len(first.get("bbox", ())) > 0 and "caption" not in first:
+    if _length(first, "bbox") > 0 and "caption" not in first:
+        for result in (result for result in results if _length(result, "bbox") == 4):
             x, y, width, height = result["bbox"]
             result.setdefault("segmentation", [[x, y, x, y + height, x + width, y + height, x + width, y]])
-            result.update(area=width * height, iscrowd=0)
-        elif "segmentation" in first:
-            result.update(area=mask.area(result["segmentation"]), iscrowd=0)
-            result.setdefault("bbox", mask.toBbox(result["segmentation"]))
-        elif "keypoints" in first:
+            result["area"], result["iscrowd"] = width * height, 0
+    elif "segmentation" in first:
+        masked = [result for result in results if isinstance(result.get("segmentation"), Mapping)]
+        rles = [result["segmentation"] for result in masked]
+        for result, area, box in zip(masked, mask.area(rles), mask.toBbox(rles), strict=True):
+            result["area"], result["iscrowd"] = area, 0
+            result.setdefault("bbox", box)
+    elif "keypoints" in first:
+        for result in (result for result in results if _length(result, "keypoints") > 0):
             points = np.reshape(result["keypoints"], (-1, 3))[:, :2]
             size = np.ptp(points, axis=0)
             result.update(area=size.prod(), bbox=[*points.min(axis=0), *size])
@@ -62,7 +75,7 @@ class COCO:
     imgToAnns: defaultdict[Any, list[Entry]]
     catToImgs: defaultdict[Any, list[Any]]
 
-    # What the dicts will be built from: a text, and for results also their truth and any list that they came as.
+    # What the dicts will be built from: a text or a list of results, and for results also their truth.
     _document: _native.Document | None = None
     _truth: "COCO | None" = None
     _given: list[Entry] | None = None
@@ -74,37 +87,48 @@ class COCO:
             COCO.createIndex(self)
         else:
             self._document = _native.Document.read(os.fspath(annotation_file))
+            self._index_if_customised()
+
+    def _is_pending(self) -> bool:
+        return self._document is not None or self._given is not None
+
+    def _index_if_customised(self) -> None:
+        """Scoring the text would pass over what another `createIndex` does."""
+        if overrides(self, "createIndex"):
+            self._build_dicts()
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _DICTS or self._document is None:
+        if name not in _DICTS or not self._is_pending():
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         self._build_dicts()
         return getattr(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _DICTS and self._document is not None:
+        if name in _DICTS and self._is_pending():
             self._build_dicts()
         super().__setattr__(name, value)
 
     def _build_dicts(self) -> None:
-        assert self._document is not None
-        dataset = _parsed(self._document) if self._given is None else self._given
+        dataset: Any = self._given
+        if self._document is not None:
+            dataset = _parsed(self._document)
+            if self._truth is not None:
+                dataset = dataset["annotations"] if isinstance(dataset, dict) else dataset
+                self._truth._check_images(dataset)
+                _complete(dataset)
+            elif not isinstance(dataset, dict):
+                raise InputError(f"{self._document.name}: this is a list, as results are; give it to `loadRes`")
         if self._truth is not None:
             dataset = self._truth._with_results(dataset)
-        elif not isinstance(dataset, dict):
-            raise InputError(f"{self._document.name}: this is a list, as results are; give it to `loadRes`")
         self._document = self._truth = self._given = None
         self.dataset = dataset
         self.createIndex()
 
-    def _with_results(self, results: Any) -> dict[str, Any]:
-        results = results["annotations"] if isinstance(results, dict) else results
-        self._check_images(results)
+    def _with_results(self, results: list[Entry]) -> dict[str, Any]:
         images = list(self.dataset["images"])
         if results and "caption" in results[0]:
             described = {result["image_id"] for result in results}
             images = [image for image in images if image["id"] in described]
-        _complete(results)
         info, categories = copy.deepcopy([self.dataset.get("info", {}), self.dataset.get("categories", [])])
         return {"info": info, "images": images, "categories": categories, "annotations": results}
 
@@ -192,7 +216,7 @@ class COCO:
     def loadRes(self, resFile: Path | list[Entry] | Array) -> "COCO":
         """Results for this data set: a file, a list of dicts, or an array for `loadNumpyAnnotations`.
 
-        A file is checked when it is first used, and anything else at once.
+        A file is checked when it is first used. A list's dicts get their `id` and `area` at once, as in pycocotools.
         """
         results = COCO()
         if isinstance(resFile, str | os.PathLike):
@@ -202,9 +226,14 @@ class COCO:
             if not isinstance(given, list):
                 raise ResultsError(f"results are a file, a list of dicts or an array, not {type(given).__name__}")
             self._check_images(given)
-            document, given = _native.Document.of("the results", given), list(given)
+            try:
+                _complete(given)
+            except (KeyError, TypeError, ValueError) as error:
+                raise InputError(f"the results: a box, a mask or some keypoints cannot be read: {error}") from error
+            document, given = None, list(given)
         vars(results).clear()
         results._document, results._truth, results._given = document, self, given
+        results._index_if_customised()
         return results
 
     def loadNumpyAnnotations(self, data: Array) -> list[Entry]:

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import itertools
 import logging
 from collections import defaultdict
 from functools import cached_property
@@ -11,9 +12,11 @@ import numpy as np
 
 from .. import _native
 from .._errors import InputError
-from . import _summary
+from . import _matching, _summary
+from . import mask as maskUtils
 from ._dataset import COCO, Entry
-from ._job import Job, Key, annotations_of, job_of, plain
+from ._job import Job, Key, job_of, plain
+from ._overrides import overrides
 from ._params import Params, settings_of
 
 __all__ = ["COCOeval", "Params"]
@@ -26,7 +29,11 @@ class COCOeval:
 
     `evalImgs` and `ious` are built when they are first used. Once `evalImgs` has been read or set, `accumulate` works
     from it, so the lists of several evaluations can be joined.
+
+    If a subclass or a patch replaces a step of `evaluate`, all the steps run in Python, as they do in pycocotools.
     """
+
+    _job: Job | None = None
 
     def __init__(self, cocoGt: COCO | None = None, cocoDt: COCO | None = None, iouType: str = "segm") -> None:
         """`iouType` is "bbox", "segm" or "keypoints". All images and categories of `cocoGt` are scored by default."""
@@ -35,7 +42,6 @@ class COCOeval:
         self.eval: dict[str, Any] = {}
         self.stats: Any = []
         self._paramsEval: Any = {}
-        self._job: Job | None = None
         if cocoGt is not None:
             self.params.imgIds, self.params.catIds = sorted(cocoGt.getImgIds()), sorted(cocoGt.getCatIds())
 
@@ -47,20 +53,50 @@ class COCOeval:
         params.imgIds, params.maxDets = sorted(set(plain(params.imgIds))), sorted(params.maxDets)
         if params.useCats:
             params.catIds = sorted(set(plain(params.catIds)))
-        self._prepare()
-        self._paramsEval = copy.deepcopy(params)
+        if self._is_customised():
+            self._evaluate_step_by_step()
+        else:
+            self._forget()
+            self._job = job_of(*self._sides(), params)
+        self._paramsEval = copy.deepcopy(self.params)
 
-    def _prepare(self) -> None:
+    def _sides(self) -> tuple[COCO, COCO]:
         if self.cocoGt is None or self.cocoDt is None:
             raise InputError("an evaluation needs both `cocoGt` and `cocoDt`")
-        self._job, self.eval = job_of(self.cocoGt, self.cocoDt, self.params), {}
+        return self.cocoGt, self.cocoDt
+
+    def _is_customised(self) -> bool:
+        """Whether anything that pycocotools' `evaluate` calls has been replaced."""
+        return (
+            overrides(self, "_prepare", "computeIoU", "computeOks", "evaluateImg")
+            or overrides(maskUtils, "iou", "area", "toBbox", "frPyObjects", "merge")
+            or any(overrides(coco, "getAnnIds", "loadAnns", "annToRLE") for coco in self._sides())
+        )
+
+    def _evaluate_step_by_step(self) -> None:
+        self._forget()
+        self._gts, self._dts = defaultdict(list), defaultdict(list)
+        params = self.params
+        self._prepare()
+        images, categories = params.imgIds, params.catIds if params.useCats else [-1]
+        overlaps = self.computeOks if params.iouType == "keypoints" else self.computeIoU
+        self.ious = {(image, category): overlaps(image, category) for image in images for category in categories}
+        self.evalImgs = [
+            self.evaluateImg(image, category, bounds, params.maxDets[-1])
+            for category in categories
+            for bounds in params.areaRng
+            for image in images
+        ]
+
+    def _forget(self) -> None:
+        self._job, self.eval = None, {}
         for built in ("evalImgs", "ious", "_gts", "_dts"):
             vars(self).pop(built, None)
 
-    def _found(self, image: Any, category: Any) -> tuple[Any, list[Entry]]:
-        if self._job is None:
-            raise InputError("call `evaluate` first")
-        return self._job.matches().get((image, category), ([], []))
+    def _prepare(self) -> None:
+        """Fills `_gts` and `_dts`, for matching in Python."""
+        self._forget()
+        self._gts, self._dts = self._true_objects(), self._grouped(self._sides()[1])
 
     @cached_property
     def evalImgs(self) -> Any:
@@ -80,41 +116,63 @@ class COCOeval:
         """By image and category: the overlap of each detection, best first, with each true object."""
         if self._job is None:
             return {}
-        axis = self._job.axis()
-        return {
-            (image, category): self.computeIoU(image, category) for image in self._job.image_ids for category in axis
-        }
+        matches, keys = self._job.matches(), itertools.product(self._job.image_ids, self._job.axis())
+        return {key: matches[key][0] if key in matches else [] for key in keys}
 
-    def _grouped(self, coco: COCO | None) -> defaultdict[Key, list[Entry]]:
-        groups = defaultdict(list)
-        if coco is not None and self._job is not None:
-            for annotation in annotations_of(coco, self._job.image_ids, self._job.category_ids):
-                groups[annotation["image_id"], annotation["category_id"]].append(annotation)
+    def _grouped(self, coco: COCO) -> defaultdict[Key, list[Entry]]:
+        params, groups = self.params, defaultdict(list)
+        categories = {"catIds": params.catIds} if params.useCats else {}
+        for annotation in coco.loadAnns(coco.getAnnIds(imgIds=params.imgIds, **categories)):
+            if params.iouType == "segm":
+                annotation["segmentation"] = coco.annToRLE(annotation)
+            groups[annotation["image_id"], annotation["category_id"]].append(annotation)
+        return groups
+
+    def _true_objects(self) -> defaultdict[Key, list[Entry]]:
+        groups = self._grouped(self._sides()[0])
+        for truth in itertools.chain(*groups.values()):
+            has_no_points = self.params.iouType == "keypoints" and truth["num_keypoints"] == 0
+            truth["ignore"] = has_no_points or truth.get("iscrowd", False)
         return groups
 
     @cached_property
     def _gts(self) -> defaultdict[Key, list[Entry]]:
-        return self._grouped(self.cocoGt)
+        return self._true_objects() if self._job else defaultdict(list)
 
     @cached_property
     def _dts(self) -> defaultdict[Key, list[Entry]]:
-        return self._grouped(self.cocoDt)
+        return self._grouped(self._sides()[1]) if self._job else defaultdict(list)
+
+    def _objects(self, image: Any, category: Any, limit: int) -> tuple[list[Entry], list[Entry]]:
+        """The best detections and the true objects."""
+        categories = [category] if self.params.useCats else self.params.catIds
+        found, truths = ([one for key in categories for one in side[image, key]] for side in (self._dts, self._gts))
+        return _matching.best_first(found, limit), truths
 
     def computeIoU(self, imgId: Any, catId: Any) -> Any:
-        """One item of `ious`."""
-        return self._found(imgId, catId)[0]
+        """One item of `ious`, from `_gts` and `_dts`."""
+        found, truths = self._objects(imgId, catId, self.params.maxDets[-1])
+        shape = {"bbox": "bbox", "segm": "segmentation"}.get(self.params.iouType)
+        if shape is None:
+            raise InputError(f"`computeIoU` compares boxes or masks, but the iouType is {self.params.iouType!r}")
+        crowds = [int(truth.get("iscrowd", 0)) for truth in truths]
+        return maskUtils.iou([one[shape] for one in found], [truth[shape] for truth in truths], crowds)
 
     def computeOks(self, imgId: Any, catId: Any) -> Any:
         """One item of `ious`, for keypoints."""
-        return self._found(imgId, catId)[0]
+        found, truths = self._objects(imgId, catId, self.params.maxDets[-1])
+        if not (found and truths):
+            return []
+        sigmas = self.params.kpt_oks_sigmas
+        return np.stack([_matching.keypoint_similarities(found, truth, sigmas) for truth in truths], axis=1)
 
     def evaluateImg(self, imgId: Any, catId: Any, aRng: Any, maxDet: int) -> Entry | None:
-        """One item of `evalImgs`. The area range and the limit must be among those that were evaluated."""
-        entries = self._found(imgId, catId)[1]
-        entry = next((entry for entry in entries if [entry["aRng"], entry["maxDet"]] == [list(aRng), maxDet]), None)
-        if entries and entry is None:
-            raise InputError(f"the area range {aRng} with the limit {maxDet} was not evaluated")
-        return entry
+        """One item of `evalImgs`, from `_gts`, `_dts` and `ious`."""
+        found, truths = self._objects(imgId, catId, maxDet)
+        if not (found or truths):
+            return None
+        arrays = _matching.matched(found, truths, self.ious[imgId, catId], aRng, self.params.iouThrs)
+        return {"image_id": imgId, "category_id": catId, "aRng": aRng, "maxDet": maxDet, **arrays}
 
     def accumulate(self, p: Params | None = None) -> None:
         """Sums the matches into `eval`, for `params` or for `p`, which may pick among what was evaluated."""

@@ -68,9 +68,10 @@ def job_of(truth: COCO, results: COCO, params: Params) -> Job:
     truth_text, results_text = (getattr(coco, "_document", None) for coco in (truth, results))
     result_ids = None
     if results_text is None or results._truth is None:
-        found = annotations_of(results, image_ids, category_ids)
+        given = getattr(results, "_given", None)
+        found = annotations_of(results, image_ids, category_ids) if given is None else given
         results_text, result_ids = _native.Document.of("the results", found), [result["id"] for result in found]
-    is_unchecked = result_ids is None and results._given is None
+    is_unchecked = result_ids is None
     if truth_text is None or truth._truth is not None:
         # A file's results are checked against all of the images, though only some may be scored.
         listed = list(dict.fromkeys([*image_ids, *truth.imgs])) if is_unchecked else image_ids

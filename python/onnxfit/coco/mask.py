@@ -33,6 +33,10 @@ def _rle(packed: tuple[int, int, bytes]) -> Rle:
     return {"size": list(packed[:2]), "counts": packed[2]}
 
 
+def _filled(ring: Any, height: int, width: int) -> Rle:
+    return _rle(_native.fill_polygon(list(ring), height, width))
+
+
 def encode(bimask: ArrayLike) -> Any:
     """The RLE of a mask of shape `[height, width]`, or a list of them for `[height, width, masks]`."""
     pixels = np.asarray(bimask)
@@ -77,8 +81,10 @@ def iou(dt: Any, gt: Any, pyiscrowd: Sequence[int]) -> Any:
         raise InputError("the detections and the truths must both be RLEs, or both be boxes")
     if isinstance(dt[0], Mapping):
         return _native.mask_ious(_all_packed(dt), _all_packed(gt), crowds)
-    found, truths = (np.asarray(boxes, np.float64).reshape(-1, 4).tolist() for boxes in (dt, gt))
-    return _native.box_ious(found, truths, crowds)
+    found, truths = (np.atleast_2d(np.asarray(boxes, np.float64)) for boxes in (dt, gt))
+    if found.shape[1:] != (4,) or truths.shape[1:] != (4,):
+        raise InputError(f"a box has 4 numbers, but these have the shapes {found.shape} and {truths.shape}")
+    return _native.box_ious(found.tolist(), truths.tolist(), crowds)
 
 
 def frPyObjects(pyobj: Any, h: int, w: int) -> Any:
@@ -91,4 +97,4 @@ def frPyObjects(pyobj: Any, h: int, w: int) -> Any:
         return [_rle(_packed(rle)) for rle in pyobj]
     if all(len(numbers) == 4 for numbers in pyobj):
         pyobj = [[x, y, x, y + height, x + width, y + height, x + width, y] for x, y, width, height in pyobj]
-    return [_rle(_native.fill_polygon(list(ring), h, w)) for ring in pyobj]
+    return [_filled(ring, h, w) for ring in pyobj]

@@ -78,7 +78,6 @@ impl Document {
         Self::holding(name, text.to_vec())
     }
 
-    /// The file is copied rather than mapped, since frameworks write each epoch's results over the last.
     #[staticmethod]
     fn read(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
         match py.detach(|| std::fs::read(&path)) {

@@ -16,7 +16,6 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use encoding_rs::Encoding;
-use memmap2::Mmap;
 
 use crate::{Error, IouType, Result};
 use cursor::{Cursor, Fault};
@@ -28,51 +27,38 @@ pub use write::write_results;
 /// The text of a JSON file, and the name by which messages call it.
 pub struct Document {
     name: String,
-    contents: Contents,
+    contents: Vec<u8>,
 }
 
-type Contents = Box<dyn AsRef<[u8]> + Send + Sync>;
-
-/// Smaller files gain nothing from being mapped. Pipes report no length, and so are read too.
-const MIN_MAPPED_BYTES: u64 = 1 << 20;
 /// What a pipe may hold, since it could be endless.
-const MAX_READ_BYTES: u64 = 4 << 30;
+const MAX_PIPED_BYTES: u64 = 4 << 30;
 
-#[allow(unsafe_code)]
-fn load(path: &Path) -> io::Result<Contents> {
-    let file = File::open(path)?;
-    if file.metadata()?.len() >= MIN_MAPPED_BYTES {
-        // SAFETY: the map is only read, as plain bytes with checked bounds. `Document::read` states that the file
-        // must stay as it is meanwhile.
-        if let Ok(map) = unsafe { Mmap::map(&file) } {
-            return Ok(Box::new(map));
-        }
-    }
-    let mut bytes = Vec::new();
-    if file.take(MAX_READ_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_READ_BYTES {
-        let cause = format!("a pipe may hold at most {MAX_READ_BYTES} bytes; save a longer text as a file");
+/// Mapping the file would be a little faster, but the process would then die if another one truncated it.
+fn load(path: &Path) -> io::Result<Vec<u8>> {
+    let (file, mut bytes) = (File::open(path)?, Vec::new());
+    let length = file.metadata()?.len();
+    bytes.try_reserve_exact(length.try_into().unwrap_or(usize::MAX))?;
+    let most = length.max(MAX_PIPED_BYTES);
+    if file.take(most + 1).read_to_end(&mut bytes)? as u64 > most {
+        let cause = format!("a pipe may hold at most {MAX_PIPED_BYTES} bytes; save a longer text as a file");
         return Err(io::Error::new(io::ErrorKind::FileTooLarge, cause));
     }
-    Ok(Box::new(bytes))
+    Ok(bytes)
 }
 
 impl Document {
-    /// Opens a file. A large one is mapped into memory, and must not be rewritten while the document lives.
+    /// Reads a file whole.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let contents = load(path).map_err(|source| Error::Read { path: path.into(), source })?;
-        Ok(Self::decode(path.display().to_string(), contents))
+        Ok(Self::new(path.display().to_string(), contents))
     }
 
     /// Takes UTF-8, or whatever encoding a byte order mark names.
     pub fn new(name: impl Into<String>, bytes: impl Into<Vec<u8>>) -> Self {
-        Self::decode(name.into(), Box::new(bytes.into()))
-    }
-
-    fn decode(name: String, contents: Contents) -> Self {
-        let mut document = Self { name, contents };
+        let mut document = Self { name: name.into(), contents: bytes.into() };
         if let Some((encoding, _)) = Encoding::for_bom(document.bytes()) {
-            document.contents = Box::new(encoding.decode(document.bytes()).0.into_owned());
+            document.contents = encoding.decode(document.bytes()).0.into_owned().into();
         }
         document
     }
@@ -80,7 +66,7 @@ impl Document {
     /// The text, in UTF-8.
     #[doc(hidden)]
     pub fn bytes(&self) -> &[u8] {
-        (*self.contents).as_ref()
+        &self.contents
     }
 
     /// What the first entry of a results file carries: a box, a mask, keypoints or several.

@@ -96,7 +96,7 @@ impl BufferPool {
             return;
         }
         let mut spare = lock(&self.spare);
-        if spare.wanted {
+        if spare.wanted && self.capacity > 0 {
             if spare.tensors.len() == self.capacity {
                 spare.tensors.remove(0);
             }

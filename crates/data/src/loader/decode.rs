@@ -94,6 +94,7 @@ fn decode_all(context: &Context, picks: &[Pick<'_>], epoch: u64) -> Result<Named
     if picks.is_empty() {
         return Ok(Vec::new());
     }
+    context.check_room(picks, epoch)?;
     let tensors = guarded(|| context.reader.decode(picks, epoch, context))?;
     match common_len(&tensors).map_err(Error::Reader)? {
         len if len == picks.len() => Ok(tensors),

@@ -3,12 +3,13 @@
 pub(crate) mod cache;
 mod decode;
 mod erased;
+mod footprint;
 mod options;
 mod order;
 mod prefetch;
 mod state;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use cache::{BufferPool, DecodedCache};
 pub(crate) use decode::Provenance;
@@ -41,6 +42,7 @@ struct Context {
     resident: Mutex<Vec<Arc<LazyChunk>>>,
     decoded: DecodedCache,
     buffers: BufferPool,
+    sample_bytes: OnceLock<usize>,
 }
 
 // The cache is shared out as a quarter for chunks, a quarter for batches and half for decoded samples.
@@ -86,6 +88,7 @@ pub struct Loader {
     portion: Portion,
     fingerprint: Fingerprint,
     samples_per_epoch: Option<u64>,
+    stored_bytes: Option<u64>,
     cursor: Cursor,
     skipped: u64,
     warnings: usize,
@@ -101,14 +104,14 @@ impl Loader {
     /// A loader at the start of epoch 0. Nothing is read until the first batch is asked for.
     pub fn new(reader: impl ChunkReader, options: LoaderOptions) -> Result<Self> {
         let (chunk_count, window, fingerprint) = (reader.chunk_count(), reader.shuffle_chunks(), reader.fingerprint());
-        let is_small = reader.total_bytes().is_some_and(|bytes| bytes <= options.cache_size as u64 / 16);
-        Self::from_parts(Box::new(reader), chunk_count, is_small, window, fingerprint, options)
+        let stored_bytes = reader.total_bytes();
+        Self::from_parts(Box::new(reader), chunk_count, stored_bytes, window, fingerprint, options)
     }
 
     fn from_parts(
         reader: Box<dyn AnyReader>,
         chunk_count: usize,
-        is_small: bool,
+        stored_bytes: Option<u64>,
         default_window: usize,
         fingerprint: Fingerprint,
         options: LoaderOptions,
@@ -126,6 +129,7 @@ impl Loader {
         if let Some(policy) = &options.policy {
             fingerprint = fingerprint.with("the policy", policy.name()).with("the batch size", options.batch_size);
         }
+        let is_small = stored_bytes.is_some_and(|bytes| bytes <= options.cache_size as u64 / 16);
         let resident = if is_small || chunk_count <= window_chunks {
             (0..chunk_count).map(LazyChunk::new).collect()
         } else {
@@ -134,6 +138,7 @@ impl Loader {
         let context = Arc::new(Context {
             decoded: DecodedCache::new(options.cache_size / 2, records),
             buffers: BufferPool::new(options.threads + 2),
+            sample_bytes: OnceLock::new(),
             resident: Mutex::new(resident),
             reader,
             options,
@@ -142,7 +147,13 @@ impl Loader {
         });
         Ok(Self {
             samples_per_epoch: Windows::of_epoch(&context, 0)?.samples(&context),
-            portion: Portion { worker: context.options.worker, workers: context.options.workers, tickets: None },
+            portion: Portion {
+                worker: context.options.worker,
+                workers: context.options.workers,
+                least_share: 1,
+                tickets: None,
+            },
+            stored_bytes,
             context,
             fingerprint,
             cursor: Cursor::default(),
@@ -268,6 +279,13 @@ impl Loader {
         (self.portion.worker, self.portion.workers) = (index, count);
         self.seek(self.cursor);
         Ok(())
+    }
+
+    /// Shares each batch among only as many workers as get at least so many samples. The others' batches are empty.
+    #[doc(hidden)]
+    pub fn set_least_share(&mut self, samples: usize) {
+        self.portion.least_share = samples.max(1);
+        self.seek(self.cursor);
     }
 
     /// From now on, makes only the batches whose [numbers](Batch::number) `draw` gives, so that workers which do not

@@ -1,9 +1,11 @@
 //! How a loader orders, batches and prefetches.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::batch::share;
 use crate::sampler::{Policy, Random, Sampler, Sequential, Spread};
 use crate::{Error, Result};
 
@@ -26,8 +28,27 @@ pub enum OnBadSample {
 pub(super) struct Portion {
     pub worker: usize,
     pub workers: usize,
+    pub least_share: usize,
     /// Gives the number of the next batch to make, given the epoch.
     pub tickets: Option<Arc<dyn Fn(u64) -> u64 + Send + Sync>>,
+}
+
+impl Portion {
+    /// This loader's samples in a batch of `len`.
+    pub fn share_of(&self, len: usize) -> Range<usize> {
+        let sharers = (len / self.least_share).clamp(1, self.workers);
+        if self.worker < sharers { share(len, self.worker, sharers) } else { len..len }
+    }
+}
+
+/// The message for a batch of so many samples and bytes, which is too large.
+#[derive(Clone)]
+pub(super) struct Refusal(pub Arc<dyn Fn(usize, usize) -> String + Send + Sync>);
+
+impl std::fmt::Debug for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Refusal")
+    }
 }
 
 pub(super) fn check_worker(index: usize, count: usize) -> Result<()> {
@@ -45,6 +66,7 @@ pub struct LoaderOptions {
     pub(super) drop_last: bool,
     pub(super) threads: usize,
     pub(super) cache_size: usize,
+    pub(super) room: Option<(usize, Refusal)>,
     pub(super) worker: usize,
     pub(super) workers: usize,
     pub(super) on_bad_sample: OnBadSample,
@@ -66,6 +88,7 @@ impl LoaderOptions {
             drop_last: false,
             threads: 1,
             cache_size: Self::DEFAULT_CACHE_SIZE,
+            room: None,
             worker: 0,
             workers: 1,
             on_bad_sample: OnBadSample::Fail,
@@ -103,6 +126,12 @@ impl LoaderOptions {
     /// The memory for reading ahead and for keeping decoded samples. One window and one batch are always held.
     pub fn cache_size(self, cache_size: usize) -> Self {
         Self { cache_size, ..self }
+    }
+
+    /// The most bytes of one batch. `refusal` words the error, given a larger one's samples and bytes.
+    #[doc(hidden)]
+    pub fn room(self, bytes: usize, refusal: impl Fn(usize, usize) -> String + Send + Sync + 'static) -> Self {
+        Self { room: Some((bytes, Refusal(Arc::new(refusal)))), ..self }
     }
 
     /// Makes this loader decode only the share of each batch that belongs to worker `index` of `count`.

@@ -161,7 +161,7 @@ impl Cutter {
         if self.context.options.drop_last && records.len() < batch_size {
             records.clear();
         }
-        let own = share(records.len(), self.portion.worker, self.portion.workers);
+        let own = self.portion.share_of(records.len());
         Ok(Cut { records, own, lost_chunks, start, end: self.cursor })
     }
 

@@ -18,6 +18,7 @@ use onnxfit::data::redact;
 use onnxfit::runner::Launcher;
 
 pub use log::log_to;
+pub use onnxfit_runtime::memory::Allocator;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -66,6 +67,7 @@ fn execute(command: Command, launcher: Launcher) -> Result<u8, Failure> {
 ///
 /// `program` is what starts this command again, for workers.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, program: &[OsString]) -> u8 {
+    Allocator::exit_on_failure();
     // With standard error closed, the exit code is all that is left to say.
     log_to(|is_warning, line| _ = writeln!(io::stderr(), "{}{line}", if is_warning { "warning: " } else { "" }));
     let arguments = arguments::restored(arguments);

@@ -6,6 +6,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use onnxfit::data::{DRAWING_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
+use onnxfit::runner::Workers;
 use onnxfit::{EvalOptions, Prediction};
 
 use super::{Failure, print_if_read};
@@ -74,6 +75,12 @@ fn inputs(args: &Args) -> onnxfit::Result<Vec<&Path>> {
 }
 
 pub fn run(args: &Args) -> Result<(), Failure> {
+    // Under an MPI launcher, the first of the ranks that were given the same work does it.
+    let work = format!("{:?}", (std::env::current_dir().ok(), Vec::from_iter(std::env::args_os().skip(1))));
+    if Workers::is_repeating(work.as_bytes()).map_err(onnxfit::Error::from)? {
+        tracing::info!("an earlier rank has the same arguments, and gives the predictions");
+        return Ok(());
+    }
     let (mut copy, mut taken) = (None, HashSet::new());
     let predictions = onnxfit::predict(&args.model, inputs(args)?, &args.options)?;
     for prediction in args.min_score.into_iter().fold(predictions, onnxfit::Predictions::min_score) {

@@ -21,11 +21,15 @@ pub struct Args {
     /// Threads that compute (default: one for each core)
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
+    /// The most memory for this process, such as 8GiB (default: what is free)
+    #[arg(long, value_name = "SIZE", value_parser = crate::options::byte_count)]
+    memory_limit: Option<usize>,
 }
 
 pub fn run(args: &Args) -> onnxfit::Result<()> {
     refuse_overwriting("--outputs", &args.outputs, &[&args.model, &args.inputs])?;
     let options = args.threads.into_iter().fold(EvalOptions::new(), EvalOptions::threads);
+    let options = args.memory_limit.into_iter().fold(options, EvalOptions::memory_limit);
     let outputs = onnxfit::run(&args.model, &read_npz(&args.inputs)?, &options)?;
     Ok(write_npz(&args.outputs, &outputs)?)
 }

@@ -37,7 +37,7 @@ impl EvalOptions {
         {
             require(name, value, &format!("1 to {most}"), |value| (1..=most).contains(&value))?;
         }
-        Ok(())
+        require("memory-limit", self.memory_limit, "a size such as 8GiB", |bytes| bytes >= 1 << 20)
     }
 }
 

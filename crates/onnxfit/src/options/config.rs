@@ -16,8 +16,8 @@ const MAX_CONFIG_BYTES: u64 = 16 << 20;
 /// What a run folder records besides options. Reading a configuration passes over them.
 const RECORDS: [&str; 4] = ["model", "data", "model-checksum", "labels-checksum"];
 /// Options that belong to one process, and that a resume therefore does not inherit.
-const OF_ONE_PROCESS: [&str; 7] =
-    ["threads", "loader-threads", "cache-size", "time-limit", "workers", "worker-timeout", "profile"];
+const OF_ONE_PROCESS: [&str; 8] =
+    ["threads", "loader-threads", "cache-size", "memory-limit", "time-limit", "workers", "worker-timeout", "profile"];
 
 impl TrainOptions {
     /// Reads a TOML file whose keys are the options' names. A run's `config.toml` is such a file.

@@ -10,15 +10,16 @@ use std::path::PathBuf;
 use onnxfit_data::{Channels, Layout, Location, Normalize, OnBadSample, Resize};
 use onnxfit_repair::RepairKind;
 use onnxfit_runtime::Precision;
+use onnxfit_runtime::memory::MemoryLimit;
 use onnxfit_tasks::{HeadChoice, Task};
 use onnxfit_train::{Parallel, Schedule};
 use serde::Serialize;
 
 pub(crate) use check::MAX_THREADS;
 pub(crate) use edition::Edition;
-pub(crate) use values::word_of;
 pub use values::{Augmentation, BatchNorm, ImageSize, OptimizerKind};
-use values::{Switch, byte_count, list, seconds, word};
+use values::{Switch, list, seconds, word};
+pub(crate) use values::{byte_count, word_of};
 
 /// A field is `name(what its setter takes): what it holds`, with `by list` before the colon if it holds several values.
 /// `None` leaves the choice to a default.
@@ -38,6 +39,10 @@ macro_rules! options {
             #[arg(skip)]
             #[serde(skip)]
             pub(crate) edition: Edition,
+            /// The memory limit of a training run, which its workers on this machine share.
+            #[arg(skip)]
+            #[serde(skip)]
+            pub(crate) shared_limit: Option<MemoryLimit>,
         }
 
         /// The options of [`train`](crate::train). What is not set follows from the model and the data.
@@ -171,9 +176,12 @@ options! {
         /// Threads that read and decode data ahead (default: one for every 4 cores)
         #[arg(help_heading = "Machine", value_name = "N")]
         loader_threads(usize): usize,
-        /// Memory for data that is read ahead or kept decoded, such as 2GiB (default: 512MiB)
+        /// Memory for data that is read ahead or kept decoded, such as 2GiB (default: 512MiB, or an eighth of the limit)
         #[arg(help_heading = "Machine", value_name = "BYTES", value_parser = byte_count)]
         cache_size(usize): usize,
+        /// The most memory for this process and its local workers, such as 8GiB (default: what is free)
+        #[arg(help_heading = "Machine", value_name = "SIZE", value_parser = byte_count)]
+        memory_limit(usize): usize,
     }
     train {
         /// Passes over the data (default: follows from its size)

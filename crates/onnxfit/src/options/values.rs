@@ -136,7 +136,7 @@ fn quantity(text: &str) -> Option<(f64, String, &str)> {
     Some((number.parse().ok()?, unit.to_ascii_lowercase(), rest.trim_start()))
 }
 
-pub(super) fn byte_count(text: &str) -> Result<usize, &'static str> {
+pub(crate) fn byte_count(text: &str) -> Result<usize, &'static str> {
     const EXPECTED: &str = "expected a number of bytes, or a size such as 500MB or 2GiB";
     let (number, unit, _) = quantity(text).filter(|(.., rest)| rest.is_empty()).ok_or(EXPECTED)?;
     let unit = unit.strip_suffix('b').unwrap_or(&unit);

@@ -4,6 +4,7 @@ mod defaults;
 mod detecting;
 mod freezing;
 mod learners;
+mod memory;
 mod restoring;
 mod setup;
 mod workers;
@@ -115,9 +116,10 @@ impl Training {
     pub fn run(self) -> Result<Outcome> {
         let checked = self.options.check().and_then(|()| check_order(&self.model, &self.data));
         let options = checked.and_then(|()| self.options.clone().resumed());
+        let (free_memory, launcher) = memory::free_at_start(self.launcher.clone());
         // Even a process that is about to fail joins the others, so that they are not left waiting.
-        let mut workers = workers::start(options.as_ref().ok(), self.launcher.clone())?;
-        let prepared = options.and_then(|options| self.prepare(options, &workers));
+        let mut workers = workers::start(options.as_ref().ok(), launcher)?;
+        let prepared = options.and_then(|options| self.prepare(options, &workers, free_memory));
         let (setup, run, configured) = prepared.inspect_err(|error| workers::fail(&mut workers, error))?;
         let folder = run.out.clone().unwrap_or_default();
         let runner = Runner::parallel(workers, setup.learner, setup.loader, setup.validation, run)?;
@@ -130,12 +132,19 @@ impl Training {
         Ok(outcome)
     }
 
-    fn prepare(&self, mut options: TrainOptions, workers: &Workers) -> Result<(Setup, RunOptions, Hooks)> {
+    fn prepare(
+        &self,
+        mut options: TrainOptions,
+        workers: &Workers,
+        free_memory: usize,
+    ) -> Result<(Setup, RunOptions, Hooks)> {
         let configured = self.registry.build(options.hooks.as_deref().unwrap_or_default())?;
         warn_of_replaced_options(&self.options, &configured);
         workers::fill(&mut options, workers);
+        memory::share(&mut options, workers, free_memory);
         let mut setup = Setup::new(&self.model, &self.data, &mut options)?;
-        workers::announce(&options, workers, &mut setup.learner);
+        let part = workers::share_out(&options, workers, &mut setup);
+        memory::fit(&mut setup, &options, part)?;
         let mut run = run_options(options, &setup.learner, (&self.model, &self.data), setup.model_checksum)?;
         (run.interrupt, run.progress) = (self.interrupt.clone(), self.progress);
         Ok((setup, run, configured))

@@ -28,6 +28,8 @@ pub(super) struct Setup {
     pub learner: ModelLearner,
     pub loader: Loader,
     pub validation: Vec<(String, Loader)>,
+    /// The first samples, as many as a worker may learn from in one pass, until the memory has been planned.
+    pub sample: Option<onnxfit_data::Batch>,
     pub model_checksum: u32,
 }
 
@@ -122,7 +124,7 @@ impl Setup {
         };
         let reader = train.reader(&encoding.clone().images(augmented))?;
         let loader = Loader::new(reader, order.drop_last(options.drop_last == Some(true)))?;
-        let sample = common.sample(&train, &encoding, part_size)?;
+        let sample = common.sample(&train, &encoding, super::workers::largest_part(options, true))?;
         let (task, labels) = (metadata.task, metadata.labels.clone());
         let learner = ModelLearner::new(network, metadata, lesson, &sample, common.main_session())?;
         let validate = |(index, part): (usize, &Part)| {
@@ -141,7 +143,7 @@ impl Setup {
         let state = if is_trained { "trained" } else { "freshly initialised" };
         tracing::info!("model: {} values to train, which look {state}", learner.trained_values());
         defaults::announce(options, is_tuned);
-        Ok(Self { learner, loader, validation, model_checksum })
+        Ok(Self { learner, loader, validation, sample: Some(sample), model_checksum })
     }
 }
 

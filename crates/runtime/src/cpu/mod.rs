@@ -1,10 +1,9 @@
 //! The planned CPU back end.
 //!
 //! A graph is [rewritten](rewrites), made to [recompute] what is cheap, and [ordered](order) so that what can fuse
-//! stands together. It is then [lowered](lower) to [steps](step) over [views](view) of buffers. The [arena] places the
-//! buffers, and the [plan] runs the steps.
+//! stands together. It is then [lowered](lower) to [steps](step) over [views](view) of buffers. Those are
+//! [scheduled](crate::schedule) into an arena, and the [plan] runs them.
 
-mod arena;
 mod lower;
 mod order;
 mod plan;
@@ -19,22 +18,22 @@ use onnxfit_graph::{Graph, Pass};
 use onnxfit_kernels::{Buffer, Cpu, Isa};
 
 use crate::backend::{Backend, Plan};
+use crate::memory::{Arena, MemoryBudget};
 use crate::{Error, Parameters, Result};
 
 /// What all plans of a session share.
 struct Machine {
     cpu: Cpu,
-    /// As large as the largest plan has needed. It holds nothing between runs.
-    arena: Buffer,
+    arena: Arena,
 }
 
 #[derive(Clone)]
 pub(crate) struct CpuBackend(Arc<Mutex<Machine>>);
 
 impl CpuBackend {
-    pub(crate) fn new(isa: Isa, threads: usize) -> Result<Self> {
+    pub(crate) fn new(isa: Isa, threads: usize, memory: MemoryBudget) -> Result<Self> {
         let cpu = Cpu::new(isa, threads).map_err(|source| Error::Threads { threads, source })?;
-        Ok(Self(Arc::new(Mutex::new(Machine { cpu, arena: Buffer::zeroed(0)? }))))
+        Ok(Self(Arc::new(Mutex::new(Machine { cpu, arena: Arena::new(memory) }))))
     }
 
     fn machine(&self) -> MutexGuard<'_, Machine> {
@@ -53,8 +52,6 @@ impl Backend for CpuBackend {
     }
 
     fn free_workspace(&mut self) {
-        if let Ok(empty) = Buffer::zeroed(0) {
-            self.machine().arena = empty;
-        }
+        self.machine().arena.free();
     }
 }

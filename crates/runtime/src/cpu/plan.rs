@@ -5,15 +5,18 @@
 use std::time::{Duration, Instant};
 
 use onnxfit_graph::Graph;
-use onnxfit_kernels::Buffer;
 use onnxfit_tensor::{DType, Tensor, TensorType};
 
-use super::arena::{self, Lifetime};
 use super::lower::Lowered;
 use super::step::{Frame, Home, Place, Region, Step};
 use super::{CpuBackend, Machine};
 use crate::backend::Plan;
+use crate::memory::PlanMemory;
+use crate::schedule::{Schedule, Task, Work};
 use crate::{Parameters, Result, StepTime};
+
+/// About how much arithmetic a core does in the time that it reads or writes one byte.
+const FLOPS_PER_BYTE: f64 = 10.0;
 
 pub(super) struct CpuPlan {
     backend: CpuBackend,
@@ -22,9 +25,7 @@ pub(super) struct CpuPlan {
     homes: Vec<Home>,
     steps: Vec<Step>,
     outputs: Vec<Region>,
-    /// For each buffer, its place in the arena if it has one.
-    offsets: Vec<usize>,
-    arena_bytes: usize,
+    schedule: Schedule,
     places: Vec<Place>,
     /// For each step, summed over the runs but the first.
     times: Vec<Duration>,
@@ -33,24 +34,37 @@ pub(super) struct CpuPlan {
 
 impl CpuPlan {
     pub(super) fn new(backend: CpuBackend, graph: Graph, Lowered { homes, steps, outputs }: Lowered) -> Self {
-        // The soundness of `run` rests on these checks and on the arena's.
+        // The soundness of `run` rests on these checks and on the schedule's.
         let is_writable =
             |region: &Region| matches!(homes[region.buffer.0], Home::Arena { .. } | Home::Parameter { .. });
         assert!(steps.iter().all(|step| step.writes_are_exclusive() && step.writes.iter().all(is_writable)));
 
-        let mut spans: Vec<Option<(usize, usize)>> = vec![None; homes.len()];
-        let uses = steps.iter().enumerate().flat_map(|(index, step)| step.buffers().map(move |buffer| (index, buffer)));
-        for (index, buffer) in uses.chain(outputs.iter().map(|region| (steps.len(), region.buffer))) {
-            spans[buffer.0].get_or_insert((index, index)).1 = index;
-        }
-        let lifetime = |(home, span): (&Home, Option<(usize, usize)>)| match (home, span) {
-            (&Home::Arena { bytes }, Some((first, last))) => Lifetime { bytes, steps: first..=last },
-            _ => Lifetime { bytes: 0, steps: 0..=0 },
-        };
-        let (offsets, arena_bytes) = arena::place(&homes.iter().zip(spans).map(lifetime).collect::<Vec<_>>());
+        let schedule = work(&graph, &homes, &steps, &outputs).schedule(usize::MAX);
         let (places, times) = (Vec::with_capacity(homes.len()), vec![Duration::ZERO; steps.len()]);
-        Self { backend, graph, homes, steps, outputs, offsets, arena_bytes, places, times, runs: 0 }
+        Self { backend, graph, homes, steps, outputs, schedule, places, times, runs: 0 }
     }
+
+    fn work(&self) -> Work {
+        work(&self.graph, &self.homes, &self.steps, &self.outputs)
+    }
+}
+
+/// The steps as the scheduler sees them.
+fn work(graph: &Graph, homes: &[Home], steps: &[Step], outputs: &[Region]) -> Work {
+    let buffers = |regions: &[Region]| regions.iter().map(|region| region.buffer.0).collect();
+    let task = |step: &Step| {
+        let bytes: usize = step.reads.iter().chain(&step.writes).map(|region| region.bytes.len()).sum();
+        let cost = flops(graph, step) + FLOPS_PER_BYTE * bytes as f64;
+        Task { reads: buffers(&step.reads), writes: buffers(&step.writes), cost, is_copy: step.is_whole_copy }
+    };
+    Work {
+        buffers: homes.iter().map(|home| if let Home::Arena { bytes } = home { Some(*bytes) } else { None }).collect(),
+        tasks: steps.iter().map(task).chain([Task { reads: buffers(outputs), ..Task::default() }]).collect(),
+    }
+}
+
+fn flops(graph: &Graph, step: &Step) -> f64 {
+    if step.kind == "copy" { 0.0 } else { graph.flops(&graph.nodes()[step.node]) }
 }
 
 impl Plan for CpuPlan {
@@ -64,16 +78,20 @@ impl Plan for CpuPlan {
 
     fn run(&mut self, inputs: &[(&str, &Tensor)], parameters: &mut Parameters, outputs: &mut [Tensor]) -> Result<()> {
         let Machine { cpu, arena } = &mut *self.backend.machine();
-        if arena.len() < self.arena_bytes {
-            *arena = Buffer::zeroed(self.arena_bytes)?;
+        if self.runs == 0 {
+            let input_bytes = inputs.iter().map(|(_, tensor)| tensor.bytes().len()).sum();
+            arena.fit(self.schedule.bytes, input_bytes, |room| {
+                self.schedule = work(&self.graph, &self.homes, &self.steps, &self.outputs).schedule(room);
+                self.schedule.bytes
+            })?;
         }
-        let arena = Place(&raw mut arena[..]);
+        let mut lease = arena.lease(self.schedule.bytes)?;
+        let arena = Place(lease.bytes());
         let read_only = |bytes: &[u8]| Place(std::ptr::from_ref(bytes).cast_mut());
         self.places.clear();
-        for (home, &offset) in self.homes.iter().zip(&self.offsets) {
+        for home in &self.homes {
             self.places.push(match home {
-                // SAFETY: the arena is borrowed for this whole call.
-                Home::Arena { bytes } => Place(unsafe { arena.part(&(offset..arena.0.len().min(offset + bytes))) }),
+                Home::Arena { .. } => read_only(&[]),
                 Home::Input(index) => read_only(inputs[*index].1.bytes()),
                 Home::Constant(bytes) => read_only(bytes),
                 Home::Parameter { name, ty, packing } => Place(parameters.arranged(name, ty, *packing, cpu)?),
@@ -84,7 +102,14 @@ impl Plan for CpuPlan {
         }
         self.runs += 1;
         let mut start = Instant::now();
-        for (step, time) in self.steps.iter().zip(&mut self.times) {
+        for slot in &self.schedule.slots {
+            for &(buffer, offset) in &slot.placed {
+                let Home::Arena { bytes } = self.homes[buffer] else { unreachable!("only the arena is scheduled") };
+                // SAFETY: the arena is leased for this whole call.
+                self.places[buffer] = Place(unsafe { arena.part(&(offset..offset + bytes)) });
+            }
+            let Some(step) = self.steps.get(slot.task).filter(|_| !slot.is_elided) else { continue };
+            let time = &mut self.times[slot.task];
             // SAFETY: all homes are borrowed for this whole call, and each parameter has one buffer. `new` checked that
             // the step writes only to writable buffers that it does not also read, and the arena keeps those apart.
             let frame = unsafe { Frame::new(step, &self.places) };
@@ -100,11 +125,20 @@ impl Plan for CpuPlan {
         Ok(())
     }
 
+    fn memory(&self, budget: usize) -> PlanMemory {
+        let work = self.work();
+        let Schedule { bytes, overhead, .. } = work.schedule(budget);
+        let [plain_bytes, forward_bytes] = [&work, &work.for_outputs()].map(|work| work.schedule(usize::MAX).bytes);
+        // Placing them with care takes long, and matters only if the room is tight.
+        let forward_bytes =
+            if forward_bytes > budget / 2 { work.for_outputs().schedule(0).bytes } else { forward_bytes };
+        PlanMemory { bytes, plain_bytes, forward_bytes, overhead }
+    }
+
     fn profile(&self) -> Vec<StepTime> {
         let step_time = |(step, &time): (&Step, &Duration)| {
-            let node = &self.graph.nodes()[step.node];
-            let runs = if step.kind == "copy" { 0 } else { self.runs - u64::from(self.runs > 1) };
-            StepTime { node: node.name.to_string(), kind: step.kind, time, flops: runs as f64 * self.graph.flops(node) }
+            let (node, runs) = (self.graph.nodes()[step.node].name.to_string(), self.runs - u64::from(self.runs > 1));
+            StepTime { node, kind: step.kind, time, flops: runs as f64 * flops(&self.graph, step) }
         };
         self.steps.iter().zip(&self.times).map(step_time).collect()
     }

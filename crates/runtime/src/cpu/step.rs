@@ -53,6 +53,8 @@ pub(super) struct Step {
     pub(super) reads: Vec<Region>,
     /// A kernel may read these too.
     pub(super) writes: Vec<Region>,
+    /// Whether it only copies the start of one buffer to another, byte for byte.
+    pub(super) is_whole_copy: bool,
     pub(super) kernel: Kernel,
 }
 

@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::ops::RangeInclusive;
 
 use onnxfit_graph::{Builder, Graph, Op, Optimizer, RandomStream, Result, UpdateRule, Value, gradients};
+use onnxfit_runtime::memory::{MemoryBudget, MemoryLimit};
 use onnxfit_runtime::{Device, Isa, Program, Session, SessionOptions};
 use onnxfit_tensor::{DType, Tensor};
 
@@ -150,8 +151,11 @@ pub fn check_bf16(count: i64, build: impl Fn(&Case) -> Result<Value>) {
 fn check_on(isas: &[Isa], count: i64, build: impl Fn(&Case) -> Result<Value>) {
     let session = |options| Session::new(options).unwrap();
     let mut reference = session(SessionOptions::default().device(Device::Reference).passes(&[]));
-    let at_each_thread_count =
-        |isa| (isa, [1, 2, 3].map(|threads| session(SessionOptions::default().isa(isa).threads(threads))));
+    // The session of three threads gets the least memory that it can do with, so it recomputes all it can.
+    let budget = MemoryBudget::default();
+    let options = |threads| SessionOptions::default().threads(threads);
+    let each_way = || [options(1), options(2), options(3).memory(budget.clone())];
+    let at_each_thread_count = |isa| (isa, each_way().map(|options| session(options.isa(isa))));
     let mut sessions: Vec<_> = isas.iter().copied().map(at_each_thread_count).collect();
     for seed in 0..count {
         let (inputs, parameters) = Default::default();
@@ -160,22 +164,24 @@ fn check_on(isas: &[Isa], count: i64, build: impl Fn(&Case) -> Result<Value>) {
         case.train(build(&case).unwrap()).unwrap();
         let (graph, inputs, parameters) = (case.b.finish(), case.inputs.take(), case.parameters.take());
         let program = program_of(graph.clone());
-        let run = |session: &mut Session| {
+        let run = |session: &mut Session, is_tight: bool| {
             *session.parameters_mut() = Default::default();
             parameters.iter().for_each(|(name, tensor)| session.parameters_mut().insert(name, tensor).unwrap());
             let inputs: Vec<_> = inputs.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();
+            let least = session.memory(&program, &inputs, if is_tight { 0 } else { usize::MAX }).unwrap().bytes;
+            budget.settle(MemoryLimit { bytes: Some(least), processes: 1, advice: "" }, 0);
             let outputs = session.run(&program, &inputs).unwrap();
             let mut results: Vec<_> = outputs.iter().map(|(name, tensor)| (name.to_owned(), tensor.clone())).collect();
             results.extend(parameters.iter().map(|(name, _)| (name.clone(), session.parameters().get(name).unwrap())));
             results
         };
-        let expected = run(&mut reference);
+        let expected = run(&mut reference, false);
         for (isa, sessions) in &mut sessions {
-            let [one, two, three] = sessions.each_mut().map(run);
+            let [one, two, three] = [0, 1, 2].map(|index| run(&mut sessions[index], index == 2));
             for (index, (name, tensor)) in expected.iter().enumerate() {
                 let fault = difference(&one[index].1, tensor).or_else(|| {
                     let same_bits = [&two, &three].iter().all(|other| other[index].1.bytes() == one[index].1.bytes());
-                    (!same_bits).then(|| "the thread count changed it".to_owned())
+                    (!same_bits).then(|| "threads or recomputation changed it".to_owned())
                 });
                 assert!(fault.is_none(), "seed {seed} on {isa}, `{name}`: {}\n{graph}", fault.unwrap_or_default());
             }

@@ -240,6 +240,24 @@ fn batch_norm_with_an_activation() {
 }
 
 #[test]
+fn batch_norm_with_a_max_pool() {
+    check(32, |case| {
+        let (b, channels) = (&case.b, case.pick(WIDTHS));
+        let x = case.input(&[case.int(8..=11), channels, case.pick(&[3, 8]), 5])?;
+        let normalised =
+            b.apply(Op::BatchNorm { eps: 1e-3 }, &[x, case.weight(&[channels])?, case.weight(&[channels])?])?;
+        let activated = if case.coin() { b.relu(normalised[0])? } else { normalised[0] };
+        match case.int(0..=5) {
+            0 => b.output("activated", activated)?,
+            1 => b.output("mean", normalised[1])?,
+            _ => {}
+        }
+        let window = Window::new(vec![case.int(2..=3); 2]).with_stride(case.int(1..=2)).with_padding(case.int(0..=1));
+        Ok(b.max_pool(activated, window, case.coin())?.0)
+    });
+}
+
+#[test]
 fn pooling() {
     check(80, |case| {
         let (b, (window, sizes)) = (&case.b, window(case));

@@ -67,6 +67,7 @@ pub struct Workers {
     index: usize,
     options: WorkerOptions,
     cores: Option<usize>,
+    on_this_machine: usize,
     restarts: usize,
     /// What must be the same on every worker, by name.
     pub(crate) facts: BTreeMap<String, String>,
@@ -85,7 +86,8 @@ impl Workers {
         IS_OTHER_WORKER.store(index > 0, Ordering::Relaxed);
         options.count = group.as_ref().map_or(1, Group::count);
         let (count, is_mpi) = (options.count, group.as_ref().is_some_and(|group| !group.is_spawned()));
-        let mut workers = Self { group, index, options, cores, restarts: 0, facts: BTreeMap::new() };
+        let on_this_machine = group.as_ref().map_or(1, Group::neighbours);
+        let mut workers = Self { group, index, options, cores, on_this_machine, restarts: 0, facts: BTreeMap::new() };
         let refusal = Error::Options(if is_mpi && is_hogwild {
             "Hogwild needs memory that all workers share, which MPI ranks do not have; pass --parallel sync".into()
         } else if is_mpi && wanted > 1 && wanted != count {
@@ -121,6 +123,18 @@ impl Workers {
     /// This worker's share of the machine's cores, and so a good number of threads.
     pub fn cores(&self) -> usize {
         self.cores.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
+    }
+
+    /// The number of workers that share this machine's memory, this one included.
+    pub fn on_this_machine(&self) -> usize {
+        self.on_this_machine
+    }
+
+    /// Whether this process is a rank of an MPI job in which an earlier rank has the same `work`, and so should not
+    /// repeat it. All ranks must ask.
+    #[doc(hidden)]
+    pub fn is_repeating(work: &[u8]) -> Result<bool> {
+        Ok(Group::is_repeating(work, WorkerOptions::new(1).timeout)?)
     }
 
     /// Ends the job for an error that was met while setting up. The main worker returns from this. Any other hands the

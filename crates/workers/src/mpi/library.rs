@@ -1,4 +1,5 @@
-//! The two binary interfaces of MPI. Their constants are those in the `mpi.h` of MPICH 4 and of Open MPI 4.
+//! The three binary interfaces of MPI: MPICH's, Open MPI's, and the standard one of MPI 5. Their constants are those in
+//! each one's header.
 
 use std::error::Error as _;
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -11,8 +12,6 @@ use crate::{Error, Result};
 
 /// `MPI_MAX_LIBRARY_VERSION_STRING` in MPICH; Open MPI's is less.
 const VERSION_BYTES: usize = 8192;
-/// `MPI_THREAD_FUNNELED`: there are other threads, but they do not call MPI.
-pub(super) const THREAD_FUNNELED: c_int = 1;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Family {
@@ -36,6 +35,8 @@ pub(super) struct Api<H> {
     pub world: H,
     pub byte: H,
     pub status_ignore: *mut c_void,
+    /// `MPI_THREAD_FUNNELED`: there are other threads, but they do not call MPI.
+    pub thread_funneled: c_int,
     pub init_thread: unsafe extern "C" fn(*mut c_int, *mut *mut *mut c_char, c_int, *mut c_int) -> c_int,
     pub finalize: unsafe extern "C" fn() -> c_int,
     pub comm_rank: unsafe extern "C" fn(H, *mut c_int) -> c_int,
@@ -59,11 +60,10 @@ impl Library {
         // Its symbols stay local for now, so that those of a library that is passed over cannot get in the way.
         let mut library = Self { name: name.into(), handle: load(name, RTLD_LOCAL)?, family: Family::Mpich };
         let version = library.version().map_err(|error| error.to_string())?;
-        if library.has_standard_abi() {
-            return Err(format!("{name} has MPI 5's standard interface, which is not supported; use the usual libmpi"));
-        } else if library.object("ompi_mpi_comm_world").is_ok() {
+        let is_standard = library.has_standard_abi();
+        if is_standard && version.contains("Open MPI") || library.object("ompi_mpi_comm_world").is_ok() {
             library.family = Family::OpenMpi;
-        } else if !["MPICH", "MVAPICH", "Intel"].iter().any(|family| version.contains(family)) {
+        } else if !is_standard && !["MPICH", "MVAPICH", "Intel"].iter().any(|family| version.contains(family)) {
             return Err(format!("{name} is neither like MPICH nor like Open MPI"));
         }
         Ok(library)
@@ -77,8 +77,19 @@ impl Library {
         self.family
     }
 
+    pub fn is_crays(&self) -> bool {
+        self.version().is_ok_and(|version| version.to_uppercase().contains("CRAY"))
+    }
+
+    pub fn standard(&self) -> Result<Api<*mut c_void>> {
+        assert!(self.has_standard_abi());
+        let _ = load(&self.name, RTLD_GLOBAL).map_err(Error::Mpi)?;
+        let [world, byte] = [0x101, 0x247].map(ptr::without_provenance_mut);
+        Ok(Api { thread_funneled: 1024, ..self.api(world, byte, ptr::null_mut())? })
+    }
+
     pub fn mpich(&self) -> Result<Api<c_int>> {
-        assert!(self.family == Family::Mpich);
+        assert!(self.family == Family::Mpich && !self.has_standard_abi());
         self.api(0x4400_0000, 0x4c00_010d, ptr::without_provenance_mut(1))
     }
 
@@ -95,6 +106,7 @@ impl Library {
                 world,
                 byte,
                 status_ignore,
+                thread_funneled: 1,
                 init_thread: self.symbol("MPI_Init_thread")?,
                 finalize: self.symbol("MPI_Finalize")?,
                 comm_rank: self.symbol("MPI_Comm_rank")?,
@@ -118,7 +130,7 @@ impl Library {
     }
 
     /// Such a library names its maker as the usual one does, but has other handles.
-    fn has_standard_abi(&self) -> bool {
+    pub fn has_standard_abi(&self) -> bool {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: this is the standard's signature, and the call is allowed before `MPI_Init`.
         unsafe {

@@ -15,6 +15,26 @@ use world::World;
 /// Names the library to load, in place of the usual names. `none` runs alone, as in a shell that `srun` started.
 const LIBRARY_VARIABLE: &str = "ONNXFIT_MPI_LIBRARY";
 
+/// The libraries that are tried, in order. Cray names its own after the compiler, and keeps `libmpich.so` beside them.
+const USUAL_LIBRARIES: [&str; 13] = [
+    "libmpi.so",
+    "libmpi.so.40",
+    "libmpi.so.12",
+    "libmpich.so.12",
+    "libmpich.so",
+    "libmpi_cray.so.12",
+    "libmpi_gnu.so.12",
+    "libmpi_gnu_123.so.12",
+    "libmpi_gnu_112.so.12",
+    "libmpi_gnu_91.so.12",
+    "libmpi_abi.so.1",
+    "libmpi_abi.so",
+    "libmpi.dylib",
+];
+/// Variables that give a rank's number, from launchers that may not say how many there are. The last two are Cray's.
+const RANK_VARIABLES: [&str; 6] =
+    ["PMIX_RANK", "PMI_RANK", "PMI_ID", "MV2_COMM_WORLD_RANK", "PALS_RANKID", "ALPS_APP_PE"];
+
 /// What a launcher has told this process.
 pub(crate) struct Job {
     /// The variable that gave the launcher away.
@@ -22,7 +42,6 @@ pub(crate) struct Job {
     /// The family that the launcher works with, if it is only one.
     family: Option<Family>,
     ranks: Option<usize>,
-    pub ranks_here: usize,
 }
 
 fn number(variable: &str) -> Option<usize> {
@@ -36,24 +55,26 @@ impl Job {
             return None;
         }
         // Another launcher may be at work inside a Slurm step of one task.
-        let is_one_of_several = number("PMI_ID").is_some() || number("PMIX_RANK").max(number("PMI_RANK")) > Some(0);
+        let is_one_of_several =
+            number("PMI_ID").is_some() || RANK_VARIABLES.into_iter().filter_map(number).max() > Some(0);
         let (sign, family, ranks) = if let Some(ranks) = number("OMPI_COMM_WORLD_SIZE") {
             ("OMPI_COMM_WORLD_SIZE", Some(Family::OpenMpi), Some(ranks))
         } else if let Some(ranks) = number("PMI_SIZE") {
             // Slurm speaks this protocol to either family. Only MPICH's own launcher counts the local ranks.
             let is_slurm = number("SLURM_STEP_ID").is_some() && number("MPI_LOCALNRANKS").is_none();
             ("PMI_SIZE", (!is_slurm).then_some(Family::Mpich), Some(ranks))
+        } else if let Some((sign, ranks)) =
+            ["MV2_COMM_WORLD_SIZE", "MVP_COMM_WORLD_SIZE"].into_iter().find_map(|name| Some((name, number(name)?)))
+        {
+            (sign, Some(Family::Mpich), Some(ranks))
         } else if let Some(ranks) = number("SLURM_STEP_NUM_TASKS").filter(|&tasks| tasks > 1 || !is_one_of_several) {
             // SLURM_NTASKS would not do: it is also set in a batch script, which is a single process.
             ("SLURM_STEP_NUM_TASKS", None, Some(ranks))
         } else {
-            let sign = ["PMIX_RANK", "PMI_RANK", "PMI_ID"].into_iter().find(|name| number(name).is_some());
+            let sign = RANK_VARIABLES.into_iter().find(|name| number(name).is_some());
             (sign.or(number("SLURM_PROCID").filter(|&rank| rank > 0).map(|_| "SLURM_PROCID"))?, None, None)
         };
-        let ranks_here = ["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"].into_iter().find_map(number);
-        let on_one_of_slurms_nodes = || Some(ranks?.div_ceil(number("SLURM_STEP_NUM_NODES")?.max(1)));
-        let ranks_here = ranks_here.or_else(on_one_of_slurms_nodes).unwrap_or(1).max(1);
-        ranks.is_none_or(|ranks| ranks > 1).then_some(Self { sign, family, ranks, ranks_here })
+        ranks.is_none_or(|ranks| ranks > 1).then_some(Self { sign, family, ranks })
     }
 
     pub fn join(&self, timeout: Duration) -> Result<(Seat, Box<dyn Transport>)> {
@@ -63,21 +84,29 @@ impl Job {
         }
         let library = self.load()?;
         let (seat, world): (_, Box<dyn Transport>) = match library.family() {
+            _ if library.has_standard_abi() => {
+                World::join(library.standard()?, timeout).map(|world| (world.seat, Box::new(world) as _))?
+            }
             Family::Mpich => World::join(library.mpich()?, timeout).map(|world| (world.seat, Box::new(world) as _))?,
             Family::OpenMpi => {
                 World::join(library.open_mpi()?, timeout).map(|world| (world.seat, Box::new(world) as _))?
             }
         };
         // A library that cannot talk to the launcher makes each process a job of its own.
-        if self.ranks.map_or(seat.count == 1, |ranks| ranks != seat.count) {
+        if self.ranks.map_or(seat.count == 1 && !self.may_be_alone(&library), |ranks| ranks != seat.count) {
             return Err(self.refusal(&format!("{} sees a job of {}", library.name(), seat.count)));
         }
         Ok((seat, world))
     }
 
+    /// Cray's launchers do not say how many ranks there are, and are how even a lone process reaches a compute node.
+    /// Cray's own library can be believed on that.
+    fn may_be_alone(&self, library: &Library) -> bool {
+        library.is_crays() && RANK_VARIABLES.into_iter().filter_map(number).all(|rank| rank == 0)
+    }
+
     fn load(&self) -> Result<Library> {
-        let usual = ["libmpi.so", "libmpi.so.40", "libmpi.so.12", "libmpich.so.12", "libmpi.dylib"];
-        let names = env::var(LIBRARY_VARIABLE).map_or(usual.map(String::from).into(), |name| vec![name]);
+        let names = env::var(LIBRARY_VARIABLE).map_or(USUAL_LIBRARIES.map(String::from).into(), |name| vec![name]);
         let mut causes = Vec::new();
         for name in &names {
             match Library::open(name) {
@@ -93,7 +122,7 @@ impl Job {
         let ranks = self.ranks.map_or("several".into(), |ranks| ranks.to_string());
         Error::Mpi(format!(
             "{} says that this is one of {ranks} ranks, but {cause}. Put the launcher's own library on the library \
-             path, or name it in {LIBRARY_VARIABLE}; srun may also need --mpi=pmix or --mpi=pmi2. To train alone, set it to `none`",
+             path, or name it in {LIBRARY_VARIABLE}; srun may also need --mpi=pmix or --mpi=pmi2. To run alone, set it to `none`",
             self.sign
         ))
     }

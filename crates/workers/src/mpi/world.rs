@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{io, mem, ptr, thread};
 
-use super::library::{AllToAll, Api, THREAD_FUNNELED};
+use super::library::{AllToAll, Api};
 use crate::group::{Seat, Transport};
 use crate::parts::{add_in_order, chunks, copy_in, copy_out, segment};
 use crate::wait::Wait;
@@ -29,7 +29,8 @@ impl<H: Copy> World<H> {
     pub fn join(api: Api<H>, timeout: Duration) -> Result<Self> {
         let (mut provided, mut rank, mut size) = (0, 0, 0);
         // SAFETY: the arguments may be null, and this is the process's only initialisation.
-        let init = || unsafe { (api.init_thread)(ptr::null_mut(), ptr::null_mut(), THREAD_FUNNELED, &mut provided) };
+        let init =
+            || unsafe { (api.init_thread)(ptr::null_mut(), ptr::null_mut(), api.thread_funneled, &mut provided) };
         check(or_exit_after(timeout, "start", init))?;
         // SAFETY: MPI is initialised.
         check(unsafe { (api.comm_rank)(api.world, &mut rank) })?;

@@ -28,7 +28,7 @@ pub(super) fn convolution_of(graph: &Graph, node: &Node) -> Convolution {
     }
 }
 
-fn axes(window: &Window, x: &[usize], y: &[usize]) -> Vec<WindowAxis> {
+pub(super) fn axes(window: &Window, x: &[usize], y: &[usize]) -> Vec<WindowAxis> {
     let axis = |axis: usize| WindowAxis {
         input: x[axis + 2],
         output: y[axis + 2],
@@ -98,17 +98,19 @@ impl Lowering<'_> {
         let (layout, x, y) = (self.image_layout(x), self.graph.shape(x), self.graph.shape(y));
         let axes = axes(window, x, y);
         let reads: Vec<_> = node.inputs.iter().map(|&input| self.channels_last(input)).collect();
-        let writes: Vec<_> = node.outputs.iter().map(|&output| self.result(output, &layout)).collect();
+        // Only a gradient reads which tap won.
+        let count = 1 + node.outputs[1..].iter().filter(|winners| self.uses[winners.index()] > 0).count();
+        let writes: Vec<_> = node.outputs[..count].iter().map(|&output| self.result(output, &layout)).collect();
         if matches!(node.op, Op::SumPool(_) | Op::SumPoolGrad { .. }) {
             let sum = WindowSum::new(x[0], x[1], &axes, direction);
             return self.emit("sum pool", &reads, &writes, move |cpu, frame| {
                 sum.run(cpu, frame.read(0), None, Epilogue::default(), frame.write(0));
             });
         }
-        let pool = MaxPool::new(x[0], x[1], &axes, direction);
+        let pool = MaxPool::new(x[1], &axes, direction);
         match direction {
             Direction::Forward => self.emit("max pool", &reads, &writes, move |cpu, frame| {
-                pool.run(cpu, frame.read(0), frame.write(0), frame.write(1));
+                pool.run(cpu, frame.read(0), frame.write(0), (count > 1).then(|| frame.write(1)));
             }),
             Direction::Backward => self.emit("max pool gradient", &reads, &writes, move |cpu, frame| {
                 pool.gradient(cpu, frame.read(0), frame.read(1), frame.write(0));

@@ -10,6 +10,7 @@ mod images;
 mod layouts;
 mod movement;
 mod norms;
+mod pooled_norms;
 mod products;
 mod rows;
 mod updates;
@@ -27,6 +28,7 @@ use crate::{Parameters, Result};
 use elementwise::OpenChain;
 use epilogue::OpenProducer;
 use norms::Absorbed;
+use pooled_norms::PooledNorms;
 use updates::OpenGradient;
 
 pub(super) struct Lowered {
@@ -57,6 +59,7 @@ struct Lowering<'a> {
     dense_layers: HashSet<(Value, &'a [usize])>,
     /// By a norm's mean.
     absorbed: HashMap<Value, Absorbed>,
+    pooled_norms: PooledNorms<'a>,
     chains: Vec<OpenChain>,
     producer: Option<OpenProducer>,
     gradient: Option<OpenGradient>,
@@ -65,14 +68,16 @@ struct Lowering<'a> {
 pub(super) fn lower(graph: &Graph, parameters: &Parameters, cpu: &mut Cpu) -> Result<Lowered> {
     let (order, uses) = (order::order(graph), graph.use_counts());
     let absorbed = norms::absorbed(graph, &uses);
-    let taken_over: HashSet<Value> =
-        absorbed.values().flat_map(|one| one.result.into_iter().chain([one.gradient])).collect();
+    let pooled_norms = PooledNorms::find(graph, &uses);
+    let activations = absorbed.values().flat_map(|one| one.result.into_iter().chain([one.gradient]));
+    let taken_over: HashSet<Value> = activations.chain(pooled_norms.taken_over()).collect();
     let mut lowering = Lowering {
         graph,
         parameters,
         isa: cpu.isa(),
         uses,
         absorbed,
+        pooled_norms,
         has_gradients: graph.nodes().iter().any(|node| matches!(node.op, Op::ConvGradWeight(_))),
         current: 0,
         homes: Vec::new(),
@@ -133,6 +138,10 @@ impl Lowering<'_> {
                     Op::ConvGradWeight(_) => self.convolution_weight_gradient(node),
                     Op::MaxPool(window) | Op::SumPool(window) => self.pool(node, window),
                     Op::MaxPoolGrad { window, .. } | Op::SumPoolGrad { window, .. } => self.unpool(node, window),
+                    Op::BatchNorm { eps } if self.pooled_norms.has(node.outputs[1]) => self.pooled_norm(node, *eps),
+                    Op::BatchNormGrad { eps } if self.pooled_norms.has(node.inputs[3]) => {
+                        self.pooled_norm_gradient(node, *eps)
+                    }
                     Op::BatchNorm { eps } => self.batch_norm(node, *eps),
                     Op::BatchNormGrad { eps } => self.batch_norm_gradient(node, *eps),
                     Op::Reduce { kind, axes } => return self.reduce(node, *kind, axes),
@@ -212,7 +221,7 @@ impl Lowering<'_> {
 
     fn emit_fallible(&mut self, kind: &'static str, reads: &[View], writes: &[View], kernel: Kernel) {
         let [reads, writes] = [reads, writes].map(|views| views.iter().map(View::region).collect());
-        self.steps.push(Step { node: self.current, kind, reads, writes, kernel });
+        self.steps.push(Step { node: self.current, kind, reads, writes, is_whole_copy: false, kernel });
     }
 
     /// Names the steps that `emit` makes after the node at `position`.

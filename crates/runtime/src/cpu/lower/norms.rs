@@ -55,7 +55,7 @@ pub(super) fn absorbed(graph: &Graph, uses: &[usize]) -> HashMap<Value, Absorbed
 }
 
 impl Lowering<'_> {
-    fn batch_norm_of(&self, x: Value, eps: f64) -> BatchNorm {
+    pub(super) fn batch_norm_of(&self, x: Value, eps: f64) -> BatchNorm {
         let channels = self.graph.shape(x)[1];
         BatchNorm { rows: self.graph.ty(x).count() / channels, channels, eps: eps as f32 }
     }

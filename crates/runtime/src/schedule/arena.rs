@@ -11,8 +11,46 @@ pub(super) struct Lifetime {
     pub(super) steps: RangeInclusive<usize>,
 }
 
-/// Each buffer's offset, and the size of the arena.
-pub(super) fn place(buffers: &[Lifetime]) -> (Vec<usize>, usize) {
+/// Placing by size takes time in the square of the buffers, so it is tried only on this many.
+const MAX_SORTED_BUFFERS: usize = 16_384;
+
+impl Lifetime {
+    fn aligned_bytes(&self) -> usize {
+        self.bytes.max(1).next_multiple_of(ALIGNMENT)
+    }
+}
+
+/// Each buffer's offset, and the size of the arena. More time is spent on it only if `budget` is missed.
+pub(super) fn place_within(buffers: &[Lifetime], budget: usize) -> (Vec<usize>, usize) {
+    let quick = place(buffers);
+    if quick.1 <= budget || buffers.len() > MAX_SORTED_BUFFERS {
+        return quick;
+    }
+    std::cmp::min_by_key(quick, place_by_size(buffers), |(_, size)| *size)
+}
+
+/// Puts the largest buffers first, each as low as it can lie, which leaves fewer holes.
+fn place_by_size(buffers: &[Lifetime]) -> (Vec<usize>, usize) {
+    let mut order = Vec::from_iter(0..buffers.len());
+    order.sort_by_key(|&index| std::cmp::Reverse(buffers[index].bytes));
+    let (mut offsets, mut by_offset) = (vec![0; buffers.len()], Vec::<(usize, &Lifetime)>::new());
+    for index in order {
+        let (own, mut offset) = (&buffers[index], 0);
+        let meets = |other: &Lifetime| own.steps.start() <= other.steps.end() && other.steps.start() <= own.steps.end();
+        for (start, other) in by_offset.iter().filter(|(_, other)| meets(other)) {
+            if offset + own.aligned_bytes() <= *start {
+                break;
+            }
+            offset = offset.max(start + other.aligned_bytes());
+        }
+        offsets[index] = offset;
+        by_offset.insert(by_offset.partition_point(|&(start, _)| start <= offset), (offset, own));
+    }
+    (offsets, by_offset.iter().map(|(start, buffer)| start + buffer.aligned_bytes()).max().unwrap_or(0))
+}
+
+/// Places the buffers in the order in which they come to life.
+fn place(buffers: &[Lifetime]) -> (Vec<usize>, usize) {
     // A buffer is freed after everything that its last step needs has been placed. Larger ones choose first.
     let events = |(index, buffer): (usize, &Lifetime)| {
         let priority = usize::MAX - buffer.bytes;
@@ -22,7 +60,7 @@ pub(super) fn place(buffers: &[Lifetime]) -> (Vec<usize>, usize) {
     events.sort_unstable();
     let (mut offsets, mut heap) = (vec![0; buffers.len()], Heap::default());
     for (_, frees, _, index) in events {
-        let bytes = buffers[index].bytes.max(1).next_multiple_of(ALIGNMENT);
+        let bytes = buffers[index].aligned_bytes();
         if frees { heap.free(offsets[index], bytes) } else { offsets[index] = heap.allocate(bytes) }
     }
     (offsets, heap.end)
@@ -87,7 +125,10 @@ mod tests {
             Lifetime { bytes: random(3 * index + 1, 5000.0), steps: first..=first + random(3 * index + 2, 20.0) }
         };
         let buffers: Vec<_> = (0..400).map(buffer).collect();
-        let (offsets, size) = place(&buffers);
+        [place(&buffers), place_by_size(&buffers)].into_iter().for_each(|placed| assert_apart(&buffers, placed));
+    }
+
+    fn assert_apart(buffers: &[Lifetime], (offsets, size): (Vec<usize>, usize)) {
         for (index, (a, &at)) in buffers.iter().zip(&offsets).enumerate() {
             assert!(at.is_multiple_of(ALIGNMENT) && at + a.bytes <= size);
             for (b, &other) in buffers.iter().zip(&offsets).take(index) {

@@ -1,0 +1,42 @@
+//! `--memory-limit`, as every command keeps to it.
+
+use onnxfit_data::LoaderOptions;
+use onnxfit_runtime::memory::{Bytes, MemoryBudget, MemoryLimit, resident_bytes};
+
+use crate::EvalOptions;
+
+const ADVICE: &str = "lower --batch-size or --image-size, or raise --memory-limit";
+/// For what is too small to count one by one: threads' stacks and scratch, plans, an image that is being decoded.
+pub(crate) const SLACK_BYTES: usize = 32 << 20;
+/// By default a loader's cache takes at most one part in so many of the limit.
+const PARTS_PER_CACHE: usize = 8;
+
+impl EvalOptions {
+    pub(crate) fn limit(&self) -> MemoryLimit {
+        self.shared_limit.unwrap_or(MemoryLimit { bytes: self.memory_limit, processes: 1, advice: ADVICE })
+    }
+
+    fn cache_bytes(&self, share: usize) -> usize {
+        self.cache_size.unwrap_or(LoaderOptions::DEFAULT_CACHE_SIZE.min(share / PARTS_PER_CACHE))
+    }
+
+    /// For a session that runs beside one loader.
+    pub(crate) fn budget(&self) -> MemoryBudget {
+        let limit = self.limit();
+        MemoryBudget::new(limit, SLACK_BYTES + self.cache_bytes(limit.share()))
+    }
+
+    /// Sizes the loader's cache, and has it refuse a batch that would pass the limit.
+    pub(crate) fn within_limit(&self, loader: LoaderOptions) -> LoaderOptions {
+        let (limit, held) = (self.limit(), resident_bytes());
+        let share = limit.share();
+        loader.cache_size(self.cache_bytes(share)).room(
+            share.saturating_sub(held).max(SLACK_BYTES),
+            move |samples, bytes| {
+                limit
+                    .refusal(held + bytes, &format!(" just to hold a batch of {samples} ({})", Bytes(bytes)))
+                    .to_string()
+            },
+        )
+    }
+}

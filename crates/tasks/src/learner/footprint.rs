@@ -1,0 +1,88 @@
+//! How much memory a learner's steps, snapshots and evaluations take.
+
+use std::sync::atomic::Ordering;
+
+use onnxfit_data::Batch;
+use onnxfit_runtime::memory::{MemoryBudget, PlanMemory, Reservation};
+use onnxfit_tensor::{TensorType, borrowed};
+
+use super::{ModelLearner, Shared};
+use crate::Result;
+
+/// The bytes of what a run copies.
+#[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
+pub struct Footprint {
+    pub weights: usize,
+    /// The weights that training changes, and so one snapshot.
+    pub changing: usize,
+    pub optimizer: usize,
+    /// What writing a model takes for a moment.
+    pub saving: usize,
+}
+
+fn bytes(ty: &TensorType) -> usize {
+    ty.count() * ty.dtype.size()
+}
+
+impl Shared {
+    fn weight_bytes(&self) -> usize {
+        self.network.weights().iter().map(|weight| bytes(&weight.ty)).sum()
+    }
+
+    /// The changed weights are unpacked and then encoded, and the whole model is encoded once more.
+    fn saving_bytes(&self) -> usize {
+        2 * self.changing_bytes + self.weight_bytes()
+    }
+
+    pub(super) fn reserve_for_saving(&self) -> Reservation {
+        self.options.memory_budget().reserve(self.saving_bytes())
+    }
+
+    pub(super) fn reserve_for_scoring(&self) -> Reservation {
+        self.options.memory_budget().reserve(self.scoring_bytes.load(Ordering::Relaxed))
+    }
+}
+
+pub(super) fn bytes_of(store: &onnxfit_runtime::Parameters, names: &[String]) -> usize {
+    names.iter().filter_map(|name| store.ty(name)).map(bytes).sum()
+}
+
+#[doc(hidden)]
+impl ModelLearner {
+    pub fn footprint(&self) -> Footprint {
+        Footprint {
+            weights: self.shared.weight_bytes(),
+            changing: self.shared.changing_bytes,
+            optimizer: bytes_of(self.trainer.parameters(), &self.trainer.state_names()),
+            saving: self.shared.saving_bytes(),
+        }
+    }
+
+    /// What steps, evaluations and the writing of models share.
+    pub fn memory_budget(&self) -> &MemoryBudget {
+        self.shared.options.memory_budget()
+    }
+
+    /// Has each evaluation set so many bytes of that aside, besides its arena.
+    pub fn set_scoring_bytes(&self, bytes: usize) {
+        self.shared.scoring_bytes.store(bytes, Ordering::Relaxed);
+    }
+
+    /// The most tokens of a text, if the model reads texts.
+    pub fn max_tokens(&self) -> Option<usize> {
+        self.shared.metadata.text.as_ref().map(|text| text.max_length)
+    }
+
+    /// Whether a batch of so many samples has to be gathered in parts.
+    pub fn must_accumulate(&self, samples: usize) -> bool {
+        self.shared.network.fixed_batch().is_some_and(|size| samples > size)
+    }
+
+    /// The arena for learning from `part`, given so many bytes. Nothing is run.
+    pub fn step_memory(&mut self, part: &Batch, accumulates: bool, budget: usize) -> Result<PlanMemory> {
+        let (inputs, _) =
+            self.inputs(&part.slice(0..self.shared.network.fixed_batch().unwrap_or(usize::MAX)), 0, |_| 1.0)?;
+        Ok(self.trainer.memory(&borrowed(&inputs), accumulates, budget)?)
+    }
+}
