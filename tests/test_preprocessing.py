@@ -5,8 +5,10 @@ import json
 import numpy as np
 import onnx
 import pytest
+import timm.data
 import transformers
-from conftest import cnn, logged, manual, mlp, onnxfit, predictions, refused
+from conftest import cnn, export, logged, manual, mlp, onnxfit, predictions, refused
+from onnx_support import train, write_colours
 from PIL import Image
 from test_text import make_tokenizer
 
@@ -51,14 +53,61 @@ SQUARE, EDGE = {"height": 64, "width": 64}, {"shortest_edge": 64}
         ("PoolFormer", dict(size={"shortest_edge": 72}, crop_size={"height": 72, "width": 72})),
         ("Levit", dict(size=EDGE, crop_size=SQUARE)),
         ("ViT", dict(size=SQUARE, do_rescale=False, do_normalize=False)),
+        ("ViT", dict(size={"height": 48, "width": 64})),
+        ("DeiT", dict(size={"height": 80, "width": 80}, crop_size=SQUARE)),
+        ("CLIP", dict(do_resize=False, crop_size=SQUARE)),
+        ("CLIP", dict(size={"shortest_edge": 48}, crop_size=SQUARE)),
+        ("CLIP", dict(size={"max_height": 96, "max_width": 120}, crop_size=SQUARE)),
+        ("ConvNext", dict(size={"shortest_edge": 384})),
+        ("Siglip", dict(size=SQUARE)),
     ],
 )
 def test_an_image_processors_file_gives_its_pixels(tmp_path, photo, family, settings):
     processor = getattr(transformers, f"{family}ImageProcessor")(**settings)
     processor.save_pretrained(tmp_path)
-    expected = np.asarray(processor(Image.open(photo))["pixel_values"][0])
-    ours = fed(write_echo(tmp_path / "echo.onnx", expected.shape), photo)[0]
-    assert np.abs(ours - expected.ravel()).max() < 0.012 * np.ptp(expected)
+    assert_fed_like(tmp_path, photo, np.asarray(processor(Image.open(photo))["pixel_values"][0]))
+
+
+def assert_fed_like(tmp_path, photo, expected):
+    model = write_echo(tmp_path / "echo.onnx", expected.shape)
+    assert np.abs(fed(model, photo)[0] - expected.ravel()).max() < 0.012 * np.ptp(expected)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "family", "settings"),
+    [
+        ("processor_config.json", {"image_processor": {"size": SQUARE}}, "Siglip", dict(size=SQUARE)),
+        ("preprocessor_config.json", {"size": [48, 64]}, "ViT", dict(size={"height": 48, "width": 64})),
+        ("preprocessor_config.json", {"size": 64}, "ViT", dict(size=SQUARE)),
+        ("preprocessor_config.json", {"size": 80, "crop_size": 64}, "CLIP", dict(size=80, crop_size=64)),
+        ("preprocessor_config.json", {"size": 384, "crop_pct": None}, "ConvNext", dict(size=384)),
+    ],
+    ids=str,
+)
+def test_what_a_file_leaves_out_is_its_processors_default(tmp_path, photo, file, content, family, settings):
+    content.get("image_processor", content)["image_processor_type"] = f"{family}ImageProcessor"
+    (tmp_path / file).write_text(json.dumps(content))
+    processor = getattr(transformers, f"{family}ImageProcessor")(**settings)
+    assert_fed_like(tmp_path, photo, np.asarray(processor(Image.open(photo))["pixel_values"][0]))
+
+
+@pytest.mark.parametrize(("crop_mode", "crop_pct"), [("center", 0.8), ("squash", 1.0), ("squash", 0.8)])
+def test_the_config_of_timm_gives_its_pixels(tmp_path, photo, crop_mode, crop_pct):
+    settings = dict(input_size=[3, 48, 48], mean=[0.5] * 3, std=[0.4] * 3, interpolation="bicubic")
+    settings |= dict(crop_mode=crop_mode, crop_pct=crop_pct)
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": "vit_tiny", "pretrained_cfg": settings}))
+    transform = timm.data.create_transform(**settings | dict(input_size=(3, 48, 48)))
+    assert_fed_like(tmp_path, photo, transform(Image.open(photo)).numpy())
+
+
+@pytest.mark.parametrize("size", [{"shortest_edge": 9}, {"height": 20, "width": 18}, {"max_height": 30, "max_width": 20}])
+def test_the_manual_follows_a_processor_that_a_crop_cannot_express(tmp_path, photo, size):
+    processor = transformers.CLIPImageProcessor(size=size, crop_size={"height": 14, "width": 11})
+    processor.save_pretrained(tmp_path)
+    export(*cnn(3), tmp_path / "model.onnx")
+    last, _ = train(tmp_path / "model.onnx", write_colours(tmp_path / "photos"), steps=1)
+    ours, expected = manual.image_inputs(*manual.load(last), photo)[0]["x"], processor(Image.open(photo))["pixel_values"]
+    np.testing.assert_allclose(ours[0], np.asarray(expected[0]), atol=0.05)
 
 
 def test_a_processors_file_with_no_mean_leaves_the_guess(tmp_path, photo):

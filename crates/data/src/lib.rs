@@ -41,14 +41,17 @@ pub use batch::{Batch, SampleId, TARGET};
 pub use dataset::{
     BOXES, COUNTS, Class, Column, ColumnKind, Dataset, Description, Encoding, FEATURES, Fault, Form, IGNORED, IMAGE,
     Input, MASKS, ObjectSummary, ObjectTarget, OpenOptions, Part, PartReader, Rows, Split, Target, TargetKind,
-    TargetSummary, TextEncoder, open, read_labels,
+    TargetSummary, TextEncoder, open, read_labels, read_text,
 };
 #[doc(hidden)]
 pub use dataset::{DRAWING_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
 pub use error::{Error, Origin, Result};
 pub use fingerprint::Fingerprint;
+pub use format::composed;
 pub use format::npz::{read_npz, write_npz};
-pub use images::{Augment, Channels, Filter, Image, ImagePipeline, Layout, Normalize, PLACEMENTS, Placement, Resize};
+pub use images::{
+    Augment, Channels, Filter, Image, ImagePipeline, Layout, Normalize, PLACEMENTS, Placement, Resize, Scaled,
+};
 pub use loader::{Loader, LoaderOptions, LoaderState, OnBadSample};
 pub use memory::InMemory;
 pub use onnxfit_tensor::{DType, Tensor, TensorType};

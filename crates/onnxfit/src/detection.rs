@@ -5,13 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use onnxfit_coco::{Category, write_results};
-use onnxfit_data::{Dataset, Encoding, Form, Loader, ObjectSummary, ObjectTarget, Part, Target};
+use onnxfit_data::{Dataset, Encoding, Form, Input, Loader, ObjectSummary, ObjectTarget, Part, Target};
 use onnxfit_tasks::detect::{self, Classes, Finder, MASK_STRIDE, Truth};
 use onnxfit_tasks::{HeadChoice, Metadata, Objective, Request, Task};
 use onnxfit_train::{Metrics, Statistics};
 
 use crate::opening::Opened;
-use crate::{Error, EvalOptions, Result, images};
+use crate::options::Edition;
+use crate::{Error, EvalOptions, Result, facts, images};
 
 /// Images for detection are large, and each one holds many examples.
 pub(crate) const BATCH_SIZE: usize = 8;
@@ -27,11 +28,34 @@ impl Opened {
         }
     }
 
-    /// Refuses data with no boxes, if the options or the model's metadata call for them.
-    pub(crate) fn refuse_if_boxes_are_needed(&self, data: &Path, options: &EvalOptions) -> Result<()> {
-        if options.task.or(self.stored.as_ref().map(|stored| stored.task)).is_some_and(Task::finds_objects) {
+    /// Whether nothing but the model says what its outputs mean.
+    fn is_left_to_judge(&self, options: &EvalOptions) -> bool {
+        let is_told = options.output.is_some() || options.loss_output.is_some() || options.task == Some(Task::Regress);
+        !is_told && self.stored.is_none() && options.edition > Edition::First
+    }
+
+    /// Refuses a detector of an unknown family. With `for_new_head`, its raw maps are also no backbone's features.
+    pub(crate) fn refuse_unknown_detector(&self, options: &EvalOptions, for_new_head: bool) -> Result<()> {
+        if self.is_left_to_judge(options) {
+            detect::refuse_unknown_detector(&self.network, facts::architecture(self.network.model())?.as_deref())?;
+            for_new_head.then(|| detect::refuse_as_backbone(&self.network)).transpose()?;
+        }
+        Ok(())
+    }
+
+    /// Refuses data with no boxes, if the options or the model call for them.
+    pub(crate) fn refuse_if_boxes_are_needed(
+        &self,
+        (data, path): (&Dataset, &Path),
+        options: &EvalOptions,
+    ) -> Result<()> {
+        let is_detector =
+            self.is_left_to_judge(options) && has_images(data) && detect::Form::of(self.network.model()).is_some();
+        if is_detector
+            || options.task.or(self.stored.as_ref().map(|stored| stored.task)).is_some_and(Task::finds_objects)
+        {
             let forms = "a COCO file, a VOC folder or a YOLO data.yaml";
-            return Err(Error::input(format!("{} has no boxes, but a detector needs {forms}", data.display())));
+            return Err(Error::input(format!("{} has no boxes, but a detector needs {forms}", path.display())));
         }
         Ok(())
     }
@@ -42,17 +66,27 @@ impl Opened {
         data: Option<(&Classes, &ObjectSummary)>,
         options: &EvalOptions,
     ) -> Result<Objective> {
-        let (model, stored) = (self.network.model(), self.stored.as_ref());
-        let pipeline = images::for_objects(model, stored, options, data.map(|(_, objects)| objects))?;
-        Ok(Objective::of_detector(&self.network, stored, data, &pipeline, &request(options, HeadChoice::Keep, 0)?)?)
+        let stored = self.stored.as_ref();
+        let pipeline = images::for_objects(&self.network, stored, options, data.map(|(_, objects)| objects))?;
+        Ok(Objective::of_detector(
+            &self.network,
+            stored,
+            data,
+            &pipeline,
+            &request(self, options, HeadChoice::Keep, 0)?,
+        )?)
     }
 }
 
-pub(crate) fn request(options: &EvalOptions, head: HeadChoice, seed: u64) -> Result<Request> {
+pub(crate) fn has_images(data: &Dataset) -> bool {
+    matches!(data.description().input, Input::Images { .. })
+}
+
+pub(crate) fn request(opened: &Opened, options: &EvalOptions, head: HeadChoice, seed: u64) -> Result<Request> {
     if options.loss_output.is_some() {
         return Err(Error::input("--loss-output does not go with boxes and masks"));
     }
-    Ok(Request { task: options.task, head, labels: options.read_labels()?, seed, ..Request::default() })
+    opened.request(options, head, seed)
 }
 
 /// The data's classes. Their ids are read from a part's annotations if one is given, and are else their positions.

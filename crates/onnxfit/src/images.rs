@@ -1,14 +1,13 @@
 //! Deciding how images become a model's input.
 
-use onnxfit_data::{Augment, Channels, ImagePipeline, Layout, Normalize, ObjectSummary, Resize};
+use onnxfit_data::{Augment, Channels, ImagePipeline, Layout, Normalize, ObjectSummary, Resize, Scaled};
 use onnxfit_onnx::{Dim, Model};
-use onnxfit_tasks::Metadata;
 use onnxfit_tasks::detect::Form;
+use onnxfit_tasks::{InputScaling, Metadata, Network, ultralytics};
 use onnxfit_tensor::DType;
 
-use crate::opening::file_near;
 use crate::options::word_of;
-use crate::{EvalOptions, ImageSize, Result, preprocessor};
+use crate::{EvalOptions, ImageSize, Result, facts};
 
 /// What most pretrained models with a free size were trained at.
 const USUAL_SIDE: usize = 224;
@@ -58,31 +57,32 @@ impl Declared {
     }
 }
 
-/// The options decide, then what the model stores, then a preprocessor's file beside it, and last a guess.
+/// The options decide, then what the model stores, then what came with it, then its graph, and last a guess.
 pub(crate) fn pipeline(
-    model: &Model,
+    network: &Network,
     stored: Option<&ImagePipeline>,
     options: &EvalOptions,
     first: Option<[usize; 3]>,
     is_trained: bool,
 ) -> Result<ImagePipeline> {
-    let (pipeline, source) = stored.map_or_else(|| from_model(model, options, first, is_trained), as_stored)?;
+    let (pipeline, source) = stored.map_or_else(|| from_model(network, options, first, is_trained), as_stored)?;
     overruled(pipeline, source, options.image_size, options)
 }
 
 /// As [`pipeline`], for boxes and masks: no part of an image is cut off, and the size follows the data's shape.
 pub(crate) fn for_objects(
-    model: &Model,
+    network: &Network,
     stored: Option<&Metadata>,
     options: &EvalOptions,
     objects: Option<&ObjectSummary>,
 ) -> Result<ImagePipeline> {
+    let model = network.model();
     let (form, stored) = (Form::of(model), stored.and_then(|stored| stored.image.as_ref()));
-    let (mut pipeline, source) = stored.map_or_else(|| from_model(model, options, None, true), as_stored)?;
+    let (mut pipeline, source) = stored.map_or_else(|| from_model(network, options, None, true), as_stored)?;
     if form.and(stored).is_none() {
         // An export of DETR has no way to tell padding from the image.
         pipeline.resize = if form.is_some_and(Form::has_queries) { Resize::Stretch } else { Resize::Letterbox };
-        pipeline.crop_fraction = 1.0;
+        (pipeline.crop_fraction, pipeline.scaled) = (1.0, None);
     }
     let declared = Declared::of(model, None);
     let own = form.and(stored.map(|stored| (stored.height, stored.width)).or(declared.height.zip(declared.width)));
@@ -92,7 +92,8 @@ pub(crate) fn for_objects(
             ImageSize::new(height, width)
         }
         (given, _) => {
-            let chosen = objects.filter(|_| form.is_none()).map_or(DETECTOR_SIDE, side_for);
+            let exported = ultralytics::image_size(model).map_or(DETECTOR_SIDE, |[height, width]| height.max(width));
+            let chosen = objects.filter(|_| form.is_none()).map_or(exported, side_for);
             let own_ratios = own.map_or([1.0; 3], |(height, width)| [width as f64 / height as f64; 3]);
             let ratios = objects.map_or(own_ratios, |objects| objects.aspect_ratios);
             // Other detectors join maps that must be exactly twice one another's size.
@@ -132,10 +133,10 @@ fn overruled(
     size: Option<ImageSize>,
     options: &EvalOptions,
 ) -> Result<ImagePipeline> {
-    if let Some(size) = size {
-        (pipeline.height, pipeline.width) = (size.height, size.width);
+    size.into_iter().for_each(|size| set_size(&mut pipeline, [size.height, size.width]));
+    if let Some(resize) = options.resize.filter(|&resize| resize != pipeline.resize) {
+        (pipeline.resize, pipeline.scaled) = (resize, None);
     }
-    pipeline.resize = options.resize.unwrap_or(pipeline.resize);
     pipeline.channels = options.channels.unwrap_or(pipeline.channels);
     pipeline.layout = options.layout.unwrap_or(pipeline.layout);
     let named = options.normalize.filter(|&normalize| normalize != Normalize::Auto);
@@ -151,22 +152,38 @@ fn overruled(
     Ok(pipeline)
 }
 
+/// A processor's exact sizes hold for its own input alone.
+fn set_size(pipeline: &mut ImagePipeline, size: [usize; 2]) {
+    if size != [pipeline.height, pipeline.width] {
+        ([pipeline.height, pipeline.width], pipeline.scaled) = (size, None);
+    }
+}
+
 /// What a program must do to an image to give the model its input.
 pub(crate) fn described(pipeline: &ImagePipeline) -> String {
     let ImagePipeline { height, width, mean, std, crop_fraction, .. } = pipeline;
     let [channels, layout, resize] = [word_of(pipeline.channels), word_of(pipeline.layout), word_of(pipeline.resize)];
-    let is_inner = pipeline.resize == Resize::Crop && *crop_fraction < 1.0;
-    let share = if is_inner { format!(" of the central {:.1}%", 100.0 * crop_fraction) } else { String::new() };
-    format!("{height}x{width} by {resize}{share}, {channels}, {layout}, mean {mean:?}, std {std:?}")
+    let fitting = match pipeline.scaled {
+        Some(Scaled::Shorter(side)) => format!("crop at a shorter side of {side}"),
+        Some(Scaled::Exact([height, width])) => format!("crop after a stretch to {height}x{width}"),
+        Some(Scaled::Within([height, width])) => format!("crop after a fit within {height}x{width}"),
+        Some(_) => "crop with no resizing".to_owned(),
+        None if pipeline.resize == Resize::Crop && *crop_fraction < 1.0 => {
+            format!("crop of the central {:.1}%", 100.0 * crop_fraction)
+        }
+        None => resize,
+    };
+    format!("{height}x{width} by {fitting}, {channels}, {layout}, mean {mean:?}, std {std:?}")
 }
 
 /// Also says where the mean and the standard deviation come from.
 fn from_model(
-    model: &Model,
+    network: &Network,
     options: &EvalOptions,
     first: Option<[usize; 3]>,
     is_trained: bool,
 ) -> Result<(ImagePipeline, String)> {
+    let model = network.model();
     let input = &model.inputs()[0];
     let declared = Declared::of(model, first);
     let is_gray = declared.channels == Some(1);
@@ -175,8 +192,7 @@ fn from_model(
         Some([height, width, _]) if (is_gray || !is_trained) && height.max(width) <= USUAL_SIDE => [height, width],
         _ => [USUAL_SIDE; 2],
     };
-    let is_yolo = ["stride", "imgsz"].iter().all(|key| model.metadata(key).is_some());
-    let takes_unit = is_yolo || matches!(Form::of(model), Some(Form::Yolo | Form::Finished));
+    let takes_unit = ultralytics::is_export(model) || matches!(Form::of(model), Some(Form::Yolo | Form::Finished));
     let guess = match channels {
         _ if input.dtype == Some(DType::U8) => Normalize::None,
         Channels::Gray => Normalize::Unit,
@@ -184,16 +200,50 @@ fn from_model(
         _ => Normalize::Imagenet,
     };
     let mut pipeline = ImagePipeline::new(height, width, channels).normalize(guess);
-    let mut source = format!("a guess of `{}`; --normalize changes it", word_of(guess));
-    if let Some(path) = model.path().and_then(|model| file_near(model, preprocessor::FILE))
-        && preprocessor::read(&path, &mut pipeline)?
-    {
-        source = format!("from {}", path.display());
-    }
-    pipeline.height = declared.height.unwrap_or(pipeline.height);
-    pipeline.width = declared.width.unwrap_or(pipeline.width);
+    let own_size =
+        declared.height.zip(declared.width).map(<[_; 2]>::from).or(first.map(|[height, width, _]| [height, width]));
+    let sources = facts::follow_images(model, &mut pipeline, own_size, options.edition)?;
+    let size = [declared.height.unwrap_or(pipeline.height), declared.width.unwrap_or(pipeline.width)];
+    set_size(&mut pipeline, size);
     pipeline.layout = declared.layout.unwrap_or_default();
+
+    let mut source = sources.values.as_ref().map(|file| format!("from {file}"));
+    let is_given = options.normalize.is_some_and(|normalize| normalize != Normalize::Auto)
+        || (options.mean.is_some() && options.std.is_some());
+    if input.dtype == Some(DType::U8) {
+        (pipeline, source) = (pipeline.normalize(Normalize::None), Some("from the input's type".into()));
+    } else if !is_given
+        && pipeline.check().is_ok()
+        && let Some(scaling) = InputScaling::of(network, &pipeline, options.session())?
+    {
+        source = leave_to_graph(&scaling, &mut pipeline, source);
+    }
+    let mut source = source.unwrap_or(format!("a guess of `{}`; --normalize changes it", word_of(guess)));
+    if let Some(file) = sources.size.filter(|file| Some(file) != sources.values.as_ref()) {
+        source = format!("the size from {file}, and the values {source}");
+    }
     Ok((pipeline, source))
+}
+
+/// Takes out of a pipeline what the graph does itself. `stated` is where its mean and deviation are from, unless they
+/// are a guess. Gives where they are from now.
+fn leave_to_graph(scaling: &InputScaling, pipeline: &mut ImagePipeline, stated: Option<String>) -> Option<String> {
+    let Some(expected) = scaling.expects() else { return stated };
+    let takes_bytes = expected == Normalize::None;
+    match stated {
+        Some(stated) if takes_bytes && pipeline.std.iter().all(|&std| std < 0.02) => Some(stated),
+        Some(stated) if takes_bytes && !scaling.is_centring() => {
+            pipeline.std.iter_mut().for_each(|std| *std *= scaling.gain() as f32);
+            Some(format!("{stated}, less the scaling that the graph does"))
+        }
+        _ => {
+            if scaling.expects_bgr() {
+                pipeline.channels = Channels::Bgr;
+            }
+            *pipeline = pipeline.clone().normalize(expected);
+            Some("from the graph, which scales them itself".into())
+        }
+    }
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use onnxfit_train::{Metrics, Statistics};
 use serde::Serialize;
 
 use crate::opening::{Opened, Preprocessing, check_order, refuse_overwriting};
-use crate::{Error, EvalOptions, Result, detection};
+use crate::{Error, EvalOptions, Result, detection, facts};
 
 const BATCH_SIZE: usize = 64;
 
@@ -36,6 +36,8 @@ fn score(model: &Path, path: &Location, options: &EvalOptions, results: Option<&
     check_order(model, path)?;
     let mut opened = Opened::for_inference(&Model::load(model)?, options)?;
     let data = opened.data(path, options, OpenOptions::new(), true)?;
+    opened.refuse_unknown_detector(options, data.description().objects.is_some())?;
+    opened.learn_from(&data, options)?;
     let (part, description) = (data.for_scoring(), data.description());
     if let Some(split) = [Split::Validation, Split::Test].into_iter().find(|&split| data.part(split).is_some()) {
         tracing::info!("scoring the {split} part: {} samples", part.len());
@@ -49,13 +51,14 @@ fn score(model: &Path, path: &Location, options: &EvalOptions, results: Option<&
         }
         return detection::evaluate(&opened, (&data, part, objects), options, results);
     }
-    opened.refuse_if_boxes_are_needed(path, options)?;
+    opened.refuse_if_boxes_are_needed((&data, path), options)?;
     if results.is_some() {
         return Err(Error::input(format!("--results writes detections, but {} has no boxes", path.display())));
     }
     let preprocessing = opened.preprocessing(&data, options, looks_trained(&opened.network)?)?;
     let sample = options.sample(part, &preprocessing.encoding(Target::None), 2)?;
-    let (stored, mut request) = (opened.stored_objective(), preprocessing.request(options, HeadChoice::Keep, 0)?);
+    let (stored, mut request) =
+        (opened.stored_objective(), preprocessing.request(&opened, options, HeadChoice::Keep, 0)?);
     request.task = request.task.or(stored.map(|stored| stored.task));
     let objective = Objective::new(opened.network.clone(), stored, description, &sample, &request)?;
     let target = objective.encoding(description.target.as_ref());
@@ -112,6 +115,7 @@ pub fn predict(
     let inputs: Vec<Location> = inputs.into_iter().map(Location::from).collect();
     inputs.iter().try_for_each(|input| check_order(model.as_ref(), input))?;
     let opened = Opened::for_inference(&Model::load(model)?, options)?;
+    opened.refuse_unknown_detector(options, false)?;
     if opened.network.computes_loss() {
         let loss = opened.network.output();
         return Err(Error::input(format!("the output `{loss}` is a loss; name the one that predicts with --output")));
@@ -142,6 +146,9 @@ impl Predictions {
             }
             error
         })?;
+        if self.scorer.is_none() && self.finder.is_none() {
+            opened.learn_from(&data, options)?;
+        }
         if self.preprocessing.image.is_none() && self.preprocessing.text.is_none() {
             self.preprocessing = opened.preprocessing(&data, options, looks_trained(&opened.network)?)?;
         }
@@ -166,9 +173,22 @@ impl Predictions {
         let mut metadata = match stored {
             Some(stored) => stored.clone(),
             None => {
-                let criterion = Criterion::guess(options.task, network, sample)?;
+                let (request, shape) =
+                    (self.opened.request(options, HeadChoice::Keep, 0)?, network.output_shape(sample)?);
+                let is_named = [&request.labels, &request.own_labels.clone().map(|own| own.0)]
+                    .into_iter()
+                    .flatten()
+                    .any(|names| shape == [names.len()]);
+                let mut criterion =
+                    Criterion::guess(options.task.or(is_named.then_some(Task::Classify)), network, sample)?;
+                if criterion.takes_logits() && shape.len() == 1 && facts::is_multi_label(network.model())? {
+                    criterion = Criterion::Binary;
+                }
                 let task = if criterion.takes_logits() { Task::Classify } else { Task::Regress };
-                Metadata::new(task, network.output(), criterion)
+                let mut metadata = Metadata::new(task, network.output(), criterion);
+                let classes = criterion.classes(&shape).or(shape.last().copied()).filter(|_| task == Task::Classify);
+                metadata.labels = classes.and_then(|classes| request.own_labels(classes)).unwrap_or_default().to_vec();
+                metadata
             }
         };
         metadata.labels = options.read_labels()?.unwrap_or(metadata.labels);

@@ -7,11 +7,13 @@ use onnxfit_data::{Description, Location, OpenOptions};
 use onnxfit_onnx::{Model, ValueSpec, WeightKind};
 use onnxfit_repair::{FoldedNorms, Repair, RepairKind, Search};
 use onnxfit_tasks::detect::Form;
-use onnxfit_tasks::{Metadata, TextPipeline, looks_trained};
+use onnxfit_tasks::{HeadChoice, Metadata, TextPipeline, looks_trained};
 use serde::Serialize;
 
 use crate::opening::{Opened, is_model_name, refuse_url};
 use crate::{EvalOptions, Result, images};
+
+const SHOWN_LABELS: usize = 12;
 
 /// What a file or a folder holds. It prints as a few lines for people, and serialises for programs.
 #[derive(Clone, Debug, Serialize)]
@@ -34,11 +36,21 @@ pub struct ModelSummary {
     fixed_batch_size: Option<usize>,
     /// The form of its outputs, if it is a detector.
     detector: Option<Form>,
+    /// Why it can be neither trained nor scored, if it is a detector of another form.
+    unsupported: Option<String>,
+    /// The names of the classes that came with it.
+    labels: Option<OwnLabels>,
     looks_trained: bool,
     trainable_values: usize,
     repairs: Vec<Repair>,
     weights: Vec<Stored>,
     metadata: Option<Metadata>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct OwnLabels {
+    names: Vec<String>,
+    source: String,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -88,8 +100,10 @@ pub fn inspect(path: impl AsRef<Path>, options: &EvalOptions) -> Result<Inspecti
 
 impl ModelSummary {
     fn new(model: &Model, options: &EvalOptions) -> Result<Self> {
-        let Opened { network, mut stored, mut repairs, mut fixed, mut aliases, .. } =
-            Opened::for_training(model, options)?;
+        let opened = Opened::for_training(model, options)?;
+        let unsupported = opened.refuse_unknown_detector(options, false).err().map(|refusal| refusal.to_string());
+        let labels = opened.request(options, HeadChoice::Keep, 0)?.own_labels;
+        let Opened { network, mut stored, mut repairs, mut fixed, mut aliases, .. } = opened;
         if !options.skipped_repairs().contains(&RepairKind::Batchnorm) {
             repairs.extend(
                 FoldedNorms::find(network.model(), Search::Likely, options.skipped_repairs(), |name| {
@@ -125,6 +139,8 @@ impl ModelSummary {
             outputs: model.outputs().into_iter().map(port).collect(),
             fixed_batch_size: network.fixed_batch(),
             detector: Form::of(model),
+            unsupported,
+            labels: labels.map(|(names, source)| OwnLabels { names, source }),
             looks_trained: looks_trained(&network)?,
             trainable_values: trainable.map(|weight| weight.shape.iter().product::<usize>()).sum(),
             repairs,
@@ -157,6 +173,12 @@ impl fmt::Display for ModelSummary {
             }
         } else if let Some(form) = self.detector {
             writeln!(f, "task:    detect, by {form}")?;
+        }
+        self.unsupported.iter().try_for_each(|reason| writeln!(f, "task:    none; {reason}"))?;
+        if let Some(OwnLabels { names, source }) = &self.labels {
+            let more = if names.len() > SHOWN_LABELS { ", ..." } else { "" };
+            let shown = names[..names.len().min(SHOWN_LABELS)].join(", ");
+            writeln!(f, "labels:  {} from {source}: {shown}{more}", names.len())?;
         }
         self.repairs.iter().try_for_each(|repair| writeln!(f, "repair:  {repair}"))?;
         let state = if self.looks_trained { "trained" } else { "freshly initialised" };

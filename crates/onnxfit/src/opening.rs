@@ -10,12 +10,14 @@ use onnxfit_data::{
     Target,
 };
 use onnxfit_onnx::Model;
-use onnxfit_repair::{Repair, RepairKind, Repaired, Undo};
+use onnxfit_repair::{Adapted, Repair, RepairKind, Repaired, Undo};
 use onnxfit_runtime::{Precision, SessionOptions};
 use onnxfit_tasks::detect::{Form, without_decoding};
-use onnxfit_tasks::{Criterion, HeadChoice, Metadata, Network, Request, Scored, Tokenizer};
+use onnxfit_tasks::{Criterion, HeadChoice, Metadata, Network, Pooling, Request, Scored, Tokenizer};
+use onnxfit_tensor::Tensor;
 
-use crate::{Error, EvalOptions, Result, images, text};
+use crate::options::Edition;
+use crate::{Error, EvalOptions, Result, facts, images, text};
 
 /// Texts are sorted by length within this many batches, which leaves little padding and a well-mixed order.
 const BUCKETED_BATCHES: usize = 64;
@@ -25,6 +27,7 @@ const BUCKETED_BATCHES: usize = 64;
 pub(crate) struct Preprocessing {
     pub image: Option<ImagePipeline>,
     pub text: Option<Arc<Tokenizer>>,
+    pub pooling: Vec<Pooling>,
 }
 
 impl Preprocessing {
@@ -38,9 +41,9 @@ impl Preprocessing {
         if self.text.is_some() { order.policy(BucketByLength::new(BUCKETED_BATCHES)) } else { order }
     }
 
-    pub fn request(&self, options: &EvalOptions, head: HeadChoice, seed: u64) -> Result<Request> {
+    pub fn request(&self, opened: &Opened, options: &EvalOptions, head: HeadChoice, seed: u64) -> Result<Request> {
         let pad_id = self.text.as_ref().map(|tokenizer| tokenizer.pad_id());
-        Ok(Request { task: options.task, head, labels: options.read_labels()?, seed, pad_id })
+        Ok(Request { pad_id, pooling: self.pooling.clone(), ..opened.request(options, head, seed)? })
     }
 }
 
@@ -55,16 +58,13 @@ pub(crate) struct Opened {
     /// Readable names for anonymous weights.
     pub aliases: BTreeMap<String, String>,
     pub undo: Undo,
+    /// The model as it came.
+    original: Model,
+    is_for_training: bool,
 }
 
 pub(crate) fn is_model_name(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx"))
-}
-
-/// Hugging Face repositories keep a model's other files beside it, or one folder up.
-pub(crate) fn file_near(model: &Path, name: &str) -> Option<PathBuf> {
-    let folder = model.parent()?;
-    [folder.join(name), folder.join("..").join(name)].into_iter().find(|path| path.is_file())
 }
 
 /// Only data can be remote. Anywhere else, a URL would be taken for a path, and its credentials for a file's name.
@@ -94,19 +94,37 @@ pub(crate) fn refuse_overwriting(option: &str, output: &Path, inputs: &[&Path]) 
 
 impl Opened {
     pub fn for_training(model: &Model, options: &EvalOptions) -> Result<Self> {
-        Self::new(Repaired::new(&without_decoding(model)?, &options.repairs_left_out(), &options.session())?, options)
+        Self::new(model, true, &[], options)
     }
 
     pub fn for_inference(model: &Model, options: &EvalOptions) -> Result<Self> {
-        // A detector that chooses its own detections takes one image at a time anyway.
-        let is_finished = Form::of(model) == Some(Form::Finished);
-        let skipped = if is_finished { &[RepairKind::Batch] } else { options.skipped_repairs() };
-        Self::new(Repaired::for_inference(&without_decoding(model)?, skipped, &options.session())?, options)
+        Self::new(model, false, &[], options)
     }
 
-    fn new(repaired: Repaired, options: &EvalOptions) -> Result<Self> {
-        let Repaired { model, repairs, fixed, aliases, undo, .. } = repaired;
-        let stored = Metadata::read(&model)?;
+    /// `sample` is a batch of the data, or empty.
+    fn new(
+        original: &Model,
+        is_for_training: bool,
+        sample: &[(String, Tensor)],
+        options: &EvalOptions,
+    ) -> Result<Self> {
+        let (stored, form, session) = (Metadata::read(original)?, Form::of(original), options.session());
+        let mut skipped = options.skipped_repairs().to_vec();
+        // A detector's outputs are read by their form, and one that chooses its own detections takes one image at a time.
+        if form.is_some() || options.edition == Edition::First {
+            skipped.extend([RepairKind::Axes, RepairKind::Softmax]);
+        }
+        if form == Some(Form::Finished) && !is_for_training {
+            skipped.push(RepairKind::Batch);
+        }
+        // A loss mixes samples, whichever axis they lie along.
+        if options.loss_output.is_some() || stored.as_ref().is_some_and(|stored| stored.criterion == Criterion::Own) {
+            skipped.push(RepairKind::Axes);
+        }
+        let repair = if is_for_training { Repaired::new } else { Repaired::for_inference };
+        let adapted = Adapted::new(&without_decoding(original)?, sample, &skipped, &session)?;
+        let Repaired { model, repairs, fixed, aliases, undo, .. } =
+            adapted.then(|model, skipped| repair(model, skipped, &session))?;
         let is_current = |stored: &&Metadata| model.outputs().iter().any(|output| output.name == stored.output);
         let scored = match (&options.loss_output, &options.output, stored.as_ref().filter(is_current)) {
             (Some(loss), ..) => Scored::Loss(loss.clone()),
@@ -115,7 +133,33 @@ impl Opened {
             (.., Some(stored)) => Scored::Output(stored.output.clone()),
             _ => Scored::FirstOutput,
         };
-        Ok(Self { network: Network::new(model, &scored)?, stored, repairs, fixed, aliases, undo })
+        let (network, original) = (Network::new(model, &scored)?, original.clone());
+        Ok(Self { network, stored, repairs, fixed, aliases, undo, original, is_for_training })
+    }
+
+    /// Takes from the data what a graph leaves open: the values of its scalar inputs, and whether it takes a batch.
+    pub fn learn_from(&mut self, data: &Dataset, options: &EvalOptions) -> Result<()> {
+        let description = data.description();
+        let part = description.splits.keys().find_map(|&split| data.part(split));
+        let has_numbers = matches!(description.input, Input::Arrays { .. } | Input::Features { .. });
+        // A bad sample is reported when the data is read in earnest.
+        let first =
+            part.filter(|_| has_numbers).and_then(|part| options.sample(part, &Encoding::new(Target::None), 1).ok());
+        let sample = first.map_or(Vec::new(), Batch::into_tensors);
+        if Adapted::learns_from(&self.original, &sample) {
+            *self = Self::new(&self.original, self.is_for_training, &sample, options)?;
+        }
+        for name in self.network.state_inputs().iter().filter(|&name| sample.iter().all(|(own, _)| own != name)) {
+            tracing::info!("state: the data has no `{name}`, so it is zeros at the start of each sample");
+        }
+        Ok(())
+    }
+
+    /// What the options ask for, and what came with the model about its classes.
+    pub fn request(&self, options: &EvalOptions, head: HeadChoice, seed: u64) -> Result<Request> {
+        let own_labels = if self.stored.is_none() { facts::labels(&self.original, options.edition)? } else { None };
+        let (labels, trusts_output) = (options.read_labels()?, options.edition == Edition::First);
+        Ok(Request { task: options.task, head, labels, seed, own_labels, trusts_output, ..Request::default() })
     }
 
     /// The stored metadata, if it is about the output that is scored now.
@@ -168,16 +212,22 @@ impl Opened {
         if let Input::Text { column } = &data.description().input {
             let stored = self.stored.as_ref().and_then(|stored| stored.text.as_ref());
             let tokenizer = text::tokenizer(&self.network, stored, options, column)?;
-            return Ok(Preprocessing { image: None, text: Some(tokenizer.into()) });
+            let pooling = if stored.is_none() && options.edition > Edition::First {
+                facts::pooling(&self.original)?
+            } else {
+                None
+            };
+            let pooling = pooling.inspect(|(_, source)| tracing::info!("pooling: from {source}")).unwrap_or_default().0;
+            return Ok(Preprocessing { image: None, text: Some(tokenizer.into()), pooling });
         }
         let Input::Images { size, .. } = data.description().input else { return Ok(Preprocessing::default()) };
         let stored = self.stored.as_ref().and_then(|stored| stored.image.as_ref());
-        let pipeline = images::pipeline(self.network.model(), stored, options, size, is_trained)?;
+        let pipeline = images::pipeline(&self.network, stored, options, size, is_trained)?;
         if options.image_size.is_some() {
             let resized = onnxfit_repair::with_input_shape(self.network.model(), &pipeline.shape())?;
             self.network = self.network.with_model(resized)?;
         }
-        Ok(Preprocessing { image: Some(pipeline), text: None })
+        Ok(Preprocessing { image: Some(pipeline), ..Preprocessing::default() })
     }
 }
 
@@ -216,7 +266,9 @@ impl EvalOptions {
 
     /// What the file of `--labels` holds.
     pub(crate) fn read_labels(&self) -> Result<Option<Vec<String>>> {
-        Ok(self.labels.as_ref().map(onnxfit_data::read_labels).transpose()?)
+        let read =
+            |path: &PathBuf| facts::labels_in_config(path)?.map_or_else(|| Ok(onnxfit_data::read_labels(path)?), Ok);
+        self.labels.as_ref().map(read).transpose()
     }
 
     /// Finds unknown and missing labels before any work is done, unless they are to be skipped.

@@ -2,15 +2,16 @@
 
 use std::path::Path;
 
-use onnxfit_tasks::{Network, TextPipeline, Tokenizer};
+use onnxfit_tasks::{Network, TextPipeline, Tokenizer, TokenizerSettings};
 
-use crate::opening::file_near;
+use crate::facts::{self, file_near};
+use crate::options::Edition;
 use crate::{Error, EvalOptions, Result};
 
 const FILE: &str = "tokenizer.json";
 const MAX_BYTES: u64 = 256 << 20;
 
-/// The options decide, then what the model stores, and last a file beside it.
+/// The options decide, then what the model stores, and last the files beside it.
 pub(crate) fn tokenizer(
     network: &Network,
     stored: Option<&TextPipeline>,
@@ -18,10 +19,20 @@ pub(crate) fn tokenizer(
     column: &str,
 ) -> Result<Tokenizer> {
     let model = network.model().path().unwrap_or(Path::new("the model"));
-    let (json, source) = match (&options.tokenizer, stored, file_near(model, FILE)) {
+    let read = |path: &Path| -> Result<_> {
+        let settings = match options.edition {
+            Edition::First => Default::default(),
+            _ => facts::tokenizer_settings(network.model(), path)?,
+        };
+        Ok((onnxfit_data::read_text(path, MAX_BYTES)?, path.display().to_string(), settings))
+    };
+    let (json, source, (settings, mut sources)) = match (&options.tokenizer, stored, file_near(model, FILE)) {
         (Some(folder), ..) if folder.is_dir() => read(&folder.join(FILE))?,
         (Some(file), ..) => read(file)?,
-        (_, Some(stored), _) => (stored.tokenizer.clone(), format!("the tokenizer stored in {}", model.display())),
+        (_, Some(stored), _) => {
+            let source = format!("the tokenizer stored in {}", model.display());
+            (stored.tokenizer.clone(), source, (TokenizerSettings::default(), Vec::new()))
+        }
         (.., Some(file)) => read(&file)?,
         _ => {
             Tokenizer::check_model(network)?;
@@ -32,16 +43,9 @@ pub(crate) fn tokenizer(
         }
     };
     let max_length = options.max_length.or(stored.map(|stored| stored.max_length));
-    let tokenizer = Tokenizer::new(network, column, json, &source, max_length)?;
-    tracing::info!("text: at most {} tokens, by {source}", tokenizer.pipeline().max_length);
+    let tokenizer = Tokenizer::new(network, column, (json, &source), &settings, max_length)?;
+    sources.insert(0, source);
+    let (length, sides) = (tokenizer.pipeline().max_length, tokenizer.describe_sides());
+    tracing::info!("text: at most {length} tokens, {sides}; by {}", sources.join(" and "));
     Ok(tokenizer)
-}
-
-fn read(path: &Path) -> Result<(String, String)> {
-    let refuse = |cause: String| Error::input(format!("{}: {cause}", path.display()));
-    if path.metadata().is_ok_and(|file| file.len() > MAX_BYTES) {
-        return Err(refuse(format!("a tokenizer may have at most {MAX_BYTES} bytes")));
-    }
-    let text = std::fs::read_to_string(path).map_err(|error| refuse(error.to_string()))?;
-    Ok((text.trim_start_matches('\u{feff}').to_owned(), path.display().to_string()))
 }

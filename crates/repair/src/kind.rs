@@ -11,6 +11,8 @@ const NAMES_SHOWN: usize = 3;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum RepairKind {
+    /// Brings the batch to the first axis of each input and output.
+    Axes,
     /// Frees a batch size that the exporter baked in.
     Batch,
     /// Puts back BatchNorm layers that were folded into their neighbours.
@@ -31,6 +33,8 @@ pub enum RepairKind {
     Nested,
     /// Lets scikit-learn's linear models train, and keeps the other steps of a pipeline as they were fitted.
     Sklearn,
+    /// Makes one node of a softmax that was spelt out.
+    Softmax,
     /// Keeps masks, sine tables and other fixed tensors from training.
     Tables,
     /// Ties an embedding to its transposed copy.

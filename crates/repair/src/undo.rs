@@ -2,7 +2,7 @@
 
 use onnxfit_onnx::Model;
 
-use crate::{Result, batchnorm, tied};
+use crate::{Result, batchnorm, interface, tied};
 
 /// The changes that served only training. The default holds none.
 #[derive(Clone, Debug, Default)]
@@ -10,11 +10,13 @@ pub struct Undo {
     /// Values that were stored, and are now the transpose of an embedding.
     pub(crate) transposed: Vec<String>,
     pub(crate) norms: Vec<batchnorm::Restored>,
+    pub(crate) interface: interface::Changes,
 }
 
 impl Undo {
     /// Takes the changes out of a repaired model, which may have new weights and a new head by now.
     pub fn apply(&self, trained: &Model) -> Result<Model> {
-        Ok(tied::store_copies(&batchnorm::fold(trained, &self.norms)?, &self.transposed)?.with_legal_constants()?)
+        let folded = tied::store_copies(&batchnorm::fold(trained, &self.norms)?, &self.transposed)?;
+        Ok(self.interface.undo(&folded)?.with_legal_constants()?)
     }
 }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::detect::Convention;
 use crate::error::batch_shape;
 use crate::feed::without_ones;
+use crate::hidden::Hidden;
 use crate::network::Activation;
 use crate::{Error, Network, Result};
 
@@ -116,7 +117,9 @@ impl Criterion {
     pub fn guess(task: Option<Task>, network: &Network, sample: &Batch) -> Result<Self> {
         let output = network.output_shape(sample)?;
         let axis = class_axes(output.len() + 1).find(|axis| output[axis - 1] > 1);
+        let is_hidden = task.is_none() && Hidden::of(network, &output).is_some_and(|hidden| hidden.is_certain);
         Ok(match (task, network.activation(), axis) {
+            _ if is_hidden => Self::SquaredError,
             (Some(Task::Regress), ..) | (None, None, None) => Self::SquaredError,
             (_, Some(Activation::Sigmoid), _) | (.., None) => Self::Binary,
             (.., Some(axis)) => Self::CrossEntropy { axis },

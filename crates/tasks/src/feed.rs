@@ -1,34 +1,66 @@
 //! Matching a batch's tensors to a model's inputs.
 
 use onnxfit_data::{Batch, IMAGE, NamedTensors, TARGET};
-use onnxfit_onnx::{Dim, ValueSpec};
+use onnxfit_onnx::{Dim, Model, ValueSpec};
 use onnxfit_tensor::{DType, Tensor};
 
 use crate::error::batch_shape;
-use crate::{Error, Result};
+use crate::{Error, Network, Result};
 
 /// The input by which Hugging Face's detectors are told which pixels are not padding.
 const PIXEL_MASK: &str = "pixel_mask";
 
 /// A tensor for each input. A name decides, and else a lone tensor goes to the first input that is left.
 ///
-/// With `takes_target`, a model that computes its own loss gets the target in the same way.
-pub(crate) fn feed(inputs: &[ValueSpec], batch: &Batch, takes_target: bool) -> Result<NamedTensors> {
-    let is_spare = |name: &str| inputs.iter().all(|input| input.name != name);
+/// A model that computes its own loss gets the target in the same way.
+pub(crate) fn feed(network: &Network, inputs: &[ValueSpec], batch: &Batch) -> Result<NamedTensors> {
+    let is_bound = |name: &str| bound_scalar(network.model(), name).is_some();
+    let is_spare = |name: &str| inputs.iter().all(|input| input.name != name) && !is_bound(name);
     let mut spare: Vec<&Tensor> = batch.inputs().filter(|(name, _)| is_spare(name)).map(|(_, tensor)| tensor).collect();
     if spare.len() > 1 {
         spare.clear();
     }
-    spare.extend(batch.target().filter(|_| takes_target && is_spare(TARGET)));
+    spare.extend(batch.target().filter(|_| network.computes_loss() && is_spare(TARGET)));
     let mut spare = spare.into_iter();
     let matched = |input: &ValueSpec| {
         if let Some(mask) = full_pixel_mask(input, batch) {
             return Ok((input.name.clone(), mask));
         }
+        if let Some(zeros) = zero_state(network, input, batch) {
+            return Ok((input.name.clone(), zeros));
+        }
         let tensor = batch.get(&input.name).or_else(|| spare.next()).ok_or_else(|| missing(input, batch))?;
         Ok((input.name.clone(), fit(input, tensor, batch)?))
     };
     inputs.iter().map(matched).collect()
+}
+
+/// The value that a scalar input of this name is held at.
+fn bound_scalar(model: &Model, name: &str) -> Option<Tensor> {
+    model.stored(name)?.dims.is_empty().then_some(())?;
+    model.graph().input.iter().find(|input| input.name == name).and_then(|_| model.tensor(name).ok())
+}
+
+/// Refuses a sample that asks for another value of a scalar input than the one that it is held at.
+pub(crate) fn check_scalars(model: &Model, batch: &Batch) -> Result<()> {
+    for (name, tensor) in batch.inputs().filter(|(_, tensor)| tensor.count() == batch.len()) {
+        let Some(bound) = bound_scalar(model, name) else { continue };
+        let (values, held) = (tensor.cast(bound.dtype()).to_vec::<f64>(), bound.to_vec::<f64>()[0]);
+        if let Some(sample) = values.iter().position(|&value| value != held) {
+            let cause =
+                format!("`{name}` is {}, but the model takes one value for all samples, here {held}", values[sample]);
+            return Err(batch.origin(sample).error(cause).into());
+        }
+    }
+    Ok(())
+}
+
+fn zero_state(network: &Network, input: &ValueSpec, batch: &Batch) -> Option<Tensor> {
+    (network.state_inputs().contains(&input.name) && batch.get(&input.name).is_none()).then_some(())?;
+    let sample = input.shape.as_ref()?.iter().skip(1).map(Dim::fixed);
+    let shape = [Some(batch.len())].into_iter().chain(sample).collect::<Option<Vec<_>>>()?;
+    onnxfit_tensor::shape::checked_count(&shape).filter(|&count| count <= 1 << 30)?;
+    Some(Tensor::zeros(DType::F32, shape))
 }
 
 fn full_pixel_mask(input: &ValueSpec, batch: &Batch) -> Option<Tensor> {

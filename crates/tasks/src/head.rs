@@ -2,16 +2,17 @@
 
 use std::collections::HashSet;
 
-use onnxfit_data::Rng;
+use onnxfit_data::{Batch, Rng};
 use onnxfit_onnx::proto::NodeProto;
 use onnxfit_onnx::{Dim, Editor, Model, ValueSpec};
 use onnxfit_tensor::{DType, Tensor, TensorType};
 
+use crate::hidden::last_layers;
 use crate::network::{RELABELLING, refusal};
 use crate::{Network, Result};
 
 /// Operators that may stand between a head and the output, since they treat all classes alike.
-const CLASS_BLIND: [&str; 9] = [
+pub(crate) const CLASS_BLIND: [&str; 9] = [
     "Dropout",
     "Relu",
     "Tanh",
@@ -71,8 +72,9 @@ impl Layer {
     pub fn of(model: &Model, node: &NodeProto) -> Option<Self> {
         let weight = Slot::at(model, node, 1)?;
         let is_dense = (node.is("Gemm") || node.is("MatMul")) && weight.ty.shape.len() == 2;
-        let is_conv = node.is("Conv") && node.int("group").unwrap_or(1) == 1 && weight.ty.shape.len() > 2;
-        let output_axis = usize::from(is_dense && node.int("transB").unwrap_or(0) == 0);
+        let is_conv =
+            node.is_any(&["Conv", "ConvTranspose"]) && node.int("group").unwrap_or(1) == 1 && weight.ty.shape.len() > 2;
+        let output_axis = usize::from(node.is("ConvTranspose") || (is_dense && node.int("transB").unwrap_or(0) == 0));
         let outputs = *weight.ty.shape.get(output_axis).filter(|_| (is_dense || is_conv) && weight.ty.count() > 0)?;
         let added = || {
             let add = sole_consumer(model, node.output.first()?).filter(|next| next.is("Add"))?;
@@ -111,6 +113,31 @@ pub(crate) fn sole_consumer<'a>(model: &'a Model, value: &str) -> Option<&'a Nod
     consumers.next().filter(|_| consumers.next().is_none() && !is_output)
 }
 
+/// Adds a layer of zeros from `features` to `logits`. `sample` is one sample's shape, with the features along `axis`.
+fn add_layer(
+    editor: &mut Editor,
+    (features, sample, axis): (&str, &[usize], usize),
+    (logits, outputs): (&str, usize),
+    dtype: DType,
+) {
+    let (width, is_last) = (sample[axis], axis + 1 == sample.len());
+    let shape = match sample.len() {
+        2.. if is_last => vec![width, outputs],
+        rank => [vec![outputs, width], vec![1; rank - 1]].concat(),
+    };
+    let weight = editor.add_initializer("head.weight", &Tensor::zeros(dtype, shape));
+    let bias = editor.add_initializer("head.bias", &Tensor::zeros(dtype, [outputs]));
+    let layer = match sample.len() {
+        1 => NodeProto::new("Gemm", &[features, &weight, &bias], &[logits]).with("transB", 1),
+        _ if is_last => {
+            let product = editor.add_value("head/product", NodeProto::new("MatMul", &[features, &weight], &[]));
+            NodeProto::new("Add", &[&product, &bias], &[logits])
+        }
+        _ => NodeProto::new("Conv", &[features, &weight, &bias], &[logits]),
+    };
+    editor.add_node(layer);
+}
+
 /// The last layer before a network's scored output.
 #[derive(Clone, Debug)]
 pub(crate) struct Head(Layer);
@@ -133,14 +160,32 @@ impl Head {
         })
     }
 
-    /// The network with a dense layer after its output, which has `features` values for each sample.
-    pub fn append(network: &Network, features: usize, outputs: usize) -> Result<Network> {
+    /// The network with a layer after its output, which has the shape `sample` and its features along `axis` of that.
+    pub fn append(network: &Network, sample: &[usize], axis: usize, outputs: usize) -> Result<Network> {
+        let (spec, mut editor) = (network.output_spec(), network.model().edit());
+        let (dtype, logits) = (spec.dtype.unwrap_or(DType::F32), editor.fresh_name("logits"));
+        add_layer(&mut editor, (network.output(), sample, axis), (&logits, outputs), dtype);
+        let declared = spec.shape.filter(|dims| dims.len() == sample.len() + 1);
+        let mut dims = declared.unwrap_or(vec![Dim::Unknown; sample.len() + 1]);
+        (dims[0], dims[axis + 1]) = (network.batch_dim(), Dim::Fixed(outputs));
+        network.ending_in(editor, ValueSpec::new(logits, dtype, dims))
+    }
+
+    /// The network with one plain layer in place of a head that is written another way: with computed weights, a scale
+    /// for each class, or two layers that are averaged. It is of the same size, and its weights are zero.
+    pub fn simplify(network: &Network, sample: &Batch) -> Result<Option<Network>> {
+        let Some(features) = last_layers(network).first().map(|&(_, features)| features) else { return Ok(None) };
+        let [given, wanted] = network.shapes_of([features, network.logits()], sample)?;
+        let ([_, given @ ..], [_, wanted @ ..]) = (&given[..], &wanted[..]) else { return Ok(None) };
+        let Some((&outputs, positions)) = wanted.split_last() else { return Ok(None) };
+        if given.split_last().is_none_or(|(_, own)| own != positions) {
+            return Ok(None);
+        }
         let (dtype, mut editor) = (network.output_spec().dtype.unwrap_or(DType::F32), network.model().edit());
-        let weight = editor.add_initializer("head.weight", &Tensor::zeros(dtype, [outputs, features]));
-        let bias = editor.add_initializer("head.bias", &Tensor::zeros(dtype, [outputs]));
-        let layer = NodeProto::new("Gemm", &[network.output(), &weight, &bias], &[]).with("transB", 1);
-        let logits = editor.add_value("logits", layer);
-        network.ending_in(editor, ValueSpec::new(logits, dtype, [network.batch_dim(), Dim::Fixed(outputs)]))
+        editor.remove_producer(network.logits());
+        add_layer(&mut editor, (features, given, positions.len()), (network.logits(), outputs), dtype);
+        editor.prune();
+        network.with_model(editor.finish()?).map(Some)
     }
 
     /// The network that ends before the head, if that is a plain dense layer with a bias.

@@ -1,6 +1,6 @@
 //! Matching the data's classes to a model's.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use onnxfit_data::{Class, IGNORED};
 
@@ -18,6 +18,25 @@ pub(crate) fn numbered(count: usize) -> Vec<String> {
 
 pub(crate) fn is_numbered(labels: &[String]) -> bool {
     labels.iter().enumerate().all(|(class, label)| *label == class.to_string())
+}
+
+/// The names that came with a model, spelt as the data spells the same classes.
+pub(crate) fn respelt(own: &[String], data: &[String]) -> Vec<String> {
+    let plain = |name: &str| name.trim().to_lowercase().replace(['_', '-'], " ");
+    let (exact, taken): (HashSet<&String>, HashSet<&String>) = (data.iter().collect(), own.iter().collect());
+    let mut spare: HashMap<String, &String> =
+        data.iter().filter(|name| !taken.contains(name)).map(|name| (plain(name), name)).collect();
+    let respelt = own.iter().map(|name| {
+        // ImageNet's names are lists of synonyms.
+        let forms = [&name[..]].into_iter().chain(name.split(',').next());
+        let other = forms.filter(|_| !exact.contains(name)).find_map(|form| spare.remove(&plain(form)));
+        other.unwrap_or(name).clone()
+    });
+    let respelt = Vec::from_iter(respelt);
+    // COCO's classes also go by other words, such as `motorbike`, in a list that is otherwise the same.
+    let differing = Vec::from_iter(respelt.iter().zip(data).filter(|(own, other)| own != other));
+    let are_synonyms = 10 * differing.len() <= data.len() && differing.iter().all(|(own, _)| !exact.contains(own));
+    if own.len() == data.len() && are_synonyms { data.to_vec() } else { respelt }
 }
 
 /// The classes of a data set in which each sample has one.

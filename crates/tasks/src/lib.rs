@@ -6,12 +6,15 @@
 
 #![forbid(unsafe_code)]
 
+pub mod class_list;
 mod criterion;
 pub mod detect;
 mod error;
 mod feed;
 mod head;
+mod hidden;
 mod imprint;
+mod input_scaling;
 mod labels;
 mod learner;
 mod maturity;
@@ -19,25 +22,30 @@ mod metadata;
 mod network;
 mod objective;
 mod parallel;
+mod pooling;
 mod prediction;
 mod scaling;
 mod scorer;
+mod state;
 mod stats;
 mod supervision;
 mod text;
 mod trainer;
+pub mod ultralytics;
 
 pub use criterion::{Criterion, Task};
 pub use error::{Error, Result};
 pub use imprint::imprint;
+pub use input_scaling::InputScaling;
 pub use learner::{Lesson, ModelLearner, ModelSnapshot};
 pub use maturity::looks_trained;
 pub use metadata::Metadata;
 pub use network::{Network, Scored};
 pub use objective::{HeadChoice, Objective, Request};
+pub use pooling::Pooling;
 pub use prediction::Answer;
 pub use scaling::{Moments, Scaling};
 pub use scorer::Scorer;
 pub use stats::Stats;
-pub use text::{TextPipeline, Tokenizer};
+pub use text::{TextPipeline, Tokenizer, TokenizerSettings};
 pub use trainer::Trainer;

@@ -10,7 +10,8 @@ use onnxfit_onnx::{Dim, Editor, Model, Trace, TraceOptions, ValueSpec, Weight, W
 use onnxfit_runtime::Parameters;
 use onnxfit_tensor::{DType, TensorType};
 
-use crate::feed::{feed, padded};
+use crate::feed::{check_scalars, feed, padded};
+use crate::state::CarriedState;
 use crate::{Error, Result, Scaling};
 
 /// Operators that keep their input's elements in order.
@@ -19,7 +20,7 @@ pub(crate) const RELABELLING: [&str; 6] = ["Identity", "Cast", "Flatten", "Resha
 /// Which of a model's values is scored.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Scored {
-    /// The first output.
+    /// The sentence embedding, if there is one, and else the first output of floats that is no carried state.
     #[default]
     FirstOutput,
     /// The output of this name.
@@ -45,6 +46,7 @@ pub struct Network {
     computes_loss: bool,
     /// A trailing activation, and the name of its input.
     activation: Option<(Activation, String)>,
+    state: CarriedState,
     pub(crate) scaling: Scaling,
     /// One sample's output shape, by the types of the inputs.
     shapes: Arc<Mutex<HashMap<Vec<TensorType>, Vec<usize>>>>,
@@ -55,8 +57,9 @@ impl Network {
     pub fn new(model: Model, scored: &Scored) -> Result<Self> {
         model.check_operators()?;
         let names: Vec<String> = model.outputs().into_iter().map(|output| output.name).collect();
+        let state = CarriedState::of(&model);
         let output = match scored {
-            Scored::FirstOutput => names.first().cloned().ok_or_else(|| refusal(&model, "it has no output"))?,
+            Scored::FirstOutput => usual_output(&model, &state).ok_or_else(|| refusal(&model, "it has no output"))?,
             Scored::Output(name) | Scored::Loss(name) if names.contains(name) => name.clone(),
             Scored::Output(name) | Scored::Loss(name) => {
                 let reason = format!(
@@ -76,6 +79,7 @@ impl Network {
             computes_loss: matches!(scored, Scored::Loss(_)),
             scaling: Scaling::default(),
             shapes: Arc::default(),
+            state,
             inputs,
             output,
             model,
@@ -88,10 +92,13 @@ impl Network {
         Self::new(model, &scored(self.output.clone()))
     }
 
-    /// The network that an edit of the model gives, with `output` in place of all its outputs.
+    /// The network that an edit of the model gives, with `output` in place of all its outputs but carried state.
     pub(crate) fn ending_in(&self, mut editor: Editor, output: ValueSpec) -> Result<Self> {
-        editor.graph_mut().output.clear();
+        let old = std::mem::take(&mut editor.graph_mut().output);
         editor.set_output(&output);
+        let is_kept =
+            |name: &String| self.state.outputs.contains(name) && ![&self.output, &output.name].contains(&name);
+        editor.graph_mut().output.extend(old.into_iter().filter(|old| is_kept(&old.name)));
         editor.prune();
         Self::new(editor.finish()?, &Scored::Output(output.name))
     }
@@ -131,6 +138,11 @@ impl Network {
         onnxfit_onnx::fixed_batch(&self.inputs)
     }
 
+    /// The inputs that hold a recurrent state. They are zeros unless the data has them.
+    pub fn state_inputs(&self) -> &[String] {
+        &self.state.inputs
+    }
+
     pub(crate) fn input_count(&self) -> usize {
         self.inputs.len()
     }
@@ -144,7 +156,7 @@ impl Network {
         let (mut editor, mut value) = (self.model.edit(), self.output.clone());
         while value != self.logits() {
             let Some(node) = editor.producer_mut(&value) else { break };
-            if !node.is_any(&RELABELLING) {
+            if !node.is_any(&RELABELLING) && !node.is("Transpose") {
                 (node.op_type, node.attribute) = ("Identity".into(), Vec::new());
             }
             value = node.input[0].clone();
@@ -181,7 +193,8 @@ impl Network {
     /// The model's inputs for a batch. One that is short of the fixed size is filled up with its own samples.
     pub(crate) fn feed(&self, batch: &Batch) -> Result<NamedTensors> {
         let rows = self.fixed_batch().unwrap_or(0);
-        let tensors = feed(&self.inputs, batch, self.computes_loss)?;
+        check_scalars(&self.model, batch)?;
+        let tensors = feed(self, &self.inputs, batch)?;
         tensors.into_iter().map(|(name, tensor)| Ok((name, padded(tensor, rows)?))).collect()
     }
 
@@ -208,6 +221,18 @@ impl Network {
         let shape = b.shape(output).get(1..).unwrap_or_default().to_vec();
         shapes.insert(types, shape.clone());
         Ok(shape)
+    }
+
+    /// The shapes of some of the model's values, for a batch.
+    pub(crate) fn shapes_of<const N: usize>(&self, names: [&str; N], batch: &Batch) -> Result<[Vec<usize>; N]> {
+        let (b, inputs) = (Builder::new(), self.feed(&batch.slice(0..self.fixed_batch().unwrap_or(usize::MAX)))?);
+        let values = inputs.iter().map(|(name, tensor)| Ok((name.as_str(), b.input(name, tensor.ty())?)));
+        let trace = self.trace(&b, &values.collect::<Result<Vec<_>>>()?, TraceOptions::new())?;
+        let mut shapes = names.map(|_| Vec::new());
+        for (shape, name) in shapes.iter_mut().zip(names) {
+            *shape = b.shape(trace.value(name)?);
+        }
+        Ok(shapes)
     }
 
     /// Binds the model to inputs, with its weights as `float32` parameters.
@@ -242,7 +267,7 @@ impl Network {
             return Ok(output);
         }
         if logits {
-            output = b.reshape(trace.value(self.logits())?, b.shape(output))?;
+            output = b.reshape(self.transposed_logits(b, &trace)?, b.shape(output))?;
         }
         let (fed, mut shape) = (b.shape(inputs[0].1)[0], b.shape(output));
         if fed == 1 && shape.first() != Some(&1) {
@@ -259,15 +284,42 @@ impl Network {
         }
         Ok(self.scaling.output(b, output)?)
     }
+
+    /// The logits, with their elements in the output's order.
+    fn transposed_logits(&self, b: &Builder, trace: &Trace<'_>) -> Result<Value> {
+        let producer = |value: &str| self.model.producer(value).filter(|_| value != self.logits());
+        let after = Vec::from_iter(std::iter::successors(producer(&self.output), |node| producer(&node.input[0])));
+        let mut logits = trace.value(self.logits())?;
+        for node in after.into_iter().rev().filter(|node| node.is("Transpose")) {
+            let shape = b.shape(trace.value(&node.input[0])?);
+            logits = b.transpose(b.reshape(logits, shape.clone())?, permutation(node, shape.len()))?;
+        }
+        Ok(logits)
+    }
 }
 
 pub(crate) fn refusal(model: &Model, reason: &str) -> Error {
     Error::Mismatch(model.path().map_or(format!("the model: {reason}"), |path| format!("{}: {reason}", path.display())))
 }
 
+/// The axis of a Transpose's input that each axis of its output is.
+pub(crate) fn permutation(transpose: &NodeProto, rank: usize) -> Vec<usize> {
+    let given =
+        transpose.ints("perm").map(|axes| axes.iter().map(|&axis| axis.rem_euclid(rank.max(1) as i64) as usize));
+    given.map_or_else(|| (0..rank).rev().collect(), Iterator::collect)
+}
+
+fn usual_output(model: &Model, state: &CarriedState) -> Option<String> {
+    let outputs = model.outputs();
+    let is_scores =
+        |output: &&ValueSpec| output.dtype.is_some_and(DType::is_float) && !state.outputs.contains(&output.name);
+    let embedding = outputs.iter().find(|output| output.name == "sentence_embedding");
+    embedding.or(outputs.iter().find(is_scores)).or(outputs.first()).map(|output| output.name.clone())
+}
+
 fn trailing_activation(model: &Model, output: &str) -> Option<(Activation, String)> {
     let mut node = model.producer(output)?;
-    while node.is_any(&RELABELLING) || node.is("Log") {
+    while node.is_any(&RELABELLING) || node.is_any(&["Log", "Transpose"]) {
         node = model.producer(node.input.first()?)?;
     }
     let activation = match node.op_type.as_str() {

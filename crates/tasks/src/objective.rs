@@ -3,11 +3,13 @@
 use onnxfit_data::{Batch, Description, Form, Input, Target, TargetKind, TargetSummary};
 use serde::{Deserialize, Serialize};
 
+use crate::error::batch_shape;
 use crate::feed::without_ones;
 use crate::head::Head;
-use crate::labels::{Found, Known, is_numbered};
+use crate::hidden::Hidden;
+use crate::labels::{Found, Known, is_numbered, respelt};
 use crate::network::{Activation, refusal};
-use crate::text::pooled;
+use crate::pooling::{self, Pooling};
 use crate::{Criterion, Error, Metadata, Network, Result, Task};
 
 /// Whether a model's last layer is replaced.
@@ -37,6 +39,28 @@ pub struct Request {
     pub seed: u64,
     /// The token that fills up short texts, if the inputs are texts.
     pub pad_id: Option<u32>,
+    /// How the model's makers pool its tokens. With none, it is by their mean.
+    pub pooling: Vec<Pooling>,
+    /// The names of the classes that came with the model, and where they are from.
+    pub own_labels: Option<(Vec<String>, String)>,
+    /// Whether any output counts as classes, as it does for a run of the first edition.
+    pub trusts_output: bool,
+}
+
+impl Request {
+    /// The names that came with the model, if they are as many as its classes. Says so in the log.
+    pub fn own_labels(&self, count: usize) -> Option<&[String]> {
+        let (names, source) = self.own_labels.as_ref().filter(|_| self.labels.is_none())?;
+        if names.len() == count {
+            tracing::info!("labels: the model's {count} classes are named in {source}");
+        } else {
+            tracing::info!(
+                "labels: the {} names in {source} are not used for the model's {count} outputs",
+                names.len()
+            );
+        }
+        Some(&names[..]).filter(|names| names.len() == count)
+    }
 }
 
 /// A network that fits a data set, and how the two are compared.
@@ -73,27 +97,31 @@ impl Objective {
         sample: &Batch,
         request: &Request,
     ) -> Result<Self> {
-        let mut output = if network.computes_loss() { Vec::new() } else { network.output_shape(sample)? };
+        let output = if network.computes_loss() { Vec::new() } else { network.output_shape(sample)? };
+        let is_unknown = stored.is_none() && !request.trusts_output && !network.computes_loss();
+        let is_named = request.own_labels.as_ref().is_some_and(|(names, _)| output == [names.len()]);
+        let mut hidden = Hidden::of(&network, &output).filter(|_| is_unknown && !is_named);
         let mut request = request.clone();
-        let encoder_pad = request.pad_id.filter(|_| output.len() == 2);
-        if let Some(pad_id) = encoder_pad {
+        let is_pooled = needs_pooling(hidden, &output, data.target.as_ref(), &request);
+        if is_pooled {
             if request.head == HeadChoice::Keep {
-                let reason = "it gives a vector for each token and has no head; `onnxfit train` adds one";
-                return Err(refusal(network.model(), reason));
+                let places = if request.pad_id.is_some() { "token" } else { "position" };
+                let reason = format!("it gives a vector for each {places} and has no head; `onnxfit train` adds one");
+                return Err(refusal(network.model(), &reason));
             }
-            tracing::info!("head: the mean of the tokens of `{}`, without the padding", network.output());
-            network = pooled(&network, pad_id)?;
-            (output, request.head) = (network.output_shape(sample)?, HeadChoice::New);
+            network = pooling::pooled(&network, &output, hidden.map_or(1, |hidden| hidden.axis), &request)?;
+            (request.head, request.own_labels, hidden) = (HeadChoice::New, None, Some(Hidden::VECTOR));
         }
-        let request = &request;
+        let output = if is_pooled { network.output_shape(sample)? } else { output };
         // The width of an encoder says nothing about the task.
-        let telling = if encoder_pad.is_some() { &[2] } else { &output[..] };
+        let is_vector = hidden.is_some_and(|hidden| hidden.is_certain) && output.len() == 1;
+        let telling = if is_vector { &[2] } else { &output[..] };
         let task = request.task.unwrap_or_else(|| infer_task(&network, stored, data.target.as_ref(), telling));
-        let known_labels = stored.map_or(&[][..], |stored| &stored.labels);
+        let mut known_labels = stored.map_or(Vec::new(), |stored| stored.labels.clone());
         if network.computes_loss() {
             let mut metadata = Metadata::new(task, network.output(), Criterion::Own);
             let named = data.target.as_ref().filter(|target| target.range.is_none()).map(TargetSummary::labels);
-            let known = (!known_labels.is_empty()).then(|| known_labels.to_vec());
+            let known = (!known_labels.is_empty()).then_some(known_labels);
             metadata.labels = request.labels.clone().or(known).or(named).unwrap_or_default();
             return Ok(Self { network, metadata, new_weights: Vec::new(), output });
         }
@@ -107,12 +135,36 @@ impl Objective {
         };
         let target = data.target.as_ref().ok_or_else(|| Error::Mismatch(format!("{file} has no target: {advice}")))?;
         let width = target.shape.iter().product::<usize>();
-        let need = if task == Task::Classify && width == 1 {
-            let known = Known { count: class_count(&output), names: known_labels };
+        let lacking = hidden.and_then(|hidden| hidden.lacking(task, target, &output, &request));
+        if let Some(outputs) = lacking {
+            if request.head == HeadChoice::Keep && !hidden.is_some_and(|hidden| hidden.could_be(outputs, &output)) {
+                let (name, shape) = (network.output(), batch_shape(&output));
+                let reason = format!(
+                    "its output `{name}` of shape {shape} holds features, not answers; `onnxfit train` adds a head"
+                );
+                return Err(refusal(network.model(), &reason));
+            } else if request.head == HeadChoice::Auto {
+                request.head = HeadChoice::New;
+            }
+        }
+        let (request, is_one_label) = (&request, task == Task::Classify && width == 1);
+        let classes = if is_one_label { class_count(&output) } else { classes_in(target, &output) };
+        if let Some(own) = (task == Task::Classify && lacking.is_none()).then(|| request.own_labels(classes)).flatten()
+        {
+            known_labels = if is_one_label { respelt(own, &target.labels()) } else { own.to_vec() };
+        }
+        let mut need = if is_one_label {
+            let known = Known { count: classes, names: &known_labels };
             one_label_need(&file, target, known, matches!(data.input, Input::Arrays { .. }), request)?
         } else {
             array_need(task, target, &output, request)
         };
+        if need.labels.is_empty() && need.is_met && request.head != HeadChoice::New && known_labels.len() == classes {
+            need.labels = known_labels;
+        }
+        if let Some(outputs) = lacking.filter(|_| output.len() > 1) {
+            (need.outputs, need.is_met) = (outputs, false);
+        }
         let mut objective = Self {
             metadata: Metadata::new(task, network.output(), Criterion::Own),
             network,
@@ -124,7 +176,7 @@ impl Objective {
             tracing::warn!("the model's last activation cannot give these targets; a new head would change it");
         }
         if request.head == HeadChoice::New || (request.head == HeadChoice::Auto && (is_barred || !need.is_met)) {
-            objective.replace_head(&need, sample, request.seed)?;
+            objective.replace_head(&need, hidden.filter(|_| lacking.is_some() || is_pooled), sample, request)?;
             objective.suit_activation(target)?;
         }
         // A multi-label model stays one, even on data in which each sample happens to have a single label.
@@ -134,11 +186,15 @@ impl Objective {
         Ok(objective)
     }
 
-    fn replace_head(&mut self, need: &Need, sample: &Batch, seed: u64) -> Result<()> {
+    /// Puts a head after `hidden` features, and else in place of the model's own.
+    fn replace_head(&mut self, need: &Need, hidden: Option<Hidden>, sample: &Batch, request: &Request) -> Result<()> {
+        if hidden.is_none() && !request.trusts_output && Head::find(&self.network).is_err() {
+            self.network = Head::simplify(&self.network, sample)?.unwrap_or(self.network.clone());
+        }
         // A pooler's Tanh would keep logits between -1 and 1, so for classes that layer stays, and a head follows it.
         let is_pooler = self.network.model().producer(self.network.logits()).is_some_and(|node| node.is("Tanh"));
         let is_features = self.network.activation().is_none() && self.output.len() == 1;
-        let keeps_layer = is_features && is_pooler && self.metadata.task == Task::Classify;
+        let keeps_layer = hidden.is_some() || (is_features && is_pooler && self.metadata.task == Task::Classify);
         let outputs = match Head::find(&self.network) {
             Ok(head) if !keeps_layer => {
                 let outputs = if need.is_met { head.outputs() } else { need.outputs };
@@ -152,16 +208,17 @@ impl Objective {
                 }
                 outputs
             }
-            Err(error) if !is_features => return Err(error),
+            Err(error) if !is_features && hidden.is_none() => return Err(error),
             _ => {
-                let features = self.output[0];
+                let axis = hidden.map_or(0, |hidden| hidden.axis);
+                let features = self.output[axis];
                 tracing::info!("head: new, with {} outputs after the model's {features} features", need.outputs);
-                self.network = Head::append(&self.network, features, need.outputs)?;
+                self.network = Head::append(&self.network, &self.output, axis, need.outputs)?;
                 self.metadata.output = self.network.output().to_owned();
                 need.outputs
             }
         };
-        self.network = Head::find(&self.network)?.replace(&self.network, outputs, seed)?;
+        self.network = Head::find(&self.network)?.replace(&self.network, outputs, request.seed)?;
         self.new_weights = Head::find(&self.network)?.weights();
         self.output = self.network.output_shape(sample)?;
         Ok(())
@@ -208,6 +265,29 @@ impl Objective {
             _ if is_like_output && matches!(target.kind, TargetKind::MultiHot | TargetKind::Real) => Target::MultiHot,
             _ => Target::Indices(criterion.classes(&self.output).unwrap_or(2)),
         }
+    }
+}
+
+/// Whether the output has a vector for each position, and the data one answer for each sample.
+fn needs_pooling(hidden: Option<Hidden>, output: &[usize], target: Option<&TargetSummary>, request: &Request) -> bool {
+    let is_per_sample = |(hidden, target): (Hidden, &TargetSummary)| {
+        let shape = without_ones(&target.shape);
+        let has_no_positions = without_ones(&hidden.positions(output)).is_empty();
+        shape.len() <= 1
+            && shape != without_ones(output)
+            && (has_no_positions || hidden.at_each_position(&shape, output).is_none())
+    };
+    (request.pad_id.is_some() && output.len() == 2)
+        || (output.len() > 1 && hidden.zip(target).is_some_and(is_per_sample))
+}
+
+/// The classes that an output tells apart, for targets with a class at each position or a yes or a no for each class.
+fn classes_in(target: &TargetSummary, output: &[usize]) -> usize {
+    let (wanted, given) = (without_ones(&target.shape), without_ones(output));
+    match given.len().checked_sub(wanted.len()) {
+        Some(1) if output.len() == 2 => output[1],
+        Some(1) if given[1..] == wanted => given[0],
+        _ => given.last().copied().unwrap_or(1),
     }
 }
 
@@ -258,12 +338,10 @@ fn one_label_need(file: &str, target: &TargetSummary, known: Known, is_array: bo
     let is_met = for_this_head.is_some();
     if is_met && is_kept && request.labels.is_none() && known.names.is_empty() && target.range.is_none() {
         let (count, outputs) = (found.names().len(), known.count);
-        if count < outputs {
-            tracing::warn!(
-                "the model does not name its {outputs} classes, so the data's {count} are taken as its first; \
-                 --labels names them"
-            );
-        }
+        let taken = if count < outputs { "as its first" } else { "to be in its order" };
+        tracing::warn!(
+            "the model does not name its {outputs} classes, so the data's {count} are taken {taken}; --labels names them"
+        );
     }
     let labels = for_this_head.or(request.labels.clone()).unwrap_or_else(|| found.names());
     if !is_met && is_kept {
@@ -280,13 +358,7 @@ fn array_need(task: Task, target: &TargetSummary, output: &[usize], request: &Re
     let (wanted, given) = (without_ones(&target.shape), without_ones(output));
     if task == Task::Classify && given.len() == wanted.len() + 1 {
         let classes = (target.range.map_or(0.0, |(_, greatest)| greatest) as usize).saturating_add(1).max(2);
-        let has = if output.len() == 2 {
-            output[1]
-        } else if given[1..] == wanted {
-            given[0]
-        } else {
-            given[wanted.len()]
-        };
+        let has = classes_in(target, output);
         // Far more classes than the model has, such as 255 for "no label", are a mistake for the loader to report.
         let is_met = if labels.is_empty() { classes <= has || classes > 10 * has } else { labels.len() == has };
         return Need { outputs: if labels.is_empty() { classes } else { labels.len() }, labels, is_met };

@@ -9,7 +9,7 @@ use onnxfit_runtime::{Parameters, SessionOptions};
 
 use crate::detect::{Detector, Finder, Truth};
 use crate::scorer::TARGETS;
-use crate::{Criterion, Error, Metadata, Network, Result, Scorer, Stats};
+use crate::{Criterion, Error, Metadata, Network, Result, Scorer, Stats, class_list, ultralytics};
 
 /// How a network is taught.
 #[derive(Clone)]
@@ -64,12 +64,13 @@ impl Supervision {
         }
     }
 
-    /// Adds to a trained model what it was trained without.
+    /// Adds to a trained model what it was trained without, and brings what it says about itself up to date.
     pub fn finish(&self, network: &Network, trained: Model, metadata: &Metadata) -> Result<Model> {
-        match self {
-            Self::Samples(..) => Ok(trained),
-            Self::Objects(detector) => detector.finish(network, trained, &metadata.labels),
-        }
+        let model = match self {
+            Self::Samples(..) => class_list::updated(&trained, metadata)?,
+            Self::Objects(detector) => detector.finish(network, trained)?,
+        };
+        ultralytics::updated(&model, metadata)
     }
 }
 

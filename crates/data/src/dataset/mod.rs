@@ -27,7 +27,7 @@ use part::Schema;
 pub use reader::{Encoding, FEATURES, IMAGE, PartReader, Rows, TextEncoder};
 use summary::Tally;
 pub use summary::{Class, TargetKind, TargetSummary};
-pub use target::{IGNORED, Target, read_labels};
+pub use target::{IGNORED, Target, read_labels, read_text};
 
 use crate::format::Opening;
 use crate::source::{Listing, Location, Spool, is_url};

@@ -37,19 +37,26 @@ pub enum Target {
 
 /// Reads class names from a text file with one name on each line, or from a JSON list.
 pub fn read_labels(path: impl AsRef<Path>) -> Result<Vec<String>> {
-    let file = Spool::default().text(Blob::open(path.as_ref())?)?;
-    if file.len() > MAX_ROW_BYTES {
-        return Err(file.error(format_args!("its {} bytes are over the limit of {MAX_ROW_BYTES}", file.len())));
-    }
-    let text = String::from_utf8(file.read(0, file.len())?).map_err(|_| file.error("the text is not UTF-8"))?;
+    let path = path.as_ref();
+    let (text, refuse) = (read_text(path, MAX_ROW_BYTES)?, |cause: String| Error::input(path.display(), cause));
     let lines = || text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty()).map(String::from).collect();
     let names: Vec<String> = serde_json::from_str(&text).unwrap_or_else(|_| lines());
     if names.is_empty() {
-        return Err(file.error("it names no classes"));
+        return Err(refuse("it names no classes".into()));
     } else if names.len() > MAX_CLASSES {
-        return Err(file.error(format_args!("its {} classes are over the limit of {MAX_CLASSES}", names.len())));
+        return Err(refuse(format!("its {} classes are over the limit of {MAX_CLASSES}", names.len())));
     }
     Ok(names.iter().map(|name| composed(name).into()).collect())
+}
+
+/// The text of a local file of at most `limit` bytes, read as a data file's is.
+pub fn read_text(path: &Path, limit: u64) -> Result<String> {
+    let len = path.metadata().map_err(|error| Error::io(path.display(), error))?.len();
+    let file = Spool::default().text(Blob::local(path.into(), len))?;
+    if file.len() > limit {
+        return Err(file.error(format_args!("its {} bytes are over the limit of {limit}", file.len())));
+    }
+    String::from_utf8(file.read(0, file.len())?).map_err(|_| file.error("the text is not UTF-8"))
 }
 
 /// A [`Target`], ready to look labels up.

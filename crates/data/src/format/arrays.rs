@@ -7,7 +7,7 @@ use onnxfit_tensor::{DType, TensorType};
 
 use super::{Block, Index, Opening, Span, Table, Value, at_row};
 use crate::limits::check_sample_bytes;
-use crate::source::Blob;
+use crate::source::{Blob, Spool};
 use crate::{Error, Origin, Result};
 
 /// How one element is stored.
@@ -65,6 +65,21 @@ impl Array {
         let dtype = if let Item::Number(dtype) = header.item { dtype } else { DType::U8 };
         let data = data.slice(0, header.bytes_of(&header.shape))?;
         Ok(Self { row_type: TensorType::new(dtype, row_shape), row_bytes, data, header })
+    }
+
+    pub fn rows(&self) -> Option<usize> {
+        self.header.shape.first().copied().filter(|_| self.row_bytes > 0)
+    }
+
+    /// A single number, such as a sampling rate, holds for each of the rows.
+    pub fn repeat_if_scalar(&mut self, rows: usize, spool: &mut Spool) -> Result<()> {
+        const STRIPE: usize = 1 << 16;
+        if self.header.shape.is_empty() && matches!(self.header.item, Item::Number(_)) {
+            let (start, number) = (spool.len(), self.data.read(0, self.data.len())?);
+            (0..rows).step_by(STRIPE).try_for_each(|first| spool.append(&number.repeat(STRIPE.min(rows - first))))?;
+            (self.data, self.header.shape) = (spool.since(start, self.data.name())?, vec![rows]);
+        }
+        Ok(())
     }
 
     fn value<'a>(&'a self, bytes: &'a [u8]) -> Value<'a> {

@@ -16,7 +16,8 @@ mod quotes;
 pub(crate) mod shard;
 mod value;
 
-pub(crate) use value::{CellError, Value, composed, is_missing_label, parse_number};
+pub use value::composed;
+pub(crate) use value::{CellError, Value, is_missing_label, parse_number};
 
 use std::collections::HashMap;
 use std::sync::Arc;

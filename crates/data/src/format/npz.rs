@@ -13,7 +13,7 @@ use super::arrays::{Array, Arrays};
 use super::npy::{Npy, encode_header, to_row_major};
 use crate::limits::{check_sample_bytes, check_unpacked_bytes};
 use crate::source::{Blob, Spool};
-use crate::{Error, NamedTensors, Result};
+use crate::{Error, NamedTensors, Result, TARGET};
 
 /// Uncompressed files up to this size have their checksums verified when they are opened.
 const VERIFIED_BYTES: u64 = 256 << 20;
@@ -72,6 +72,12 @@ pub(crate) fn open(file: &Blob, opening: &mut Opening) -> Result<Arrays> {
         arrays.push((name, Array::new(npy.header, &data)?));
         Ok(())
     })?;
+    let rows = arrays.iter().find_map(|(_, array)| array.rows());
+    for (name, array) in &mut arrays {
+        if let Some(rows) = rows.filter(|_| name != TARGET) {
+            array.repeat_if_scalar(rows, &mut opening.spool)?;
+        }
+    }
     Arrays::new(file.name(), arrays, opening)
 }
 

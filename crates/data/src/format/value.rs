@@ -37,7 +37,7 @@ impl From<String> for CellError {
 }
 
 /// A name with each accent in its one usual form. macOS stores those of folders apart from their letters.
-pub(crate) fn composed(name: &str) -> Cow<'_, str> {
+pub fn composed(name: &str) -> Cow<'_, str> {
     if name.is_ascii() { name.into() } else { name.nfc().collect() }
 }
 

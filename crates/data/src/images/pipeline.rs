@@ -23,6 +23,34 @@ pub enum Resize {
     Letterbox,
 }
 
+/// The size that an image is given before its centre is cut out, or padded with black, to the input's size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "to", content = "size", rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Scaled {
+    /// The size that it has.
+    Own,
+    /// The shorter side gets this length.
+    Shorter(usize),
+    /// This height and width.
+    Exact([usize; 2]),
+    /// The largest size within this height and width.
+    Within([usize; 2]),
+}
+
+impl Scaled {
+    /// The height and the width that an image of this size gets.
+    pub(super) fn size(self, own: [f64; 2]) -> [f64; 2] {
+        let scale = match self {
+            Self::Own => 1.0,
+            Self::Shorter(side) => side as f64 / own[0].min(own[1]),
+            Self::Exact(size) => return size.map(|side| side.max(1) as f64),
+            Self::Within([height, width]) => (height as f64 / own[0]).min(width as f64 / own[1]),
+        };
+        own.map(|side| (side * scale + 1e-6).floor().max(1.0))
+    }
+}
+
 /// The resampling filter. Both smooth when they shrink, as Pillow's do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -99,6 +127,9 @@ pub struct ImagePipeline {
     pub resize: Resize,
     /// The part of each side that [`Resize::Crop`] keeps of the largest crop: 0.875 is "resize to 256, crop 224".
     pub crop_fraction: f64,
+    /// Takes the place of `resize` and `crop_fraction`, for an image processor whose steps those cannot express.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scaled: Option<Scaled>,
     /// The resampling filter.
     pub filter: Filter,
     /// The input's channels.
@@ -122,6 +153,7 @@ impl ImagePipeline {
             width,
             resize: Resize::Crop,
             crop_fraction: 1.0,
+            scaled: None,
             filter: Filter::Bilinear,
             channels,
             layout: Layout::Nchw,

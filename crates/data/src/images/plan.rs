@@ -30,6 +30,10 @@ impl Plan {
             return Self { rows: top..top + h, crop: [left as f64, 0.0, w as f64, h as f64], ..whole };
         }
         let (out_h, out_w) = (pipeline.height as f64, pipeline.width as f64);
+        if let Some(scaled) = pipeline.scaled {
+            let [scaled_h, scaled_w] = scaled.size([h, w]);
+            return Self::of(Window::central(h, scaled_h, out_h), Window::central(w, scaled_w, out_w), height);
+        }
         let fraction = pipeline.crop_fraction;
         let [scale_y, scale_x] = match pipeline.resize {
             Resize::Stretch => [out_h / h, out_w / w],
@@ -40,8 +44,7 @@ impl Plan {
             let zoom = rng.uniform(1.0 - pipeline.augment.zoom, 1.0 + pipeline.augment.zoom);
             let rows = Window::random(h, scale_y * zoom, out_h, pipeline.augment.translate, rng);
             let columns = Window::random(w, scale_x * zoom, out_w, pipeline.augment.translate, rng);
-            let crop = [columns.from, rows.from, columns.span, rows.span];
-            return Self { crop, height: rows.len, width: columns.len, corner: Some([rows.at, columns.at]), ..whole };
+            return Self::of(rows, columns, height);
         }
         match pipeline.resize {
             Resize::Stretch => whole,
@@ -60,6 +63,11 @@ impl Plan {
                 Self { crop: [left, top, crop_w, crop_h], ..whole }
             }
         }
+    }
+
+    fn of(rows: Window, columns: Window, height: usize) -> Self {
+        let crop = [columns.from, rows.from, columns.span, rows.span];
+        Self { rows: 0..height, crop, height: rows.len, width: columns.len, corner: Some([rows.at, columns.at]) }
     }
 
     /// How an image of this size maps to the plan's result.
@@ -84,7 +92,15 @@ impl Window {
     fn random(side: f64, scale: f64, out: f64, translate: f64, rng: &mut Rng) -> Self {
         let scaled = (side * scale).round().max(1.0);
         let start = rng.uniform(0.0, out - scaled) + rng.uniform(-translate, translate) * out;
-        let start = start.round().clamp(1.0 - scaled, out - 1.0);
+        Self::placed(side, scaled, out, start.round().clamp(1.0 - scaled, out - 1.0))
+    }
+
+    fn central(side: f64, scaled: f64, out: f64) -> Self {
+        Self::placed(side, scaled, out, ((out - scaled) / 2.0).trunc())
+    }
+
+    /// The scaled side begins at `start` in the input.
+    fn placed(side: f64, scaled: f64, out: f64, start: f64) -> Self {
         let (at, end) = (start.max(0.0), (start + scaled).min(out));
         let from = (at - start) * side / scaled;
         Self { from, span: ((end - at) * side / scaled).min(side - from), at: at as usize, len: (end - at) as usize }

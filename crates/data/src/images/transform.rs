@@ -122,7 +122,8 @@ impl<'a> Transformer<'a> {
             let window = [left.max(0), top.max(0), right.min(width as isize), bottom.min(height as isize)];
             self.window = window.map(|edge| edge as f64);
             self.canvas.clear();
-            self.canvas.resize(height * width * view.channels, if is_padded { LETTERBOX_GREY } else { 0 });
+            let is_grey = is_padded && self.pipeline.scaled.is_none();
+            self.canvas.resize(height * width * view.channels, if is_grey { LETTERBOX_GREY } else { 0 });
             paste(view, &mut self.canvas, width, top, left);
             if augment.changes_colour() {
                 augment.jitter(&mut self.canvas, view.channels, rng);

@@ -14,10 +14,19 @@ use crate::{Error, Result};
 
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
 /// What a run folder records besides options. Reading a configuration passes over them.
-const RECORDS: [&str; 4] = ["model", "data", "model-checksum", "labels-checksum"];
+const RECORDS: [&str; 5] = ["model", "data", "model-checksum", "labels-checksum", FACTS];
+/// The checksum of what the files beside the model gave, and no option spells out.
+const FACTS: &str = "facts-checksum";
 /// Options that belong to one process, and that a resume therefore does not inherit.
 const OF_ONE_PROCESS: [&str; 8] =
     ["threads", "loader-threads", "cache-size", "memory-limit", "time-limit", "workers", "worker-timeout", "profile"];
+
+/// What tells a resume that it starts from the same model, read in the same way.
+#[derive(Clone, Copy)]
+pub(crate) struct Checksums {
+    pub model: u32,
+    pub facts: u32,
+}
 
 impl TrainOptions {
     /// Reads a TOML file whose keys are the options' names. A run's `config.toml` is such a file.
@@ -85,15 +94,30 @@ impl TrainOptions {
         }
     }
 
+    /// Refuses to resume with other classes or preprocessing, as a model that has moved away from its files would get.
+    pub(crate) fn check_first_facts(&self, checksum: u32) -> Result<()> {
+        let Some(folder) = self.out.as_ref().filter(|_| self.resume == Some(true)) else { return Ok(()) };
+        let stored = Settings::stored(folder)?.unwrap_or_default();
+        if stored.get(FACTS).and_then(Value::as_str).is_some_and(|old| old != format!("{checksum:08x}")) {
+            return Err(Error::input(format!(
+                "cannot resume {}: its classes or its preprocessing have changed. Give the data as it was, and the \
+                 files beside the model too, such as config.json and tokenizer.json",
+                folder.display()
+            )));
+        }
+        Ok(())
+    }
+
     /// What a run folder records of these resolved options, and what a resume may change of that.
-    pub(crate) fn settings(&self, model: &Path, data: &Location, model_checksum: u32) -> Result<Settings> {
+    pub(crate) fn settings(&self, model: &Path, data: &Location, checksums: Checksums) -> Result<Settings> {
         let portable = Self { out: None, resume: None, ..self.clone() };
         let mut table = Table::try_from(portable).map_err(|error| Error::input(format!("an option is {error}")))?;
         let records = [
             Some(model.display().to_string()),
             Some(data.to_string()),
-            Some(format!("{model_checksum:08x}")),
+            Some(format!("{:08x}", checksums.model)),
             self.common.read_labels()?.map(|names| format!("{:08x}", crc32c::crc32c(names.join("\n").as_bytes()))),
+            (self.common.edition > Edition::First).then(|| format!("{:08x}", checksums.facts)),
         ];
         table.extend(RECORDS.into_iter().zip(records).filter_map(|(key, record)| Some((key.into(), record?.into()))));
         self.common.edition.record(&mut table);

@@ -16,6 +16,7 @@ use onnxfit_train::{Parallel, Schedule};
 use serde::Serialize;
 
 pub(crate) use check::MAX_THREADS;
+pub(crate) use config::Checksums;
 pub(crate) use edition::Edition;
 pub use values::{Augmentation, BatchNorm, ImageSize, OptimizerKind};
 use values::{Switch, list, seconds, word};
@@ -105,7 +106,7 @@ options! {
         /// classify, regress, detect or segment (default: inferred)
         #[arg(help_heading = "Task", value_parser = word::<Task>)]
         task(Task): Task,
-        /// The output that is scored (default: the first)
+        /// The output that is scored (default: the first that holds scores)
         #[arg(help_heading = "Task", value_name = "NAME")]
         output(impl Into<String>): String,
         /// An output that is a loss which the model computes itself
@@ -115,7 +116,7 @@ options! {
         /// The folder of the images that annotations or a table name (default: found beside those)
         #[arg(help_heading = "Data", value_name = "DIR")]
         images(impl Into<Location>): Location,
-        /// The names of the classes in order, one on each line
+        /// The names of the classes in order, one on each line, or a config.json (default: the model's own)
         #[arg(help_heading = "Data", value_name = "FILE")]
         labels(impl Into<PathBuf>): PathBuf,
         /// The target's column, or several joined by commas (default: inferred)

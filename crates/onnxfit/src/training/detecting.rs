@@ -31,8 +31,8 @@ pub(super) fn prepare(
         return Err(Error::input("the data has no objects to learn from; crowds and `difficult` objects do not count"));
     }
     let (head, stored) = (*options.head.get_or_insert_default(), opened.stored.as_ref());
-    let request = detection::request(&options.common, head, options.seed.unwrap_or_default())?;
-    let pipeline = images::for_objects(opened.network.model(), stored, &options.common, Some(objects))?;
+    let request = detection::request(opened, &options.common, head, options.seed.unwrap_or_default())?;
+    let pipeline = images::for_objects(&opened.network, stored, &options.common, Some(objects))?;
     let classes = detection::classes(data, (head == HeadChoice::Keep).then(|| data.train()))?;
     let objective = Objective::for_objects(&opened.network, stored, (&classes, objects), &pipeline, &request)?;
     options.common.batch_size.get_or_insert(BATCH_SIZE);
@@ -44,7 +44,7 @@ pub(super) fn prepare(
         }
     }
     let target = detection::target(&objective.metadata, objects);
-    Ok((objective, Preprocessing { image: Some(pipeline), text: None }, target))
+    Ok((objective, Preprocessing { image: Some(pipeline), ..Preprocessing::default() }, target))
 }
 
 /// Sets the options of the length and the update in which detection differs from other tasks.

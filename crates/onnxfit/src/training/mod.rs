@@ -21,6 +21,7 @@ use onnxfit_train::{
 use serde::de::DeserializeOwned;
 
 use crate::opening::check_order;
+use crate::options::Checksums;
 use crate::{Result, TrainOptions};
 use setup::Setup;
 
@@ -145,7 +146,7 @@ impl Training {
         let mut setup = Setup::new(&self.model, &self.data, &mut options)?;
         let part = workers::share_out(&options, workers, &mut setup);
         memory::fit(&mut setup, &options, part)?;
-        let mut run = run_options(options, &setup.learner, (&self.model, &self.data), setup.model_checksum)?;
+        let mut run = run_options(options, &setup.learner, (&self.model, &self.data), setup.checksums)?;
         (run.interrupt, run.progress) = (self.interrupt.clone(), self.progress);
         Ok((setup, run, configured))
     }
@@ -156,7 +157,7 @@ fn run_options(
     mut options: TrainOptions,
     learner: &impl Learner,
     (model, data): (&Path, &Location),
-    model_checksum: u32,
+    checksums: Checksums,
 ) -> Result<RunOptions> {
     let goals = learner.empty_stats().goals();
     options.best_by = options.best_by.or(goals.into_iter().next().map(|(name, _)| name));
@@ -171,7 +172,7 @@ fn run_options(
     run.ema = *options.ema.get_or_insert(run.ema);
     run.keep_checkpoints = *options.keep_checkpoints.get_or_insert(run.keep_checkpoints);
     run.time_limit = options.time_limit.filter(|&seconds| seconds > 0.0).map(Duration::from_secs_f64);
-    run.settings = options.settings(model, data, model_checksum)?.allow(OnResume::Free, ["parallel"]);
+    run.settings = options.settings(model, data, checksums)?.allow(OnResume::Free, ["parallel"]);
     run.best_by = options.best_by;
     run.resume = options.resume.unwrap_or(false);
     run.out = Some(options.out.unwrap_or_else(|| free_folder(data)));

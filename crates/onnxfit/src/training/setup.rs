@@ -15,7 +15,9 @@ use onnxfit_train::Statistics;
 
 use super::defaults::{self, Facts};
 use super::{detecting, freezing, restoring};
+use crate::detection::has_images;
 use crate::opening::{Opened, Preprocessing};
+use crate::options::Checksums;
 use crate::{Augmentation, Error, EvalOptions, ImageSize, Result, TrainOptions};
 
 /// Enough samples to measure the columns by.
@@ -30,7 +32,7 @@ pub(super) struct Setup {
     pub validation: Vec<(String, Loader)>,
     /// The first samples, as many as a worker may learn from in one pass, until the memory has been planned.
     pub sample: Option<onnxfit_data::Batch>,
-    pub model_checksum: u32,
+    pub checksums: Checksums,
 }
 
 impl Setup {
@@ -41,16 +43,18 @@ impl Setup {
         options.check_first_model(model_checksum)?;
         let is_tuned = options.optimizer.is_none();
         let mut opened = Opened::for_training(&model, &options.common)?;
+        let data = opened.data(path, &options.common, OpenOptions::new(), false)?;
+        opened.refuse_unknown_detector(&options.common, has_images(&data))?;
+        opened.learn_from(&data, &options.common)?;
         opened.repairs.iter().for_each(|repair| tracing::info!("repair: {repair}"));
         let is_trained = looks_trained(&opened.network)?;
-        let data = opened.data(path, &options.common, OpenOptions::new(), false)?;
         let seed = *options.seed.get_or_insert(0);
         let (train, validation) = split(&opened, &data, options, seed)?;
         let description = data.description();
         let (objective, preprocessing, target) = match &description.objects {
             Some(objects) => detecting::prepare(&opened, (&data, objects), options, is_trained)?,
             None => {
-                opened.refuse_if_boxes_are_needed(path, &options.common)?;
+                opened.refuse_if_boxes_are_needed((&data, path), &options.common)?;
                 prepare(&mut opened, &data, &train, options, is_trained)?
             }
         };
@@ -65,6 +69,8 @@ impl Setup {
         if description.form.has_names() {
             metadata.target = description.target.as_ref().map(|target| target.name.clone());
         }
+        let checksums = Checksums { model: model_checksum, facts: facts_checksum(&metadata, &preprocessing) };
+        options.check_first_facts(checksums.facts)?;
         record(&metadata, &opened.network, &mut options.common);
         tracing::info!("task: {}, by {} on `{}`", metadata.task, metadata.criterion, metadata.output);
         description.target.iter().for_each(|target| tracing::info!("target: {target}"));
@@ -143,7 +149,7 @@ impl Setup {
         let state = if is_trained { "trained" } else { "freshly initialised" };
         tracing::info!("model: {} values to train, which look {state}", learner.trained_values());
         defaults::announce(options, is_tuned);
-        Ok(Self { learner, loader, validation, sample: Some(sample), model_checksum })
+        Ok(Self { learner, loader, validation, sample: Some(sample), checksums })
     }
 }
 
@@ -158,7 +164,8 @@ fn prepare(
     let (common, description) = (&options.common, data.description());
     let preprocessing = opened.preprocessing(data, common, is_trained)?;
     let sample = common.sample(train, &preprocessing.encoding(Target::None), 2)?;
-    let request = preprocessing.request(common, *options.head.get_or_insert_default(), options.seed.unwrap_or(0))?;
+    let request =
+        preprocessing.request(opened, common, *options.head.get_or_insert_default(), options.seed.unwrap_or(0))?;
     let objective = Objective::new(opened.network.clone(), opened.stored_objective(), description, &sample, &request)?;
     let target = objective.encoding(description.target.as_ref());
     Ok((objective, preprocessing, target))
@@ -248,6 +255,14 @@ fn record(metadata: &Metadata, given: &Network, options: &mut EvalOptions) {
         (options.mean, options.std) = (widened(&image.mean), widened(&image.std));
         options.normalize.get_or_insert_default();
     }
+}
+
+/// Run folders store this, so what goes into it must stay as it is.
+fn facts_checksum(metadata: &Metadata, preprocessing: &Preprocessing) -> u32 {
+    let image = metadata.image.as_ref().map(|image| (image.crop_fraction, image.scaled, image.filter));
+    let tokenizer = metadata.text.as_ref().map(|text| &text.tokenizer);
+    let pooling = Vec::from_iter(preprocessing.pooling.iter().map(|&pooling| pooling as u8));
+    crc32c::crc32c(serde_json::json!([metadata.labels, image, tokenizer, pooling]).to_string().as_bytes())
 }
 
 fn augmented(pipeline: ImagePipeline, task: Task, augmentation: Option<Augmentation>) -> ImagePipeline {

@@ -1,5 +1,7 @@
 //! Fitting a model to a data set of boxes: its size, its head, its classes and its masks.
 
+use std::collections::HashSet;
+
 use onnxfit_data::{ImagePipeline, ObjectSummary};
 use onnxfit_onnx::Model;
 use onnxfit_repair::with_input_shape;
@@ -7,7 +9,7 @@ use onnxfit_repair::with_input_shape;
 use super::backbone::feature_maps;
 use super::surgery::keep_only;
 use super::{Classes, Convention, Form, MASK_STRIDE, Parts, classes, decoding, finished, pyramid, yolo};
-use crate::labels::{is_numbered, numbered};
+use crate::labels::{numbered, respelt};
 use crate::network::refusal;
 use crate::{Criterion, Error, HeadChoice, Metadata, Network, Objective, Request, Result, Scored, Task};
 
@@ -39,10 +41,26 @@ impl Known {
             Some(Metadata { criterion: Criterion::Detection(convention), labels, .. }) => {
                 (labels.clone(), Some(convention.limit))
             }
-            _ => (Some(yolo::labels(model)).filter(|labels| !is_numbered(labels)).unwrap_or_default(), None),
+            _ => (Vec::new(), None),
         };
         let labels = if parts.classes().is_none_or(|count| count == labels.len()) { labels } else { Vec::new() };
         Some(Self { form, parts, labels, limit })
+    }
+
+    /// With the names that came with the model, unless it records its own.
+    fn named(mut self, classes: Option<&Classes>, request: &Request) -> Self {
+        let count = self.parts.classes().or(request.own_labels.as_ref().map(|(names, _)| names.len()));
+        let Some(own) = count.filter(|_| self.labels.is_empty()).and_then(|count| request.own_labels(count)) else {
+            return self;
+        };
+        self.labels =
+            classes.filter(|_| !request.trusts_output).map_or(own.to_vec(), |classes| respelt(own, &classes.names()));
+        // DETR calls each of COCO's unused ids "N/A".
+        let mut seen = HashSet::new();
+        for (class, label) in self.labels.iter_mut().enumerate().filter(|(_, label)| !seen.insert(label.to_string())) {
+            *label = format!("{label} ({class})");
+        }
+        self
     }
 
     /// The labels of the model's classes as they are.
@@ -124,6 +142,7 @@ impl Objective {
         let known = Known::of(model, stored).ok_or_else(|| {
             refusal(model, "it is not a detector of a known form; `onnxfit train` makes one of a classifier")
         })?;
+        let known = known.named(data.map(|(classes, _)| classes), request);
         let labels = known.forced(model, data.map(|(classes, _)| classes), request)?;
         let learnt_masks = stored.is_none_or(|stored| stored.task != Task::Detect);
         let wants_masks = learnt_masks && data.is_none_or(|(_, objects)| objects.has_masks);
@@ -146,7 +165,7 @@ impl Objective {
             Some(Known { form: Form::Finished, .. }) => return Err(finished::cannot_train(original)),
             Some(known) => {
                 let resized = with_input_shape(original, &pipeline.shape())?;
-                with_classes(resized, &known, classes, request, &mut labels)?
+                with_classes(resized, &known.named(Some(classes), request), classes, request, &mut labels)?
             }
             None if request.head == HeadChoice::Keep => {
                 return Err(refusal(original, "it is not a detector of a known form, so it has no head to keep"));

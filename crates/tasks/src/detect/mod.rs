@@ -9,6 +9,7 @@ mod classes;
 mod decoding;
 mod dense;
 mod dense_loss;
+mod family;
 mod finder;
 mod finished;
 mod fitting;
@@ -34,6 +35,7 @@ use serde::{Deserialize, Serialize};
 pub use backbone::{body, stem_weights};
 pub use classes::Classes;
 pub use decoding::without_decoding;
+pub use family::{refuse_as_backbone, refuse_unknown_detector};
 pub use finder::Finder;
 pub use fitting::head_weights;
 pub use found::Detection;
@@ -292,13 +294,13 @@ impl Detector {
     }
 
     /// Makes a trained model what users run.
-    pub fn finish(&self, network: &Network, trained: Model, labels: &[String]) -> Result<Model> {
+    pub fn finish(&self, network: &Network, trained: Model) -> Result<Model> {
         match (&self.parts, self.convention.form) {
             (Parts::Dense(dense), Form::Pyramid) => {
                 let layout = decoding::Maps::measure(network, dense, &self.pipeline)?;
                 decoding::append(&trained, dense, &layout, &self.pipeline, self.convention.selection())
             }
-            (_, Form::Yolo) => yolo::with_notes(&trained, labels, self.size()),
+            (_, Form::Yolo) => Ok(trained),
             _ => Queries::hiding_proposals(&trained),
         }
     }

@@ -8,12 +8,7 @@ use onnxfit_tensor::Tensor;
 
 use super::dense::{Coding, Dense, MaskMaps};
 use super::surgery::{Sources, origin, set_sizes, sources};
-use crate::Result;
 use crate::head::Layer;
-
-/// The metadata in which Ultralytics keeps the classes, as Python's `{0: 'person'}`, and the input's size.
-const NAMES: &str = "names";
-const SIZE: &str = "imgsz";
 
 /// The parts that the first output joins.
 fn joined_parts(model: &Model) -> Option<&[String]> {
@@ -91,30 +86,4 @@ pub(super) fn set_class_count(model: &Model, editor: &mut Editor, head: &Dense, 
         *channels = (*channels + new).saturating_sub(old);
     }
     editor.set_output(&output);
-}
-
-/// The classes that an export lists.
-pub(super) fn labels(model: &Model) -> Vec<String> {
-    let (mut characters, mut labels) = (model.metadata(NAMES).unwrap_or_default().chars(), Vec::new());
-    while let Some(quote) = characters.find(|character| ['\'', '"'].contains(character)) {
-        let mut label = String::new();
-        while let Some(character) = characters.next().filter(|&character| character != quote) {
-            label.extend(if character == '\\' { characters.next() } else { Some(character) });
-        }
-        labels.push(label);
-    }
-    labels
-}
-
-/// Brings the metadata that Ultralytics reads up to date.
-pub(super) fn with_notes(model: &Model, labels: &[String], size: [usize; 2]) -> Result<Model> {
-    let entry = |(class, label): (usize, &String)| format!("{class}: {}", serde_json::json!(label));
-    let names = format!("{{{}}}", Vec::from_iter(labels.iter().enumerate().map(entry)).join(", "));
-    let mut editor = model.edit();
-    for (key, value) in [(NAMES, names), (SIZE, format!("{size:?}"))] {
-        if model.metadata(key).is_some() {
-            editor.set_metadata(key, &value);
-        }
-    }
-    Ok(editor.finish()?)
 }

@@ -1,7 +1,8 @@
-//! Training on text: turning it into a model's inputs, and an encoder's tokens into one vector.
+//! Turning texts into a model's inputs.
 
-mod pooling;
+mod settings;
 mod tokens;
 
-pub(crate) use pooling::pooled;
+pub use settings::TokenizerSettings;
+pub(crate) use tokens::{Role, roles};
 pub use tokens::{TextPipeline, Tokenizer};

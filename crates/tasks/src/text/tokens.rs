@@ -6,13 +6,16 @@ use onnxfit_tensor::Tensor;
 use serde::{Deserialize, Serialize};
 use tokenizers::{Encoding, PaddingDirection, TruncationDirection, TruncationParams};
 
+use super::TokenizerSettings;
 use crate::network::refusal;
 use crate::{Error, Network, Result};
 
 /// The most tokens of a text, if neither the user, the model nor the tokenizer says.
-const USUAL_LENGTH: usize = 256;
+pub(super) const USUAL_LENGTH: usize = 256;
 /// The most that may be asked for.
 const MAX_LENGTH: usize = 1 << 16;
+/// Beyond this, a stated length is taken on trust: tracing a mask of its square takes too long.
+const MAX_TRACED_LENGTH: usize = 2048;
 /// A token is never this many bytes on average, so the rest of a long text need not be read.
 const MAX_BYTES_PER_TOKEN: usize = 64;
 
@@ -31,7 +34,7 @@ pub struct TextPipeline {
 
 /// What a text model's input holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Role {
+pub(crate) enum Role {
     Ids,
     Mask,
     Segments,
@@ -39,7 +42,7 @@ pub(super) enum Role {
 }
 
 /// Each input that a tokenizer can fill. The ids are the first that no name gives another role.
-pub(super) fn roles(model: &Model) -> Result<Vec<(Role, ValueSpec)>> {
+pub(crate) fn roles(model: &Model) -> Result<Vec<(Role, ValueSpec)>> {
     let mut found: Vec<(Role, ValueSpec)> = Vec::new();
     for input in model.inputs() {
         let name = input.name.to_lowercase();
@@ -68,17 +71,25 @@ pub struct Tokenizer {
     inputs: Vec<(Role, ValueSpec)>,
     is_length_fixed: bool,
     pad_id: u32,
+    is_pad_guessed: bool,
     pads_start: bool,
 }
 
 impl Tokenizer {
-    /// `json` is what the file `source` holds. Without `max_length`, the model or the tokenizer decides.
-    pub fn new(network: &Network, column: &str, json: String, source: &str, max_length: Option<usize>) -> Result<Self> {
-        let mut inner = tokenizers::Tokenizer::from_bytes(&json)
-            .map_err(|cause| Error::Mismatch(format!("{source}: it is not a tokenizer.json: {cause}")))?;
+    /// `json` is what the file `source` holds. Without `max_length`, the model, the settings or the tokenizer decides.
+    pub fn new(
+        network: &Network,
+        column: &str,
+        (json, source): (String, &str),
+        settings: &TokenizerSettings,
+        max_length: Option<usize>,
+    ) -> Result<Self> {
+        let (mut inner, json) = settings.apply(json, source)?;
         let named_pad = || ["[PAD]", "<pad>", "<|endoftext|>"].iter().find_map(|token| inner.token_to_id(token));
         let pad_id = inner.get_padding().map(|padding| padding.pad_id).or_else(named_pad).unwrap_or(0);
+        let is_pad_guessed = inner.get_padding().is_none();
         let own_length = inner.get_truncation().map_or(USUAL_LENGTH, |truncation| truncation.max_length);
+        let own_length = settings.max_length.unwrap_or(own_length);
         let pads_start = inner.get_padding().is_some_and(|padding| matches!(padding.direction, PaddingDirection::Left));
         inner.with_padding(None);
         let inputs = roles(network.model())?;
@@ -97,6 +108,7 @@ impl Tokenizer {
             inputs,
             is_length_fixed: fixed.is_some(),
             pad_id,
+            is_pad_guessed,
             pads_start,
         };
         tokenizer.cut_at(fixed.or(max_length).unwrap_or(own_length.min(MAX_LENGTH)))?;
@@ -125,6 +137,15 @@ impl Tokenizer {
     /// The token that fills up short texts.
     pub fn pad_id(&self) -> u32 {
         self.pad_id
+    }
+
+    /// How texts are cut and padded, in words.
+    pub fn describe_sides(&self) -> String {
+        let side = |is_start| if is_start { "left" } else { "right" };
+        let (cut, padded) = (side(matches!(self.cut_side(), TruncationDirection::Left)), side(self.pads_start));
+        let token = self.inner.id_to_token(self.pad_id).unwrap_or_else(|| self.pad_id.to_string());
+        let doubt = if self.is_pad_guessed { ", a guess" } else { "" };
+        format!("cut on the {cut}, and padded on the {padded} with `{token}`{doubt}")
     }
 
     fn failure(&self, cause: impl std::fmt::Display) -> onnxfit_data::Error {
@@ -163,7 +184,8 @@ impl Tokenizer {
         if network.computes_loss() {
             return Ok(());
         }
-        network.output_shape(&Batch::new(self.tensors(&[Encoding::default()], self.pipeline.max_length))?).map(drop)
+        let length = self.pipeline.max_length.min(if self.is_length_fixed { MAX_LENGTH } else { MAX_TRACED_LENGTH });
+        network.output_shape(&Batch::new(self.tensors(&[Encoding::default()], length))?).map(drop)
     }
 
     fn tokens(&self, text: &str) -> onnxfit_data::Result<Encoding> {

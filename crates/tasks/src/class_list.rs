@@ -1,0 +1,103 @@
+//! The list of classes inside a graph, from which scikit-learn's classifiers pick their label.
+
+use onnxfit_onnx::Model;
+use onnxfit_onnx::proto::{AttributeProto, Bytes, NodeProto, TensorProto, attribute_type};
+use onnxfit_tensor::{DType, Tensor};
+
+use crate::{Metadata, Result};
+
+/// ONNX's number for the element type.
+const STRING: i32 = 8;
+/// `TypeProto.Sequence` of a map from strings to float tensors, encoded.
+const MAPS_FROM_STRINGS: &[u8] = &[0x0a, 10, 0x2a, 8, 0x08, 8, 0x12, 4, 0x0a, 2, 0x08, 1];
+
+/// The node that looks the likeliest class up in a stored list, and that list.
+fn lookup(model: &Model) -> Option<(&NodeProto, &TensorProto)> {
+    let lookups = model.graph().node.iter().filter(|node| node.op_type == "ArrayFeatureExtractor" || node.is("Gather"));
+    lookups.rev().find_map(|node| {
+        let [list, index] = &node.input[..] else { return None };
+        model.producer(index).filter(|choice| choice.is("ArgMax"))?;
+        let is_list =
+            |stored: &&TensorProto| stored.dims.len() == 1 && !stored.ty().is_some_and(|ty| ty.dtype.is_float());
+        Some((node, model.stored(list).filter(is_list)?))
+    })
+}
+
+fn listing(node: &NodeProto) -> Option<&AttributeProto> {
+    node.attribute.iter().find(|attribute| {
+        attribute.name.starts_with("classlabels_") && attribute.ints.len() + attribute.strings.len() > 0
+    })
+}
+
+/// The classes in order, or none.
+pub fn labels(model: &Model) -> Vec<String> {
+    let named = |numbers: &[i64], strings: &[Bytes]| {
+        let strings = strings.iter().map(|name| String::from_utf8_lossy(name).into_owned());
+        Vec::from_iter(numbers.iter().map(i64::to_string).chain(strings))
+    };
+    let listed = model.graph().node.iter().find_map(listing).map(|list| named(&list.ints, &list.strings));
+    let stored = || {
+        let (node, list) = lookup(model)?;
+        Some(named(
+            &model.tensor(&node.input[0]).map(|numbers| numbers.to_vec()).unwrap_or_default(),
+            &list.string_data,
+        ))
+    };
+    listed.or_else(stored).unwrap_or_default()
+}
+
+/// The model with the classes that it was trained on in that list. Names take the place of numbers where they must.
+pub(crate) fn updated(model: &Model, metadata: &Metadata) -> Result<Model> {
+    let (old, new) = (labels(model), &metadata.labels);
+    if old.is_empty() || new.is_empty() || old == *new {
+        return Ok(model.clone());
+    }
+    let had_strings = lookup(model).is_some_and(|(_, list)| list.data_type == STRING)
+        || model.graph().node.iter().filter_map(listing).any(|list| list.ints.is_empty());
+    let numbers = new.iter().map(|name| name.parse::<i64>().ok()).collect::<Option<Vec<_>>>().filter(|_| !had_strings);
+    let strings = Vec::from_iter(new.iter().map(|name| Bytes::from(name.clone())));
+    let (mut editor, mut picked) = (model.edit(), Vec::new());
+    if let Some((node, old)) = lookup(model) {
+        let name = editor.fresh_name("classes");
+        editor.push_initializer(match &numbers {
+            Some(numbers) => {
+                let is_small = numbers.iter().all(|&number| i32::try_from(number).is_ok());
+                let dtype = old.ty().map(|ty| ty.dtype).filter(|_| is_small).unwrap_or(DType::I64);
+                TensorProto::new(&name, &Tensor::vector(numbers.clone()).cast(dtype))
+            }
+            None => TensorProto { name: name.clone(), dims: vec![strings.len() as i64], data_type: STRING, string_data: strings.clone(), ..Default::default() },
+        });
+        editor.producer_mut(&node.output[0]).into_iter().for_each(|node| node.input[0].clone_from(&name));
+        picked.push(node.output[0].clone());
+    }
+    let mut dictionaries = Vec::new();
+    for node in &mut editor.graph_mut().node {
+        if let Some(list) = listing(node).map(|list| list.name.clone()) {
+            node.attribute.retain(|attribute| !attribute.name.starts_with("classlabels_"));
+            let (name, r#type, strings) = ("classlabels_strings".to_owned(), attribute_type::STRINGS, strings.clone());
+            match &numbers {
+                Some(numbers) => node.set(&list, numbers.clone()),
+                None => node.attribute.push(AttributeProto { name, r#type, strings, ..AttributeProto::default() }),
+            }
+            if node.op_type == "ZipMap" { &mut dictionaries } else { &mut picked }.push(node.output[0].clone());
+        } else if node.input.first().is_some_and(|name| dictionaries.contains(name)) {
+            dictionaries.extend(node.output.clone());
+        } else if node.input.first().is_some_and(|name| picked.contains(name)) {
+            picked.extend(node.output.clone());
+            if node.is("Cast") && numbers.is_none() {
+                (node.op_type, node.attribute) = ("Identity".into(), Vec::new());
+            }
+        }
+    }
+    for output in editor.graph_mut().output.iter_mut().filter(|_| numbers.is_none()) {
+        let Some(ty) = &mut output.r#type else { continue };
+        if dictionaries.contains(&output.name) {
+            ty.sequence_type = Some(Bytes::from_static(MAPS_FROM_STRINGS));
+        } else if let Some(tensor) = ty.tensor_type.as_mut().filter(|_| picked.contains(&output.name)) {
+            tensor.elem_type = STRING;
+        }
+    }
+    editor.forget_inner_shapes();
+    editor.prune();
+    Ok(editor.finish()?)
+}

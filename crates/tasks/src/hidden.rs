@@ -1,0 +1,213 @@
+//! Telling an output that holds features from one that a head has computed.
+
+use std::collections::{BTreeSet, HashSet};
+
+use onnxfit_data::TargetSummary;
+use onnxfit_onnx::Model;
+use onnxfit_onnx::proto::NodeProto;
+
+use crate::feed::without_ones;
+use crate::head::{CLASS_BLIND, Layer};
+use crate::labels::Found;
+use crate::network::{RELABELLING, permutation};
+use crate::{Network, Request, Task};
+
+/// How exporters name features.
+const NAMES: [&str; 5] = ["hidden", "embed", "feature", "pooler", "latent"];
+const DENSE: [&str; 5] = ["Gemm", "MatMul", "Einsum", "FusedGemm", "FusedMatMul"];
+const CONVOLUTIONS: [&str; 3] = ["Conv", "ConvTranspose", "FusedConv"];
+/// What no head is followed by.
+const NORMS_AND_CELLS: [&str; 12] = [
+    "LayerNormalization",
+    "RMSNormalization",
+    "SimplifiedLayerNormalization",
+    "SkipLayerNormalization",
+    "EmbedLayerNormalization",
+    "GroupNormalization",
+    "InstanceNormalization",
+    "LpNormalization",
+    "LSTM",
+    "GRU",
+    "RNN",
+    "Attention",
+];
+const ACTIVATIONS: [&str; 11] =
+    ["Relu", "Tanh", "Clip", "LeakyRelu", "PRelu", "Elu", "Selu", "Gelu", "HardSwish", "Mish", "Swish"];
+const SELECTING: [&str; 5] = ["Gather", "Slice", "MaxPool", "ReduceMax", "ReduceSum"];
+/// The widths of layers are round, and numbers of classes rarely are.
+const ROUND: usize = 16;
+/// More nodes than stand between any head and its output.
+const MAX_TAIL: usize = 48;
+
+/// An output that holds features.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Hidden {
+    /// The axis of one sample's output that runs over the features.
+    pub axis: usize,
+    /// If not, the output may also be that of an unusual head.
+    pub is_certain: bool,
+}
+
+impl Hidden {
+    pub const VECTOR: Self = Self { axis: 0, is_certain: true };
+
+    /// `shape` is that of one sample's output.
+    pub fn of(network: &Network, shape: &[usize]) -> Option<Self> {
+        let model = network.model();
+        let is_plain = network.activation().is_some() || network.weights().is_empty();
+        if is_plain || without_ones(shape).is_empty() {
+            return None;
+        }
+        let axis = feature_axis(model, network.output(), shape);
+        let is_round = shape[axis].is_multiple_of(ROUND);
+        let name = network.output().to_lowercase();
+        let passes = |node: &NodeProto| {
+            let is_blind = node.is_any(&CLASS_BLIND) || node.is_any(&RELABELLING) || node.is_any(&SELECTING);
+            !node.is_any(&ACTIVATIONS) && (is_blind || is_affine(model, node))
+        };
+        let path = Vec::from_iter(chain(model, network.output()));
+        let (at, end) = path.iter().enumerate().find(|(_, node)| !passes(node))?;
+        let is_certain = if NAMES.iter().any(|word| name.contains(word)) || is_normalisation(model, end) {
+            true
+        } else if end.is_any(&ACTIVATIONS) {
+            // SqueezeNet's head is a pointwise convolution, a Relu and a pool.
+            let is_pointwise =
+                |layer: Layer| layer.weight.ty.shape.len() > 2 && layer.inputs() == layer.weight.ty.shape[1];
+            let is_pooled = path[..at].iter().any(|node| node.op_type.contains("Pool") || node.is("ReduceMean"));
+            if is_pooled && !is_round && Layer::before(model, &end.input[0], |_| false).is_some_and(is_pointwise) {
+                return None;
+            }
+            is_round
+        } else if last_layers(network).is_empty() {
+            false
+        } else {
+            return None;
+        };
+        Some(Self { axis, is_certain })
+    }
+
+    /// The output's shape without the features.
+    pub fn positions(self, output: &[usize]) -> Vec<usize> {
+        [&output[..self.axis], &output[self.axis + 1..]].concat()
+    }
+
+    /// How many values a target of this shape has at each of the output's positions, if it has those positions.
+    pub fn at_each_position(self, target: &[usize], output: &[usize]) -> Option<usize> {
+        let (mut target, positions) = (without_ones(target), without_ones(&self.positions(output)));
+        let has_more = target.len() == positions.len() + 1;
+        let each = if has_more { target.remove(if self.axis == 0 { 0 } else { positions.len() }) } else { 1 };
+        (target == positions).then_some(each)
+    }
+
+    /// The number of outputs of the head that these features need for a target, if they need one.
+    pub fn lacking(self, task: Task, target: &TargetSummary, output: &[usize], request: &Request) -> Option<usize> {
+        let each = self.at_each_position(&target.shape, output)?;
+        let outputs = match &request.labels {
+            _ if task != Task::Classify || each > 1 => each,
+            Some(labels) => labels.len(),
+            None if output.len() == 1 => Found::new(&target.classes).names().len(),
+            None => (target.range?.1 as usize).saturating_add(1).max(2),
+        };
+        // Numbers may be asked of features, or of a layer whose activation bounds them.
+        let is_answer = match task {
+            Task::Classify => !self.is_certain && self.could_be(outputs, output),
+            _ => self.could_be(outputs, output) || (!self.is_certain && output.len() == 1),
+        };
+        (!is_answer).then_some(outputs)
+    }
+
+    /// Whether the features are as many as a head's outputs.
+    pub fn could_be(self, outputs: usize, output: &[usize]) -> bool {
+        output[self.axis] == outputs
+    }
+}
+
+fn is_fixed(model: &Model, name: &str) -> bool {
+    model.stored(name).is_some() || model.producer(name).is_some_and(|node| node.is("Constant"))
+}
+
+/// The nodes before a value, along the first computed input of each.
+fn chain<'a>(model: &'a Model, value: &str) -> impl Iterator<Item = &'a NodeProto> + use<'a> {
+    let before = |node: &&'a NodeProto| match node.is("Gather") {
+        true => model.producer(node.input.first()?),
+        false => model.producer(node.input.iter().find(|name| !is_fixed(model, name))?),
+    };
+    std::iter::successors(model.producer(value), before).take(MAX_TAIL)
+}
+
+fn is_affine(model: &Model, node: &NodeProto) -> bool {
+    let is_arithmetic =
+        node.is_any(&["Add", "Sub", "Mul", "Div"]) && node.input.iter().any(|name| is_fixed(model, name));
+    is_arithmetic || node.is("BatchNormalization")
+}
+
+/// A norm that is spelt out divides by a root or a length.
+fn is_normalisation(model: &Model, node: &NodeProto) -> bool {
+    let is_root = |name: &String| chain(model, name).take(4).any(|node| node.is_any(&["Sqrt", "ReduceL2"]));
+    NORMS_AND_CELLS.contains(&node.op_type.as_str()) || (node.is_any(&["Div", "Mul"]) && node.input.iter().any(is_root))
+}
+
+fn feature_axis(model: &Model, output: &str, shape: &[usize]) -> usize {
+    if let [only] = Vec::from_iter((0..shape.len()).filter(|&axis| shape[axis] > 1))[..] {
+        return only;
+    }
+    // The output's axis that each axis of the current value becomes.
+    let mut axes = Vec::from_iter(0..=shape.len());
+    let mut own = shape.len();
+    for node in chain(model, output) {
+        if node.is("Transpose") {
+            let mut before = axes.clone();
+            let sources = permutation(node, axes.len());
+            sources
+                .into_iter()
+                .zip(&axes)
+                .for_each(|(source, &axis)| before.get_mut(source).into_iter().for_each(|at| *at = axis));
+            axes = before;
+        } else if CONVOLUTIONS.contains(&node.op_type.as_str()) || node.op_type.contains("Pool") {
+            own = 1;
+            break;
+        } else if DENSE.contains(&node.op_type.as_str())
+            || node.op_type.contains("LayerNorm")
+            || node.is_any(&RELABELLING[2..])
+        {
+            break;
+        }
+    }
+    axes[own].checked_sub(1).unwrap_or(shape.len() - 1)
+}
+
+/// The layers whose results make up the logits, each with the value that it reads. There are none if features reach the
+/// output by another way too, as they do along a residual connection.
+pub(crate) fn last_layers(network: &Network) -> Vec<(&NodeProto, &str)> {
+    let model = network.model();
+    let mut varying: HashSet<&str> =
+        model.graph().input.iter().map(|input| &*input.name).filter(|name| !is_fixed(model, name)).collect();
+    for node in model.graph().node.iter().filter(|node| !node.is("Shape")) {
+        if node.reads().iter().any(|name| varying.contains(name)) {
+            varying.extend(node.writes());
+        }
+    }
+    let (mut needed, mut layers, mut passed) = (BTreeSet::from([network.logits()]), Vec::new(), 0);
+    for node in model.graph().node.iter().rev() {
+        if node.writes().filter(|name| needed.remove(name)).count() == 0 {
+            continue;
+        }
+        let data = Vec::from_iter(node.reads().into_iter().filter(|name| varying.contains(name)));
+        let is_layer = DENSE.iter().chain(&CONVOLUTIONS).any(|layer| *layer == node.op_type);
+        match data[..] {
+            [features] if is_layer => layers.insert(0, (node, features)),
+            _ if is_layer || passed == MAX_TAIL || is_normalisation(model, node) || node.is("Relu") => {
+                return Vec::new();
+            }
+            _ => (needed.extend(data), passed += 1).0,
+        }
+    }
+    // In a residual stream, a later layer reads what an earlier one added.
+    let mut later: HashSet<&str> = layers.iter().flat_map(|(node, _)| node.writes()).collect();
+    for node in &model.graph().node {
+        if node.reads().iter().any(|name| later.contains(name)) {
+            later.extend(node.writes());
+        }
+    }
+    if needed.is_empty() && layers.iter().all(|(_, features)| !later.contains(features)) { layers } else { Vec::new() }
+}

@@ -1,0 +1,54 @@
+//! The state that a streaming model hands from one call to the next.
+
+use onnxfit_onnx::{Model, ValueSpec};
+use onnxfit_tensor::DType;
+
+/// Operators by which a state is shared out among layers.
+const SHARING: [&str; 9] =
+    ["Identity", "Cast", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather"];
+const WORDS: [&str; 5] = ["state", "hidden", "cell", "cache", "memory"];
+const MAX_STEPS: usize = 6;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct CarriedState {
+    pub inputs: Vec<String>,
+    /// The state after the call.
+    pub outputs: Vec<String>,
+}
+
+impl CarriedState {
+    /// A state starts a recurrent layer, or is named as one and comes back as an output.
+    pub fn of(model: &Model) -> Self {
+        let (inputs, mut outputs, mut found) = (model.inputs(), model.outputs(), Self::default());
+        for input in inputs.iter().filter(|input| input.dtype.is_some_and(DType::is_float)) {
+            let later = outputs.iter().rposition(|output| outputs.len() > 1 && is_alike(input, output));
+            if starts_recurrence(model, &input.name, MAX_STEPS) || (later.is_some() && is_named(&input.name)) {
+                found.inputs.push(input.name.clone());
+                found.outputs.extend(later.map(|later| outputs.remove(later).name));
+            }
+        }
+        if found.inputs.len() < inputs.len() { found } else { Self::default() }
+    }
+}
+
+fn is_alike(input: &ValueSpec, output: &ValueSpec) -> bool {
+    let Some((given, returned)) = input.shape.as_ref().zip(output.shape.as_ref()) else { return false };
+    let mut sizes = given.iter().zip(returned).filter_map(|(given, returned)| given.fixed().zip(returned.fixed()));
+    input.dtype == output.dtype && given.len() == returned.len() && sizes.all(|(given, returned)| given == returned)
+}
+
+/// Also takes `h`, `c0` and `h_in`.
+fn is_named(name: &str) -> bool {
+    let name = name.to_lowercase();
+    let mut words = name.split(|letter: char| !letter.is_alphabetic());
+    WORDS.iter().any(|word| name.contains(word)) || words.any(|word| ["h", "c", "hx", "cx"].contains(&word))
+}
+
+fn starts_recurrence(model: &Model, value: &str, steps: usize) -> bool {
+    model.consumers(value).any(|node| {
+        let is_initial =
+            node.is_any(&["LSTM", "GRU", "RNN"]) && node.input.iter().skip(5).take(2).any(|name| name == value);
+        let is_shared_out = steps > 0 && node.is_any(&SHARING) && node.input[0] == value;
+        is_initial || (is_shared_out && node.writes().any(|part| starts_recurrence(model, part, steps - 1)))
+    })
+}
