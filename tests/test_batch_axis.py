@@ -63,11 +63,15 @@ def test_time_may_come_before_the_batch(tmp_path, sequences, kind, batch, free):
 def test_an_answer_for_each_step_keeps_time_first_under_a_new_head(tmp_path, sequences):
     x, _ = sequences
     free = {"x": {1: "batch"}, "y": {1: "batch"}}
-    model = export(TimeFirst("GRU", True), {"x": torch.rand(STEPS, 2, FEATURES)}, tmp_path / "m.onnx", dynamic_axes=free)
+    model = export(
+        TimeFirst("GRU", True), {"x": torch.rand(STEPS, 2, FEATURES)}, tmp_path / "m.onnx", dynamic_axes=free
+    )
     last, metrics = train(model, write_arrays(tmp_path / "data.npz", x=x, target=x.argmax(2)), steps=200)
     (logits,) = checked_session(last).run(None, {"x": x.transpose(1, 0, 2)})
     assert logits.shape == (STEPS, len(x), 3)
-    assert np.mean(logits.argmax(2).T == x.argmax(2)) == pytest.approx(metrics["accuracy"]) and metrics["accuracy"] > 0.9
+    assert (
+        np.mean(x.argmax(2) == logits.argmax(2).T) == pytest.approx(metrics["accuracy"]) and metrics["accuracy"] > 0.9
+    )
 
 
 class Bare(nn.Module):

@@ -78,7 +78,9 @@ def rows(url, env):
 def test_keys_that_are_limited_to_a_prefix(bucket):
     for url in ("s3://b/data", "s3://b/data/", "s3://b/data/*.csv"):
         assert rows(url, bucket.env | KEYS) == 400
-    assert "s3://b/other.csv: the store answered 403 Forbidden (Refused)" in refusal("s3://b/other.csv", bucket.env | KEYS)
+    assert "s3://b/other.csv: the store answered 403 Forbidden (Refused)" in refusal(
+        "s3://b/other.csv", bucket.env | KEYS
+    )
 
 
 def test_a_bucket_in_another_region(bucket):
@@ -136,7 +138,9 @@ def test_with_no_keys_the_instance_is_asked_and_then_the_bucket_is_taken_for_pub
         assert rows("s3://b/data", env) == 400
 
 
-@pytest.mark.parametrize("field", ["AccountName=me;AccountKey=" + base64.b64encode(b"k").decode(), "SharedAccessSignature=sv=1&sig=k"])
+@pytest.mark.parametrize(
+    "field", ["AccountName=me;AccountKey=" + base64.b64encode(b"k").decode(), "SharedAccessSignature=sv=1&sig=k"]
+)
 def test_an_azure_connection_string(tmp_path, field):
     def serve(request):
         is_known = request.headers.get("Authorization", "").startswith("SharedKey me:") or "sig=k" in request.path

@@ -66,7 +66,16 @@ def busy_and_cut(request):
 @BOTH_WAYS
 @pytest.mark.parametrize(
     "serve",
-    [chunked, ends_by_closing, refuses_ranges, hides_the_length, odd_date, two_mirrors, a_new_tag_each_time, busy_and_cut],
+    [
+        chunked,
+        ends_by_closing,
+        refuses_ranges,
+        hides_the_length,
+        odd_date,
+        two_mirrors,
+        a_new_tag_each_time,
+        busy_and_cut,
+    ],
 )
 def test_habits(env, serve, copy_bytes):
     with serving(serve=serve) as server:

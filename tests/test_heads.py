@@ -86,7 +86,10 @@ SOFTMAXES = {
     "reciprocal": ([*SHIFTED, *NORMALISED[:2], node("Reciprocal", "sum", "r"), node("Mul", "r e", "y")], False),
     "logarithm": ([node("ReduceLogSumExp", "z", "sum", axes=[1]), node("Sub", "z sum", "y")], True),
     "exponential": ([node("LogSoftmax", "z", "logs"), node("Exp", "logs", "y")], False),
-    "reshaped": ([node("Reshape", "z rows", "flat"), node("Softmax", "flat", "p"), node("Reshape", "p rows", "y")], False),
+    "reshaped": (
+        [node("Reshape", "z rows", "flat"), node("Softmax", "flat", "p"), node("Reshape", "p rows", "y")],
+        False,
+    ),
 }
 # From the features `h` to the logits `z`.
 HEADS = {

@@ -17,11 +17,10 @@ import pyarrow.parquet
 import pytest
 from conftest import cnn, command, export, logged, mlp, onnxfit, refused
 from data_support import saved, write_tar
+from onnxfit import Error, Loader, train
 from PIL import Image
 from test_interruptions import assert_same_run, newest_checkpoint
 from test_workers_faults import until
-
-from onnxfit import Error, Loader, train
 
 ENDLESS = dict(steps=10**7, eval_every=20, checkpoint_every=0, threads=1)
 
@@ -128,7 +127,9 @@ def test_nohup_is_respected(endless):
 def test_closed_streams_cost_no_checkpoint(endless, entry, closed):
     words, run = endless
     call = f"import onnxfit; onnxfit.train(*{words[2:4]}, out={str(run)!r}, **{ENDLESS})"
-    words = dict(command=words, module=[sys.executable, "-m", "onnxfit", *words[1:]], function=[sys.executable, "-c", call])
+    words = dict(
+        command=words, module=[sys.executable, "-m", "onnxfit", *words[1:]], function=[sys.executable, "-c", call]
+    )
     with running(words[entry], run, closed=closed, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         process.stderr.close()

@@ -104,7 +104,9 @@ def test_the_need_of_texts_is_that_of_the_longest(tmp_path):
     write_table(job[1], 140, seed=0)
     options = dict(batch_size=64, max_length=4096, val=job[1])
     # Short texts fit, however long they are allowed to be.
-    assert "recompute" not in measured("train", *job, out=tmp_path / "short", memory_limit="150MiB", steps=1, **options)[1]
+    assert (
+        "recompute" not in measured("train", *job, out=tmp_path / "short", memory_limit="150MiB", steps=1, **options)[1]
+    )
     with job[1].open("a") as file:
         file.write("visa " * 250 + ",card\n")
     assert_least_limit_is_named_and_kept_and_changes_no_bit(job, tmp_path, **options)

@@ -204,7 +204,9 @@ def model_of(nodes, inputs, outputs, opset):
         if value is not None
     ]
     graph = helper.make_graph(nodes, "test", specs, [onnx.ValueInfoProto(name=name) for name in outputs])
-    opsets = [helper.make_opsetid(*pair) for pair in [("", opset), ("com.microsoft", 1), ("ai.onnx.ml", 4), (TRAINING, 1)]]
+    opsets = [
+        helper.make_opsetid(*pair) for pair in [("", opset), ("com.microsoft", 1), ("ai.onnx.ml", 4), (TRAINING, 1)]
+    ]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), [x for x in inputs if x is not None]
 
 

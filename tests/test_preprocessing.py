@@ -100,13 +100,18 @@ def test_the_config_of_timm_gives_its_pixels(tmp_path, photo, crop_mode, crop_pc
     assert_fed_like(tmp_path, photo, transform(Image.open(photo)).numpy())
 
 
-@pytest.mark.parametrize("size", [{"shortest_edge": 9}, {"height": 20, "width": 18}, {"max_height": 30, "max_width": 20}])
+@pytest.mark.parametrize(
+    "size", [{"shortest_edge": 9}, {"height": 20, "width": 18}, {"max_height": 30, "max_width": 20}]
+)
 def test_the_manual_follows_a_processor_that_a_crop_cannot_express(tmp_path, photo, size):
     processor = transformers.CLIPImageProcessor(size=size, crop_size={"height": 14, "width": 11})
     processor.save_pretrained(tmp_path)
     export(*cnn(3), tmp_path / "model.onnx")
     last, _ = train(tmp_path / "model.onnx", write_colours(tmp_path / "photos"), steps=1)
-    ours, expected = manual.image_inputs(*manual.load(last), photo)[0]["x"], processor(Image.open(photo))["pixel_values"]
+    ours, expected = (
+        manual.image_inputs(*manual.load(last), photo)[0]["x"],
+        processor(Image.open(photo))["pixel_values"],
+    )
     np.testing.assert_allclose(ours[0], np.asarray(expected[0]), atol=0.05)
 
 

@@ -9,13 +9,12 @@ import re
 import subprocess
 import sys
 
+import onnxfit
 import pytest
 from conftest import command, export
-from torch import nn
 from test_lost_work import ENDLESS, running
+from torch import nn
 from web_support import TABLE, Handler, environment, serving
-
-import onnxfit
 
 SECRET = "s3cr3tT0ken"
 # `{0}` is the host and the path.
@@ -132,7 +131,11 @@ def test_servers_that_fail_and_files_that_name_urls(desk, server):
     url = URLS["query"].format(f"{server.host}/a.csv")
     desk.fails("inspect", f"{server.url}/moved.csv?{SECRET}")
     desk.fails("inspect", url.replace("//", "/"))
-    files = {"a.toml": f"val = '{url}'\nsteps = '{url}'", "b.toml": f"val = {url}", "c.csv": f"image,label\n{url}.png,a"}
+    files = {
+        "a.toml": f"val = '{url}'\nsteps = '{url}'",
+        "b.toml": f"val = {url}",
+        "c.csv": f"image,label\n{url}.png,a",
+    }
     for name, text in files.items():
         (desk.folder / name).write_text(text)
         desk.fails("train", "model.onnx", *([name] if name.endswith("csv") else ["local.csv", "--config", name]))
@@ -159,7 +162,9 @@ def test_keys_in_the_environment(desk):
     for status in (400, 403):
         with serving(serve=lambda request, status=status: request.refuse(status), handler=quoting) as store:
             aws = dict(AWS_ENDPOINT_URL=store.url, AWS_ACCESS_KEY_ID=SECRET, AWS_SECRET_ACCESS_KEY=SECRET)
-            azure = dict(AZURE_STORAGE_ACCOUNT_NAME="me", AZURE_STORAGE_ENDPOINT=store.url, AZURE_MSI_ENDPOINT=store.url)
+            azure = dict(
+                AZURE_STORAGE_ACCOUNT_NAME="me", AZURE_STORAGE_ENDPOINT=store.url, AZURE_MSI_ENDPOINT=store.url
+            )
             google = dict(GOOGLE_BASE_URL=store.url, GCE_METADATA_HOST=store.host, GCE_METADATA_IP=store.host)
             connection = f"AccountName=me;BlobEndpoint={store.url};"
             for url, env in [

@@ -27,8 +27,8 @@ def exported(yolo, tmp_path, monkeypatch):
     """Makes a model from its definition, with random weights."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    return lambda name, **options: tmp_path / yolo(f"{name}.yaml").export(
-        format="onnx", imgsz=64, simplify=False, **options
+    return lambda name, **options: (
+        tmp_path / yolo(f"{name}.yaml").export(format="onnx", imgsz=64, simplify=False, **options)
     )
 
 
@@ -50,7 +50,7 @@ def test_a_detector_runs_in_its_own_predictor(yolo, exported, tmp_path, name, fo
 
 
 def test_a_classifier_runs_in_its_own_predictor(yolo, exported, tmp_path):
-    colours = {"red": (220, 30, 30), "it's \"grün\"": (30, 220, 30), "blue": (30, 30, 220)}
+    colours = {"red": (220, 30, 30), 'it\'s "grün"': (30, 220, 30), "blue": (30, 30, 220)}
     photos = write_colours(tmp_path / "photos", colours, size=(64, 160))
     onnxfit("train", exported("yolo11n-cls"), photos, out="run", val="none", steps=60)
     model = yolo("run/last.onnx", task="classify")

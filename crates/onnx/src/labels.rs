@@ -9,18 +9,18 @@ use crate::Model;
 use crate::proto::{NodeProto, TensorProto};
 
 /// ONNX's number for the element type.
-const STRING: i32 = 8;
+pub const STRING_CODE: i32 = 8;
 const MOVING: [&str; 6] = ["Flatten", "Gather", "Identity", "Reshape", "Squeeze", "Unsqueeze"];
 
 impl TensorProto {
     /// A vector of strings.
     pub fn strings(name: impl Into<String>, strings: Vec<crate::proto::Bytes>) -> Self {
         let dims = vec![strings.len() as i64];
-        Self { name: name.into(), dims, data_type: STRING, string_data: strings, ..Self::default() }
+        Self { name: name.into(), dims, data_type: STRING_CODE, string_data: strings, ..Self::default() }
     }
 
     pub(crate) fn holds_strings(&self) -> bool {
-        self.data_type == STRING
+        self.data_type == STRING_CODE
     }
 }
 

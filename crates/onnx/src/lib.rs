@@ -27,6 +27,7 @@ mod weights;
 
 pub use editor::Editor;
 pub use error::{Error, Result};
+pub use labels::STRING_CODE;
 pub use model::Model;
 pub use node::{AttributeValue, MICROSOFT_DOMAIN, ML_DOMAIN};
 pub use spec::{Dim, ValueSpec, fixed_batch};

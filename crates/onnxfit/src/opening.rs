@@ -109,9 +109,9 @@ impl Opened {
         options: &EvalOptions,
     ) -> Result<Self> {
         let (stored, form, session) = (Metadata::read(original)?, Form::of(original), options.session());
-        let mut skipped = options.skipped_repairs().to_vec();
+        let mut skipped = options.repairs_left_out();
         // A detector's outputs are read by their form, and one that chooses its own detections takes one image at a time.
-        if form.is_some() || options.edition == Edition::First {
+        if form.is_some() {
             skipped.extend([RepairKind::Axes, RepairKind::Softmax]);
         }
         if form == Some(Form::Finished) && !is_for_training {
@@ -198,7 +198,7 @@ impl Opened {
                 if let (Input::Text { column }, Some(text), true) = (&data.description().input, text, must_have_them)
                     && *column != text.column
                 {
-                    let (path, own) = (path.display(), &text.column);
+                    let own = &text.column;
                     tracing::warn!("{path} has no column `{own}`, so the texts are those below the header `{column}`");
                 }
                 Ok(data)

@@ -44,7 +44,8 @@ pub enum RepairKind {
 impl RepairKind {
     /// The kinds that runs of the first edition did not have, and so do not get when they are resumed.
     #[doc(hidden)]
-    pub const SINCE_SECOND_EDITION: [Self; 5] = [Self::Fused, Self::Keras, Self::Mode, Self::Nested, Self::Sklearn];
+    pub const SINCE_SECOND_EDITION: [Self; 7] =
+        [Self::Axes, Self::Fused, Self::Keras, Self::Mode, Self::Nested, Self::Sklearn, Self::Softmax];
 }
 
 impl fmt::Display for RepairKind {

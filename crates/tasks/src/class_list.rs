@@ -1,13 +1,11 @@
 //! The list of classes inside a graph, from which scikit-learn's classifiers pick their label.
 
-use onnxfit_onnx::Model;
 use onnxfit_onnx::proto::{AttributeProto, Bytes, NodeProto, TensorProto, attribute_type};
+use onnxfit_onnx::{Model, STRING_CODE};
 use onnxfit_tensor::{DType, Tensor};
 
 use crate::{Metadata, Result};
 
-/// ONNX's number for the element type.
-const STRING: i32 = 8;
 /// `TypeProto.Sequence` of a map from strings to float tensors, encoded.
 const MAPS_FROM_STRINGS: &[u8] = &[0x0a, 10, 0x2a, 8, 0x08, 8, 0x12, 4, 0x0a, 2, 0x08, 1];
 
@@ -52,7 +50,7 @@ pub(crate) fn updated(model: &Model, metadata: &Metadata) -> Result<Model> {
     if old.is_empty() || new.is_empty() || old == *new {
         return Ok(model.clone());
     }
-    let had_strings = lookup(model).is_some_and(|(_, list)| list.data_type == STRING)
+    let had_strings = lookup(model).is_some_and(|(_, list)| list.data_type == STRING_CODE)
         || model.graph().node.iter().filter_map(listing).any(|list| list.ints.is_empty());
     let numbers = new.iter().map(|name| name.parse::<i64>().ok()).collect::<Option<Vec<_>>>().filter(|_| !had_strings);
     let strings = Vec::from_iter(new.iter().map(|name| Bytes::from(name.clone())));
@@ -65,7 +63,7 @@ pub(crate) fn updated(model: &Model, metadata: &Metadata) -> Result<Model> {
                 let dtype = old.ty().map(|ty| ty.dtype).filter(|_| is_small).unwrap_or(DType::I64);
                 TensorProto::new(&name, &Tensor::vector(numbers.clone()).cast(dtype))
             }
-            None => TensorProto { name: name.clone(), dims: vec![strings.len() as i64], data_type: STRING, string_data: strings.clone(), ..Default::default() },
+            None => TensorProto::strings(&name, strings.clone()),
         });
         editor.producer_mut(&node.output[0]).into_iter().for_each(|node| node.input[0].clone_from(&name));
         picked.push(node.output[0].clone());
@@ -94,7 +92,7 @@ pub(crate) fn updated(model: &Model, metadata: &Metadata) -> Result<Model> {
         if dictionaries.contains(&output.name) {
             ty.sequence_type = Some(Bytes::from_static(MAPS_FROM_STRINGS));
         } else if let Some(tensor) = ty.tensor_type.as_mut().filter(|_| picked.contains(&output.name)) {
-            tensor.elem_type = STRING;
+            tensor.elem_type = STRING_CODE;
         }
     }
     editor.forget_inner_shapes();

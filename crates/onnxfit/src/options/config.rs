@@ -22,7 +22,7 @@ const OF_ONE_PROCESS: [&str; 8] =
     ["threads", "loader-threads", "cache-size", "memory-limit", "time-limit", "workers", "worker-timeout", "profile"];
 
 /// What tells a resume that it starts from the same model, read in the same way.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Checksums {
     pub model: u32,
     pub facts: u32,

@@ -6,6 +6,7 @@ use onnxfit_data::Loader;
 use onnxfit_train::{Interrupt, Launcher, Learner, Replica, Runner, Schedule};
 
 use super::{run_options, workers};
+use crate::options::Checksums;
 use crate::{Error, Result, TrainOptions};
 
 /// The options that the runner itself carries out.
@@ -56,7 +57,7 @@ impl TrainOptions {
                 return Err(Error::input("a learner needs --lr, and --epochs or --steps"));
             }
             options.schedule.get_or_insert(Schedule::Constant);
-            run_options(options, &learner, (Path::new("learner"), &"loader".into()), 0)
+            run_options(options, &learner, (Path::new("learner"), &"loader".into()), Checksums::default())
         });
         let mut run = prepared.inspect_err(|error| workers::fail(&mut workers, error))?;
         (run.interrupt, run.progress) = (interrupt, progress);
