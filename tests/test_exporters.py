@@ -148,9 +148,12 @@ NESTED = {
             h = Identity(x)
             a = If(is_four) <
                 then_branch = used () => (float[N, 4] k) {{
-                    {LAYER} r = LeakyRelu <alpha = 0.25> (q) s = MatMul(r, w) t = Add(s, b) k = LeakyRelu <alpha = 0.25> (t)
+                    {LAYER} r = LeakyRelu <alpha = 0.25> (q)
+                    s = MatMul(r, w) t = Add(s, b) k = LeakyRelu <alpha = 0.25> (t)
                 }},
-                else_branch = unused () => (float[N, 4] k) {{ w = Constant <value = {tensor(UNUSED)}> () k = MatMul(h, w) }}
+                else_branch = unused () => (float[N, 4] k) {{
+                    w = Constant <value = {tensor(UNUSED)}> () k = MatMul(h, w)
+                }}
             >
             y = MatMul(a, head)
         }}

@@ -45,7 +45,7 @@ impl<'a> Parts<'a> {
         let after_colon = authority.rsplit_once(':').filter(|_| !authority.starts_with('['));
         let has_password = after_colon.is_some_and(|(_, port)| port.parse::<u16>().is_err());
         let at = authority.rfind('@').or_else(|| rest.find('@').filter(|_| has_password));
-        let user = at.map(|at| &rest[..at]).filter(|user| !is_store || user.contains(':'));
+        let user = at.map(|at| &rest[..at]).filter(|user| !is_store || user.contains(':') || *user == MASK);
         let rest = &rest[user.map_or(0, |user| user.len() + 1)..];
 
         let starts_parameter = |&mark: &usize| {

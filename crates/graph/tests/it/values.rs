@@ -99,5 +99,8 @@ fn a_huge_product_of_constants_is_not_worked_out_ahead() {
     let b = Builder::new();
     let ones = b.full(DType::F32, [1 << 14, 1 << 14], 1.0).unwrap();
     let error = b.try_constant_value(b.matmul(ones, ones).unwrap()).unwrap_err().to_string();
-    assert!(error.contains("past the limit of 268435472 operations"), "{error}");
+    assert!(error.contains("past the limit of 268435472 bytes"), "{error}");
+    let ones = b.full(DType::F32, [1 << 11, 1 << 11], 1.0).unwrap();
+    let error = b.try_constant_value(b.matmul(ones, ones).unwrap()).unwrap_err().to_string();
+    assert!(error.contains("past the limit of 268435488 operations"), "{error}");
 }

@@ -14,6 +14,8 @@ use rematerialise::{Checkpoints, Trace, rematerialise};
 const TIGHTENING: f64 = 0.95;
 /// The search ends after so many attempts have failed.
 const MAX_FAILURES: usize = 4;
+/// Dead buffers are tried as the first to go, and as the last: in a deep residual network, all else follows from them.
+const DEAD_WORTHS: [f64; 2] = [0.25, 16.0];
 
 /// One kernel call. Buffers are positions in [`Work::buffers`].
 #[derive(Clone, Debug, Default)]
@@ -61,15 +63,16 @@ impl Work {
     pub fn schedule(&self, budget: usize) -> Schedule {
         let dependencies = Dependencies::of(self);
         let trace = |target, checkpoints| rematerialise(self, &dependencies, target, checkpoints);
-        let plain = trace(usize::MAX, Checkpoints::Live).expect("with no target, nothing can fail");
+        let plain = trace(usize::MAX, Checkpoints::LIVE).expect("with no target, nothing can fail");
         let (turn, peak) = plain.peak;
         let mut best = self.placed(plain, budget);
         if best.bytes <= budget {
             return best;
         }
         let attempt = |target| {
-            let traces = [Checkpoints::Live, Checkpoints::AllBefore(turn)].map(|kept| trace(target, kept));
-            Vec::from_iter(traces.into_iter().flatten().map(|trace| self.placed(trace, budget)))
+            let with_dead = DEAD_WORTHS.map(|worth| Checkpoints { before: turn, worth });
+            let traces = [Checkpoints::LIVE].into_iter().chain(with_dead).filter_map(|kept| trace(target, kept));
+            Vec::from_iter(traces.map(|trace| self.placed(trace, budget)))
         };
         // The targets do not depend on the budget, so the smallest schedule is found again when it is asked for.
         let tighter = |&target: &usize| (target > 0).then_some((target as f64 * TIGHTENING) as usize);

@@ -16,16 +16,18 @@ const MAX_REPEATS: usize = 4;
 const MAX_PINS: usize = 8;
 /// The most tasks that are looked at to price one buffer.
 const MAX_PRICED_TASKS: usize = 256;
-/// What a buffer is worth that no task needs any more, but from which others could be restored.
-const DEAD_DISCOUNT: f64 = 0.25;
 
-/// Which buffers may stay in memory to restore others from.
+/// Which buffers may stay in memory to restore others from, besides those that a later task needs anyway.
 #[derive(Clone, Copy)]
-pub(super) enum Checkpoints {
-    /// Those that a later task needs anyway.
-    Live,
-    /// Also the dead ones from before this task, such as a transformer's residual stream, which no gradient reads.
-    AllBefore(usize),
+pub(super) struct Checkpoints {
+    /// The dead ones from before this task, such as a transformer's residual stream, which no gradient reads.
+    pub before: usize,
+    /// What such a buffer is worth beside a live one.
+    pub worth: f64,
+}
+
+impl Checkpoints {
+    pub const LIVE: Self = Self { before: 0, worth: 0.0 };
 }
 
 /// A schedule whose buffers are yet to be placed.
@@ -46,13 +48,14 @@ pub(super) fn rematerialise(
     target: usize,
     checkpoints: Checkpoints,
 ) -> Option<Trace> {
-    let horizons = dependencies.horizons(if let Checkpoints::AllBefore(turn) = checkpoints { turn } else { 0 });
+    let horizons = dependencies.horizons(checkpoints.before);
     let (mut pinned, most_cost) = (Vec::new(), work.cost() * MAX_REPEATS as f64);
     while pinned.len() <= MAX_PINS {
         let mut simulation = Simulation {
             work,
             dependencies,
             horizons: &horizons,
+            dead_worth: checkpoints.worth,
             pinned: &pinned,
             target,
             most_cost,
@@ -81,6 +84,7 @@ struct Simulation<'a> {
     work: &'a Work,
     dependencies: &'a Dependencies,
     horizons: &'a [usize],
+    dead_worth: f64,
     pinned: &'a [usize],
     target: usize,
     most_cost: f64,
@@ -207,7 +211,7 @@ impl Simulation<'_> {
         let tasks = self.writers_of(vec![buffer], MAX_PRICED_TASKS);
         let cost: f64 = tasks.iter().map(|&task| self.work.tasks[task].cost).sum();
         let freed = self.bytes(buffer).max(1) as f64 * (time - self.now) as f64;
-        Some(cost / freed * if is_needed { 1.0 } else { DEAD_DISCOUNT })
+        Some(cost / freed * if is_needed { 1.0 } else { self.dead_worth })
     }
 
     fn cheapest(&mut self) -> Option<usize> {

@@ -55,7 +55,7 @@ impl Work {
 #[test]
 fn any_budget_gives_the_same_contents() {
     let mut shrunk = 0;
-    for seed in 0..300 {
+    for seed in 0..400 {
         let (stream, mut drawn) = (RandomStream::new(seed, 0), 0);
         let mut below = |end: usize| {
             drawn += 1;
