@@ -110,7 +110,7 @@ def test_a_url_that_expires_is_no_bad_sample(env, status):
         load(f"{server.url}/a.csv", env, copy_bytes=0)
         last = 2 * len(server.requests)
         server.serve = lambda request: request.serve() if len(server.requests) < last else request.refuse(status)
-        done = run(f"{server.url}/a.csv", {"copy_bytes": 0, "skip": True}, env)
+        done = run(f"{server.url}/a.csv", {"copy_bytes": 0, "on_bad_sample": "skip"}, env)
     assert done.returncode == 1 and f"a.csv: the server answered {status}" in done.stderr
 
 

@@ -61,7 +61,7 @@ def test_dropout_in_training_mode_drops_only_while_training(kind, tmp_path):
     module = convolutional(layer).train()
     module[-1].weight.data *= 5
     path = exported(module, IMAGES[:2], tmp_path / "model.onnx", **how, **({} if "dynamo" in how else TRAINING))
-    saved = train(tmp_path, path, IMAGES, TARGET, lr=1e-9, steps=200, log_every=1)
+    saved = train(tmp_path, path, IMAGES, TARGET, lr=1e-9, steps=200)
 
     losses = [row["loss"] for row in logged(saved.parent, "train")]
     loss = lambda: F.cross_entropy(module(torch.tensor(IMAGES)), torch.tensor(TARGET)).item()  # noqa: E731
@@ -225,8 +225,8 @@ def test_a_run_of_the_first_edition_resumes_with_its_own_repairs(kind, tmp_path)
         x, model = ROWS, parsed(NESTED["function"], head=HEAD)
     old = train(tmp_path, model, x, TARGET, no_repair=kind)
     config = old.with_name("config.toml")
-    settings, removed = re.subn(r"(?m)^(edition|no.repair) = .*\n", "", config.read_text())
-    assert removed == 2
+    settings, removed = re.subn(r"(?m)^(edition|facts-checksum|no-repair) = .*\n", "", config.read_text())
+    assert removed == 3
     config.write_text(settings)
     resumed = train(tmp_path, model, x, TARGET, resume=True, steps=6)
     without = train(tmp_path, model, x, TARGET, "without", no_repair=kind, steps=6)

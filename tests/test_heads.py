@@ -120,3 +120,26 @@ def test_an_old_head_is_replaced_and_never_built_on(tmp_path, head, softmax, cla
     assert scores.shape == (200, classes) and metrics["accuracy"] > 0.85
     assert cross_entropy(logs, y) == pytest.approx(metrics["loss"], rel=1e-2)
     assert classes == 7 or all(7 not in tensor.dims for tensor in onnx.load(last).graph.initializer)
+
+
+class LastToken(nn.Module):
+    """Scores each token and picks the last one before the padding, as transformers' decoders do."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.score = nn.Embedding(9, 12), nn.Linear(12, 7, bias=False)
+
+    def forward(self, x):
+        return self.score(self.embed(x).tanh())[torch.arange(x.shape[0]), (x != 0).sum(1) - 1]
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_a_head_before_the_choice_of_a_token_is_replaced(tmp_path, dynamo):
+    torch.manual_seed(0)
+    x = np.random.default_rng(0).integers(1, 9, (200, 5))
+    x[::2, 3:] = 0
+    y, model = np.where(x[:, 4] > 0, x[:, 4], x[:, 2]) % 3, tmp_path / "model.onnx"
+    torch.onnx.export(LastToken().eval(), (torch.tensor(x[:2]),), model, input_names=["x"], dynamo=dynamo)
+    last, metrics = train(model, write_arrays(tmp_path / "data.npz", x=x, target=y), steps=200, head="new")
+    assert metrics["accuracy"] == 1 and np.array_equal(checked_session(last).run(None, {"x": x})[0].argmax(1), y)
+    assert all(7 not in tensor.dims for tensor in onnx.load(last).graph.initializer)

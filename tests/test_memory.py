@@ -101,7 +101,7 @@ def test_the_need_of_texts_is_that_of_the_longest(tmp_path):
     example, job = (torch.ones(2, 12, dtype=torch.long),), (tmp_path / "model.onnx", tmp_path / "texts.csv")
     torch.onnx.export(model, example, job[0], input_names=["input_ids"], dynamic_axes=axes, dynamo=False)
     make_tokenizer().save(str(tmp_path / "tokenizer.json"))
-    write_table(job[1], 140, seed=0)
+    write_table(job[1], 127, seed=0)
     options = dict(batch_size=64, max_length=4096, val=job[1])
     # Short texts fit, however long they are allowed to be.
     assert (

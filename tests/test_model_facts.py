@@ -74,7 +74,7 @@ def test_an_option_comes_before_the_models_names_and_may_be_a_config(tmp_path, p
 
 def test_other_classes_of_the_same_number_get_a_new_head_and_no_score(tmp_path, photos):
     model = write_colour_classifier(tmp_path / "model.onnx", {"names": "{0: 'cat', 1: 'dog', 2: 'bird'}"})
-    assert "`blue`" in refused("eval", model, photos)
+    assert "not one of the 3 classes: cat, dog, bird" in refused("eval", model, photos)
     assert "head: new" in messages("train", model, photos, out=tmp_path / "run", steps=1)
     names = checked_session(tmp_path / "run/last.onnx").get_modelmeta().custom_metadata_map["names"]
     assert ast.literal_eval(names) == dict(enumerate(sorted(NAMES)))
@@ -184,7 +184,7 @@ def test_a_tokenizers_settings_give_the_tokens_of_transformers(tmp_path, file, s
     example = {"input_ids": torch.ones(2, 12, dtype=torch.long)}
     model = export(module, example, tmp_path / "model.onnx", dynamic_axes={"input_ids": free})
     texts = ["visa", "the atm was not my coin please", "debt rate"]
-    (tmp_path / "texts.txt").write_text("\n".join(texts))
+    (tmp_path / "texts.csv").write_text("\n".join(["text", *texts]))
 
     reference = transformers.PreTrainedTokenizerFast(
         tokenizer_file=str(tmp_path / "tokenizer.json"), **settings | dict(pad_token="why")
@@ -192,7 +192,7 @@ def test_a_tokenizers_settings_give_the_tokens_of_transformers(tmp_path, file, s
     cut = length or (5 if settings.get("truncation_side") else 100)
     ids = reference(texts, padding="max_length" if length else True, truncation=True, max_length=cut)["input_ids"]
     expected = module(torch.tensor(ids)).detach().numpy()
-    rows = onnxfit("predict", model, tmp_path / "texts.txt", task="regress").splitlines()
+    rows = onnxfit("predict", model, tmp_path / "texts.csv", task="regress").splitlines()
     np.testing.assert_allclose([json.loads(row)["value"] for row in rows], expected, atol=1e-4)
 
     write_table(tmp_path / "train.csv", 30, seed=0)

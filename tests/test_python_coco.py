@@ -91,7 +91,7 @@ def test_evaluations_of_batches_can_be_joined(tmp_path, kind):
     truth = copy.deepcopy(coco.COCO(path))
     scorer, images, parts = coco.COCOeval(truth, iouType=kind), sorted(truth.imgs), []
     for batch in np.array_split(images, 5):
-        found = [result for result in results if result["image_id"] in batch]
+        found = [dict(result) for result in results if result["image_id"] in batch]
         scorer.cocoDt = coco.COCO.loadRes(truth, found) if found else coco.COCO()
         scorer.params.imgIds = list(batch)
         scorer.evaluate()

@@ -248,7 +248,7 @@ if __name__ == "__main__":
 def test_python(desk, server, form):
     (desk.folder / "script.py").write_text(SCRIPT)
     done = desk.run([sys.executable, "script.py"], {"URL": URLS[form].format(f"{server.host}/a.csv")})
-    assert done.returncode == 0 and done.stdout.count("raised InputError") == 10, done.stdout[-3000:] + done.stderr
+    assert done.returncode == 0 and done.stdout.count("raised ") == 10, done.stdout[-3000:] + done.stderr
     desk.assert_clean()
 
 

@@ -73,7 +73,7 @@ def test_an_mlp_regressor_goes_on_as_in_scikit_learn(steps, tmp_path):
     target = X[:, 0] - X[:, 1] / 2
     pipeline = make_pipeline(*STEPS[steps](), MLPRegressor(hidden_layer_sizes=(8,), max_iter=2, **SGD)).fit(X, target)
     # scikit-learn halves the squared error.
-    saved = train(tmp_path, convert(pipeline), X, target, lr=0.05, loss="mse")
+    saved = train(tmp_path, convert(pipeline), X, target, lr=0.05)
     go_on(pipeline, target)
     assert_close(outputs(saved, X)[0].ravel(), pipeline.predict(X))
 

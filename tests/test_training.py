@@ -127,7 +127,7 @@ def test_a_profile_names_kinds_and_nodes(make_case):
     lines = onnxfit("train", case.model, case.data, out=case.model.parent / "run", steps=4, profile=True).splitlines()
     rows = {name: columns for *columns, name in (line.split(maxsplit=3) for line in lines if "%" in line)}
     assert float(rows["convolution"][2]) > 0 < float(rows["/0/Conv: convolution"][0])
-    assert (rows["max pool"][2], rows["all"][1]) == ("-", "100.0%")
+    assert (rows["batch norm and max pool"][2], rows["all"][1]) == ("-", "100.0%")
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU6, nn.Hardswish, nn.SiLU, nn.GELU])

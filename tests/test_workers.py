@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import subprocess
 
 import numpy as np
@@ -89,11 +90,16 @@ def test_workers_beyond_what_batchnorm_can_use_change_nothing(make_case, many, f
 @pytest.mark.parametrize("tracks", [True, False])
 def test_sixteen_workers_learn_what_only_a_batchs_statistics_show(make_case, tracks):
     def mean_colour(outputs):
-        norm = nn.BatchNorm2d(8, track_running_stats=tracks)
-        layers = [nn.Conv2d(3, 8, 1), norm, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        layers = [nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
         return nn.Sequential(*layers, nn.Linear(8, outputs)), (3, 6, 6)
 
     case, colours = make_case(mean_colour, samples=60, outputs=3), np.arange(60) % 3
+    if not tracks:
+        case.module[1] = nn.BatchNorm2d(8, track_running_stats=False)
+        free = [{0: torch.export.Dim("batch")}]
+        torch.onnx.export(
+            case.module.eval(), (torch.rand(4, 3, 6, 6),), case.model, input_names=["x"], dynamic_shapes=free
+        )
     np.savez(case.data, x=0.1 * case.inputs + np.eye(3, dtype=np.float32)[colours, :, None, None], target=colours)
     run = case.train(workers=16, steps=60, eval_every=0, checkpoint_every=0, val=case.data)
     assert json.loads(onnxfit("eval", run / "last.onnx", case.data, json=True))["accuracy"] == 1
@@ -102,7 +108,7 @@ def test_sixteen_workers_learn_what_only_a_batchs_statistics_show(make_case, tra
 def test_a_run_of_the_first_edition_keeps_its_thin_shares(make_case, tmp_path):
     case, options = make_case(cnn), dict(workers=4, batch_size=16, val="none", threads=1, resume=True)
     config = case.train(steps=2, **options) / "config.toml"
-    config.write_text(config.read_text().replace("edition = 2\n", ""))
+    config.write_text(re.sub(r"(?m)^(edition|facts-checksum) = .*\n", "", config.read_text()))
     done = attempt(case, tmp_path / "run", steps=4, **options)
     assert done.returncode == 0 and "BatchNorm sees only 4 samples" in done.stderr, done.stderr
 

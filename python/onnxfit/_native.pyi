@@ -30,6 +30,7 @@ __all__ = [
     "inspect",
     "mask_ious",
     "matches",
+    "masked",
     "measure_masks",
     "merge_masks",
     "predict",

@@ -6,7 +6,7 @@ use crate::model::opset_version;
 use crate::node::canonical_domain;
 use crate::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto};
 use crate::trace::MAX_DEPTH;
-use crate::{Editor, Model, Result};
+use crate::{Editor, Error, Model, Result, visit_nodes};
 
 /// Functions that call each other twice over double in size at each level.
 const MAX_INLINED_BYTES: usize = 1 << 28;
@@ -60,6 +60,9 @@ struct Inliner<'a> {
 impl Model {
     /// A copy with no local functions. Their values are named after the call, as in `block/hidden`.
     pub fn with_functions_inlined(&self) -> Result<Model> {
+        if self.inlined_bytes(&self.graph().node, 0, &mut HashMap::new()) > MAX_INLINED_BYTES {
+            return Err(self.too_large_to_inline());
+        }
         let mut inliner = Inliner { model: self, editor: self.edit(), constants: HashMap::new(), bytes: 0 };
         let nodes = std::mem::take(&mut inliner.editor.graph_mut().node);
         let nodes = inliner.inline(nodes, 0)?;
@@ -72,6 +75,36 @@ impl Model {
             }
         }
         editor.finish()
+    }
+
+    /// What the bodies of these calls take once they are written out, but for names and bound attributes.
+    fn inlined_bytes(
+        &self,
+        nodes: &[NodeProto],
+        depth: usize,
+        known: &mut HashMap<*const FunctionProto, usize>,
+    ) -> usize {
+        let mut total = 0usize;
+        visit_nodes(nodes, &mut |node| {
+            let Some(function) = self.function(node).filter(|_| depth <= MAX_DEPTH) else { return };
+            let key = std::ptr::from_ref(function);
+            if !known.contains_key(&key) {
+                let own: usize = function
+                    .node
+                    .iter()
+                    .filter(|node| node.constant_tensor().is_none())
+                    .map(|node| node.memory())
+                    .sum();
+                let called = self.inlined_bytes(&function.node, depth + 1, known);
+                known.insert(key, own.saturating_add(called));
+            }
+            total = total.saturating_add(known[&key]);
+        });
+        total
+    }
+
+    fn too_large_to_inline(&self) -> Error {
+        self.invalid(format!("its functions, written out, are past the limit of {MAX_INLINED_BYTES} bytes"))
     }
 }
 
@@ -100,8 +133,7 @@ impl Inliner<'_> {
         let Self { model, editor, constants, bytes } = self;
         let mut spend = |more: usize| {
             *bytes = bytes.saturating_add(more);
-            let reason = || format!("its functions, written out, are past the limit of {MAX_INLINED_BYTES} bytes");
-            if *bytes > MAX_INLINED_BYTES { Err(model.invalid(reason())) } else { Ok(()) }
+            if *bytes > MAX_INLINED_BYTES { Err(model.too_large_to_inline()) } else { Ok(()) }
         };
         let given = caller.input.iter().cloned().chain(std::iter::repeat(String::new()));
         let mut names: HashMap<String, String> = function.input.iter().cloned().zip(given).collect();

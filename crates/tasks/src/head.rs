@@ -24,6 +24,9 @@ pub(crate) const CLASS_BLIND: [&str; 9] = [
     "ReduceMean",
 ];
 
+/// Operators that take a part of their first input.
+pub(crate) const PICKING: [&str; 3] = ["Gather", "GatherND", "Slice"];
+
 /// A stored tensor, and the input of a node that reads it.
 #[derive(Clone, Debug)]
 pub(crate) struct Slot {
@@ -158,6 +161,12 @@ impl Head {
             );
             refusal(network.model(), &reason)
         })
+    }
+
+    /// The head of a network that scores every position and then picks one, as a decoder's classifier does.
+    pub fn before_choice(network: &Network) -> Option<Self> {
+        let passes = |node: &NodeProto| node.is_any(&RELABELLING) || node.is_any(&PICKING);
+        Layer::before(network.model(), network.logits(), passes).map(Self)
     }
 
     /// The network with a layer after its output, which has the shape `sample` and its features along `axis` of that.

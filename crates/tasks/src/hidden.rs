@@ -7,7 +7,7 @@ use onnxfit_onnx::Model;
 use onnxfit_onnx::proto::NodeProto;
 
 use crate::feed::without_ones;
-use crate::head::{CLASS_BLIND, Layer};
+use crate::head::{CLASS_BLIND, Layer, PICKING};
 use crate::labels::Found;
 use crate::network::{RELABELLING, permutation};
 use crate::{Network, Request, Task};
@@ -33,7 +33,7 @@ const NORMS_AND_CELLS: [&str; 12] = [
 ];
 const ACTIVATIONS: [&str; 11] =
     ["Relu", "Tanh", "Clip", "LeakyRelu", "PRelu", "Elu", "Selu", "Gelu", "HardSwish", "Mish", "Swish"];
-const SELECTING: [&str; 5] = ["Gather", "Slice", "MaxPool", "ReduceMax", "ReduceSum"];
+const POOLING: [&str; 3] = ["MaxPool", "ReduceMax", "ReduceSum"];
 /// The widths of layers are round, and numbers of classes rarely are.
 const ROUND: usize = 16;
 /// More nodes than stand between any head and its output.
@@ -62,7 +62,7 @@ impl Hidden {
         let is_round = shape[axis].is_multiple_of(ROUND);
         let name = network.output().to_lowercase();
         let passes = |node: &NodeProto| {
-            let is_blind = node.is_any(&CLASS_BLIND) || node.is_any(&RELABELLING) || node.is_any(&SELECTING);
+            let is_blind = [&CLASS_BLIND[..], &RELABELLING, &PICKING, &POOLING].iter().any(|kind| node.is_any(kind));
             !node.is_any(&ACTIVATIONS) && (is_blind || is_affine(model, node))
         };
         let path = Vec::from_iter(chain(model, network.output()));
@@ -116,6 +116,11 @@ impl Hidden {
         (!is_answer).then_some(outputs)
     }
 
+    /// Whether the output could be an unusual head, of whose classes the data has only some.
+    pub fn could_include(self, outputs: usize, output: &[usize]) -> bool {
+        !self.is_certain && !output[self.axis].is_multiple_of(ROUND) && outputs < output[self.axis]
+    }
+
     /// Whether the features are as many as a head's outputs.
     pub fn could_be(self, outputs: usize, output: &[usize]) -> bool {
         output[self.axis] == outputs
@@ -128,7 +133,7 @@ fn is_fixed(model: &Model, name: &str) -> bool {
 
 /// The nodes before a value, along the first computed input of each.
 fn chain<'a>(model: &'a Model, value: &str) -> impl Iterator<Item = &'a NodeProto> + use<'a> {
-    let before = |node: &&'a NodeProto| match node.is("Gather") {
+    let before = |node: &&'a NodeProto| match node.is_any(&PICKING) {
         true => model.producer(node.input.first()?),
         false => model.producer(node.input.iter().find(|name| !is_fixed(model, name))?),
     };
@@ -192,7 +197,9 @@ pub(crate) fn last_layers(network: &Network) -> Vec<(&NodeProto, &str)> {
         if node.writes().filter(|name| needed.remove(name)).count() == 0 {
             continue;
         }
-        let data = Vec::from_iter(node.reads().into_iter().filter(|name| varying.contains(name)));
+        // Indices say where to look, and pass no features on.
+        let operands = if node.is_any(&PICKING) { vec![node.input[0].as_str()] } else { node.reads() };
+        let data = Vec::from_iter(operands.into_iter().filter(|name| varying.contains(name)));
         let is_layer = DENSE.iter().chain(&CONVOLUTIONS).any(|layer| *layer == node.op_type);
         match data[..] {
             [features] if is_layer => layers.insert(0, (node, features)),

@@ -19,7 +19,7 @@ pub fn imprint(
     batches: impl Iterator<Item = onnxfit_data::Result<Batch>>,
     options: SessionOptions,
 ) -> Result<Network> {
-    let head = Head::find(network)?;
+    let Ok(head) = Head::find(network) else { return Ok(network.clone()) };
     let Some(body) = head.body(network)? else { return Ok(network.clone()) };
     let metadata = Metadata::new(Task::Regress, body.output(), Criterion::SquaredError);
     let mut scorer = Scorer::new(body, &metadata, options)?;

@@ -137,7 +137,9 @@ impl Objective {
         let width = target.shape.iter().product::<usize>();
         let lacking = hidden.and_then(|hidden| hidden.lacking(task, target, &output, &request));
         if let Some(outputs) = lacking {
-            if request.head == HeadChoice::Keep && !hidden.is_some_and(|hidden| hidden.could_be(outputs, &output)) {
+            let could_answer =
+                |hidden: Hidden| hidden.could_be(outputs, &output) || hidden.could_include(outputs, &output);
+            if request.head == HeadChoice::Keep && !hidden.is_some_and(could_answer) {
                 let (name, shape) = (network.output(), batch_shape(&output));
                 let reason = format!(
                     "its output `{name}` of shape {shape} holds features, not answers; `onnxfit train` adds a head"
@@ -188,14 +190,19 @@ impl Objective {
 
     /// Puts a head after `hidden` features, and else in place of the model's own.
     fn replace_head(&mut self, need: &Need, hidden: Option<Hidden>, sample: &Batch, request: &Request) -> Result<()> {
-        if hidden.is_none() && !request.trusts_output && Head::find(&self.network).is_err() {
+        let is_unusual = hidden.is_none() && !request.trusts_output && Head::find(&self.network).is_err();
+        let picks =
+            is_unusual && Head::before_choice(&self.network).is_some_and(|head| self.output == [head.outputs()]);
+        let find =
+            |network: &Network| Head::before_choice(network).filter(|_| picks).map_or_else(|| Head::find(network), Ok);
+        if is_unusual && !picks {
             self.network = Head::simplify(&self.network, sample)?.unwrap_or(self.network.clone());
         }
         // A pooler's Tanh would keep logits between -1 and 1, so for classes that layer stays, and a head follows it.
         let is_pooler = self.network.model().producer(self.network.logits()).is_some_and(|node| node.is("Tanh"));
         let is_features = self.network.activation().is_none() && self.output.len() == 1;
         let keeps_layer = hidden.is_some() || (is_features && is_pooler && self.metadata.task == Task::Classify);
-        let outputs = match Head::find(&self.network) {
+        let outputs = match find(&self.network) {
             Ok(head) if !keeps_layer => {
                 let outputs = if need.is_met { head.outputs() } else { need.outputs };
                 tracing::info!("head: new, with {outputs} outputs in place of {}", head.outputs());
@@ -218,8 +225,8 @@ impl Objective {
                 need.outputs
             }
         };
-        self.network = Head::find(&self.network)?.replace(&self.network, outputs, request.seed)?;
-        self.new_weights = Head::find(&self.network)?.weights();
+        self.network = find(&self.network)?.replace(&self.network, outputs, request.seed)?;
+        self.new_weights = find(&self.network)?.weights();
         self.output = self.network.output_shape(sample)?;
         Ok(())
     }

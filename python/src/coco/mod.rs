@@ -10,6 +10,7 @@ use std::sync::{Arc, OnceLock};
 
 use onnxfit::Tensor;
 use onnxfit::coco::{self, AreaRange, Dataset, Evaluation, Evaluator, Id, Params, Warning};
+use onnxfit::data::Location;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyType};
 use serde::Deserialize;
@@ -82,7 +83,7 @@ impl Document {
     fn read(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
         match py.detach(|| std::fs::read(&path)) {
             Ok(bytes) => Ok(Self::holding(path.display().to_string(), bytes)),
-            Err(error) => Err(std::io::Error::new(error.kind(), format!("{}: {error}", path.display())).into()),
+            Err(error) => Err(std::io::Error::new(error.kind(), format!("{}: {error}", Location::from(path))).into()),
         }
     }
 

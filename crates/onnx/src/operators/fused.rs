@@ -134,8 +134,11 @@ fn attend(n: &Call, [query, key, value]: [Value; 3], past: usize, mask: usize, b
         let penalty = b.scalar_like(scores, n.float("mask_filter_value", -10000.0)?);
         scores = b.add(scores, b.mask(b.not(visible_keys(n, mask, batch, keys)?)?, penalty)?)?;
     }
-    if n.flag("unidirectional", false)? && queries > 1 {
-        let allowed = b.less_or_equal(lead_of_keys(n, queries, keys)?, b.scalar(DType::I64, past as f64))?;
+    if n.flag("unidirectional", false)? {
+        let is_earlier = b.less_or_equal(lead_of_keys(n, queries, keys)?, b.scalar(DType::I64, past as f64))?;
+        // onnxruntime hides nothing from the last query, which shows only with more new keys than queries.
+        let is_last = b.equal(n.positions(queries, 0, 2)?, b.scalar(DType::I64, queries as f64 - 1.0))?;
+        let allowed = b.or(is_earlier, is_last)?;
         scores = b.select(allowed, scores, b.scalar_like(scores, f64::NEG_INFINITY))?;
     }
     merge_heads(n, b.matmul(b.softmax(scores, 3)?, value)?)
@@ -177,6 +180,6 @@ fn multi_head_attention(n: &Call) -> Result<Vec<Value>> {
         n.optional(5 + index)?.map_or(Ok(new), |past| b.concat(&[past, new], 2))
     };
     let (query, key, value) = (in_heads(0)?, with_past(1)?, with_past(2)?);
-    let past = n.dims::<4>(key)?[2].saturating_sub(b.shape(query)[2]);
+    let past = n.dims::<4>(key)?[2].saturating_sub(n.dims::<4>(in_heads(1)?)?[2]);
     Ok(vec![attend(n, [query, key, value], past, 4, 5)?, key, value])
 }

@@ -14,6 +14,13 @@ pub fn masked(argument: &OsStr) -> OsString {
     format!("{option}{}", Location::from(value)).into()
 }
 
+/// The message with masks in each argument that it quotes. A URL with spaces could not be found by its form alone.
+pub fn masked_in(message: String, arguments: &[OsString]) -> String {
+    arguments
+        .iter()
+        .fold(message, |text, given| text.replace(&*given.to_string_lossy(), &masked(given).to_string_lossy()))
+}
+
 /// Every user of a machine can read a process's arguments, but only its owner can read its environment.
 fn variable(index: usize) -> String {
     format!("ONNXFIT_ARGUMENT_{index}")

@@ -76,7 +76,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, program: &[OsString]) 
     let cli = Cli::try_parse_from(&arguments)
         .unwrap_or_else(|error| Cli::try_parse_from(masked).err().unwrap_or(error).exit());
     execute(cli.command, arguments::launcher(program, &arguments)).unwrap_or_else(|failure| {
-        let _ = writeln!(io::stderr(), "error: {}", redact(&failure.to_string()));
+        let _ = writeln!(io::stderr(), "error: {}", redact(&arguments::masked_in(failure.to_string(), &arguments)));
         failure.exit_code()
     })
 }

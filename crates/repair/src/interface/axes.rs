@@ -4,7 +4,7 @@ use onnxfit_onnx::{Dim, Model, ValueSpec};
 use onnxfit_runtime::SessionOptions;
 use onnxfit_tensor::Tensor;
 
-use super::independence::{Dependence, Output, Probe};
+use super::independence::{Dependence, Output, Probe, sample_shape};
 use super::scalars::Scalars;
 use super::wrapper::{Place, Wrapper};
 use crate::{Result, batch};
@@ -96,13 +96,16 @@ fn is_conventional(inputs: &[ValueSpec]) -> bool {
 /// Whether one sample of the data has the whole shape of the first input, and cannot be a row of it.
 pub(super) fn takes_one_sample(model: &Model, sample: &[(String, Tensor)]) -> bool {
     let Some(input) = model.inputs().into_iter().find(|input| !dims(input).is_empty()) else { return false };
-    let given = match sample {
-        [(_, only)] => Some(only),
-        _ => sample.iter().find(|(name, _)| *name == input.name).map(|(_, tensor)| tensor),
-    };
-    let Some(shape) = given.and_then(|tensor| tensor.shape().get(1..)) else { return false };
+    let Some(shape) = sample_shape(&input, sample) else { return false };
     let row = dims(&input)[1..].iter().try_fold(1usize, |count, dim| count.checked_mul(dim.fixed()?));
     input.accepts(shape) && !shape.contains(&1) && row != Some(shape.iter().product())
+}
+
+/// Whether the search has to choose sizes, of which the graph may take only the data's.
+pub(super) fn has_open_sizes(model: &Model) -> bool {
+    let inputs = model.inputs();
+    let is_open = |input: &ValueSpec| dims(input).iter().filter(|dim| dim.fixed().is_none()).count() > 1;
+    inputs.iter().any(is_open) && !is_conventional(&inputs)
 }
 
 /// The wrapper for a model with no batch axis. Inputs that start with an axis of 1 have one already.
@@ -127,11 +130,11 @@ pub(super) fn find(model: &Model, sample: &[(String, Tensor)], session: &Session
     if inputs.is_empty() || !is_declared || is_conventional(&inputs) {
         return Ok(None);
     }
-    let mut probe = Probe::new(model, session)?;
+    let mut probe = Probe::new(model, sample, session)?;
     let (mut partial, mut leading) = (None, None);
     for choice in Choice::all(&inputs) {
         let outputs = match choice.size.unwrap_or(SAMPLES) {
-            1 => freed_outputs(model, &choice, session)?,
+            1 => freed_outputs(model, &choice, sample, session)?,
             count => probe.run(&choice.axes, count)?,
         };
         // Sizes that the probe cannot guess, or a batch size inside the graph, say nothing against the first axis.
@@ -171,11 +174,16 @@ fn is_bare_image(input: &ValueSpec) -> bool {
 }
 
 /// An axis of size 1 shows itself as the batch if the graph can be made to take several samples along it.
-fn freed_outputs(model: &Model, choice: &Choice, session: &SessionOptions) -> Result<Option<Vec<Output>>> {
+fn freed_outputs(
+    model: &Model,
+    choice: &Choice,
+    sample: &[(String, Tensor)],
+    session: &SessionOptions,
+) -> Result<Option<Vec<Output>>> {
     let wrapped = choice.wrapper(&model.inputs(), &[]).apply(model)?;
     match batch::free(&wrapped, session)? {
         Some((freed, repair)) if repair.applied => {
-            Probe::new(&freed, session)?.run(&vec![0; choice.axes.len()], SAMPLES)
+            Probe::new(&freed, sample, session)?.run(&vec![0; choice.axes.len()], SAMPLES)
         }
         _ => Ok(None),
     }

@@ -1,14 +1,15 @@
 //! Testing whether an axis runs over samples: a change to one slice along it must reach one slice of each output.
 
 use onnxfit_graph::RandomStream;
-use onnxfit_onnx::{Model, ValueSpec, WeightKind};
+use onnxfit_onnx::{Dim, Model, ValueSpec, WeightKind};
 use onnxfit_runtime::SessionOptions;
 use onnxfit_tensor::{DType, Tensor, TensorType};
 
 use crate::Result;
 use crate::evaluator::Evaluator;
 
-/// The sizes that are tried for free axes other than the batch. Models of sound need hundreds of samples.
+/// The sizes that are tried for free axes other than the batch, if the data gives none. Models of sound need
+/// hundreds of samples.
 const FREE_SIZES: [usize; 3] = [32, 512, 4096];
 /// The largest input that is made up.
 const MAX_BYTES: usize = 1 << 26;
@@ -34,13 +35,15 @@ pub(super) struct Output {
 /// Runs a model on made-up inputs.
 pub(super) struct Probe {
     inputs: Vec<ValueSpec>,
+    /// For each input, the shape of one sample of the data, or none.
+    given: Vec<Vec<usize>>,
     outputs: Vec<String>,
     evaluator: Evaluator,
 }
 
 impl Probe {
-    /// Each of the model's inputs must declare its type and shape.
-    pub fn new(model: &Model, session: &SessionOptions) -> Result<Self> {
+    /// Each of the model's inputs must declare its type and shape. `sample` is a batch of the data, or empty.
+    pub fn new(model: &Model, sample: &[(String, Tensor)], session: &SessionOptions) -> Result<Self> {
         let outputs = model.outputs().into_iter().filter(|output| output.dtype.is_some());
         let outputs = Vec::from_iter(outputs.map(|output| output.name));
         // A matrix of zeros, as some new layers have, would hide what flows through it.
@@ -52,19 +55,25 @@ impl Probe {
             }
         }
         let evaluator = Evaluator::new(&model.with_weights(noisy)?, outputs.clone(), |_, value| Ok(value), session)?;
-        Ok(Self { inputs: model.inputs(), outputs, evaluator })
+        let inputs = model.inputs();
+        let given = inputs.iter().map(|input| sample_shape(input, sample).unwrap_or_default().to_vec()).collect();
+        Ok(Self { inputs, given, outputs, evaluator })
     }
 
     /// The outputs for `count` samples along the `axes`, one for each input. There are none if the model does not run so.
     pub fn run(&mut self, axes: &[usize], count: usize) -> Result<Option<Vec<Output>>> {
         let mut tried = Vec::new();
         for free in FREE_SIZES {
-            let ty = |(input, &batch): (&ValueSpec, &usize)| {
-                let dims = input.shape.iter().flatten().enumerate();
-                let sizes = dims.map(|(axis, dim)| if axis == batch { count } else { dim.fixed().unwrap_or(free) });
-                TensorType::new(input.dtype.unwrap_or(DType::F32), Vec::from_iter(sizes))
+            let ty = |((input, given), &batch): ((&ValueSpec, &Vec<usize>), &usize)| {
+                let dims = input.shape.as_deref().unwrap_or_default();
+                let mut given = given.iter().copied().filter(|_| given.len() + 1 == dims.len());
+                let size = |(axis, dim): (usize, &Dim)| match axis == batch {
+                    true => count,
+                    false => dim.fixed().or(given.next()).unwrap_or(free),
+                };
+                TensorType::new(input.dtype.unwrap_or(DType::F32), Vec::from_iter(dims.iter().enumerate().map(size)))
             };
-            let types = Vec::from_iter(self.inputs.iter().zip(axes).map(ty));
+            let types = Vec::from_iter(self.inputs.iter().zip(&self.given).zip(axes).map(ty));
             if types == tried || types.iter().any(|ty| ty.checked_bytes().is_none_or(|bytes| bytes > MAX_BYTES)) {
                 break;
             }
@@ -121,6 +130,15 @@ impl Probe {
         };
         self.evaluator.run(&Vec::from_iter((0..types.len()).map(tensor)))
     }
+}
+
+/// The shape of one sample of the data for this input. A lone array is for any.
+pub(super) fn sample_shape<'a>(input: &ValueSpec, sample: &'a [(String, Tensor)]) -> Option<&'a [usize]> {
+    let given = match sample {
+        [only] => Some(only),
+        _ => sample.iter().find(|(name, _)| *name == input.name),
+    };
+    given?.1.shape().get(1..)
 }
 
 fn noise(stream: usize, place: usize) -> f64 {

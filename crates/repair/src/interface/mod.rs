@@ -66,7 +66,9 @@ impl Adapted {
 
     /// Whether a sample of the data tells more about a model's inputs than its graph does.
     pub fn learns_from(model: &Model, sample: &[(String, Tensor)]) -> bool {
-        !Scalars::given(model, sample).is_empty() || axes::takes_one_sample(model, sample)
+        !Scalars::given(model, sample).is_empty()
+            || axes::takes_one_sample(model, sample)
+            || (!sample.is_empty() && axes::has_open_sizes(model))
     }
 
     fn lead_with_batch(&mut self, sample: &[(String, Tensor)], session: &SessionOptions) -> Result<()> {

@@ -32,14 +32,24 @@ const FILLER: (&str, &str) = ("\u{e000}", "%EE%80%80");
 pub(super) fn escape(key: &str) -> String {
     let escaped = |part: &str| match part {
         "" | "." | ".." => [part, FILLER.0].concat(),
-        _ => part.replace(|c: char| c.is_ascii_control(), "\u{fffd}"),
+        _ => part.chars().map(|c| if c.is_ascii_control() { control_stand_in(c as u8) } else { c.into() }).collect(),
     };
     let (path, end) = key.strip_suffix('/').map_or((key, ""), |path| (path, "/"));
     if key.is_empty() { key.into() } else { Vec::from_iter(path.split('/').map(escaped)).join("/") + end }
 }
 
 pub(super) fn unescape(key: &str) -> String {
-    key.replace(FILLER.0, "")
+    let restored = |key: String, code: u8| key.replace(&control_stand_in(code), &char::from(code).to_string());
+    if key.contains(FILLER.0) { controls().fold(key.into(), restored).replace(FILLER.0, "") } else { key.into() }
+}
+
+/// Its code between two fillers.
+fn control_stand_in(code: u8) -> String {
+    format!("{0}{code:02X}{0}", FILLER.0)
+}
+
+fn controls() -> impl Iterator<Item = u8> {
+    (0..=u8::MAX).filter(u8::is_ascii_control)
 }
 
 fn escape_listing(page: &str) -> String {
@@ -79,7 +89,9 @@ struct Transport {
 
 impl Transport {
     async fn remove_fillers(&self, request: &mut HttpRequest) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-        *request.uri_mut() = request.uri().to_string().replace(FILLER.1, "").parse()?;
+        let restored =
+            |uri: String, code: u8| uri.replace(&format!("{0}{code:02X}{0}", FILLER.1), &format!("%{code:02X}"));
+        *request.uri_mut() = controls().fold(request.uri().to_string(), restored).replace(FILLER.1, "").parse()?;
         if let (Some(_), Some((keys, region))) =
             (request.headers_mut().remove("authorization"), self.shared.signing.get())
         {
