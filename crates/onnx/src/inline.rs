@@ -60,9 +60,7 @@ struct Inliner<'a> {
 impl Model {
     /// A copy with no local functions. Their values are named after the call, as in `block/hidden`.
     pub fn with_functions_inlined(&self) -> Result<Model> {
-        if self.inlined_bytes(&self.graph().node, 0, &mut HashMap::new()) > MAX_INLINED_BYTES {
-            return Err(self.too_large_to_inline());
-        }
+        self.check_inlined_size()?;
         let mut inliner = Inliner { model: self, editor: self.edit(), constants: HashMap::new(), bytes: 0 };
         let nodes = std::mem::take(&mut inliner.editor.graph_mut().node);
         let nodes = inliner.inline(nodes, 0)?;
@@ -75,6 +73,12 @@ impl Model {
             }
         }
         editor.finish()
+    }
+
+    /// Refuses functions that would be too large once written out, as a trace writes them too.
+    pub(crate) fn check_inlined_size(&self) -> Result<()> {
+        let bytes = self.inlined_bytes(&self.graph().node, 0, &mut HashMap::new());
+        if bytes > MAX_INLINED_BYTES { Err(self.too_large_to_inline()) } else { Ok(()) }
     }
 
     /// What the bodies of these calls take once they are written out, but for names and bound attributes.

@@ -43,6 +43,7 @@ impl fmt::Display for Unsupported {
 impl Model {
     /// Checks every node, in subgraphs and called functions too, and reports all that are unsupported at once.
     pub fn check_operators(&self) -> Result<()> {
+        self.check_inlined_size()?;
         let mut found: BTreeMap<(String, String), Vec<String>> = BTreeMap::new();
         let mut called = HashSet::new();
         let strings = self.string_values();
