@@ -46,6 +46,19 @@ def write_model(path, nodes, inputs, outputs, weights, opset=17, notes=None, pro
     return path
 
 
+class Module(torch.nn.Module):
+    """Computes `forward(self, *inputs)`, with these layers as its attributes."""
+
+    def __init__(self, forward, **layers):
+        super().__init__()
+        self.compute = forward
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def forward(self, *inputs):
+        return self.compute(self, *inputs)
+
+
 def export(module, examples, path, outputs=("y",), **options):
     """`examples` holds a tensor for each input's name."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 import torch
 from conftest import onnxfit, refused
-from onnx_support import checked_session, cross_entropy, evaluate, export, noise, ports, train, write_arrays
+from onnx_support import (
+    Module,
+    checked_session,
+    cross_entropy,
+    evaluate,
+    export,
+    noise,
+    ports,
+    train,
+    write_arrays,
+    write_colours,
+)
 from torch import nn
 
 STEPS, FEATURES = 6, 3
@@ -72,6 +83,28 @@ def test_an_answer_for_each_step_keeps_time_first_under_a_new_head(tmp_path, seq
     assert (
         np.mean(x.argmax(2) == logits.argmax(2).T) == pytest.approx(metrics["accuracy"]) and metrics["accuracy"] > 0.9
     )
+
+
+def test_conventional_inputs_do_not_hide_a_recurrent_layers_order(tmp_path):
+    layers = dict(embed=nn.Embedding(9, 4), conv=nn.Conv2d(3, 4, 3), gru=nn.GRU(4, 8), head=nn.Linear(8, 2))
+    ids = np.random.default_rng(0).integers(9, size=(12, STEPS))
+    tokens = Module(lambda m, ids, mask: m.head(m.gru(m.embed(ids) * mask[..., None])[0]), **layers)
+    lines = Module(lambda m, x: m.head(m.gru(m.conv(x).mean(2).permute(2, 0, 1))[0]), **layers)
+    for module, arrays, axis in [
+        (tokens, dict(input_ids=ids, attention_mask=np.ones_like(ids)), 1),
+        (lines, dict(x=noise(0, 12, 3, 8, 14)), 0),
+    ]:
+        given = {name: torch.tensor(array).movedim(0, axis) for name, array in arrays.items()}
+        model = export(module, given, tmp_path / "m.onnx", dynamic_axes={name: {axis: "n"} for name in given})
+        target = module(*given.values()).detach().movedim(1, 0).numpy()
+        assert evaluate(model, write_arrays(tmp_path / "data.npz", target=target, **arrays))["loss"] < 1e-10
+
+
+def test_three_channels_of_a_bare_image_are_no_batch_for_three_classes(tmp_path):
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3))
+    model = export(Module(lambda m, x: m.a(x[None])[0], a=module), {"x": torch.rand(3, 8, 8)}, tmp_path / "m.onnx")
+    last, metrics = train(model, write_colours(tmp_path / "photos"), steps=100)
+    assert metrics["accuracy"] == 1 and ports(last) == ports(model)
 
 
 class Bare(nn.Module):

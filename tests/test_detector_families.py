@@ -22,6 +22,18 @@ class Levels(nn.Module):
         return self.finish([head(map) for head, map in zip(self.heads, maps, strict=True)])
 
 
+class Centres(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.heads = (
+            nn.Sequential(block(3, 8), block(8, 8)),
+            nn.ModuleList(nn.Conv2d(8, n, 1) for n in (3, 2, 2)),
+        )
+
+    def forward(self, x):
+        return tuple(head(self.body(x)) for head in self.heads)
+
+
 def rows(maps, width):
     return torch.cat([map.permute(0, 2, 3, 1).reshape(1, -1, width) for map in maps], 1)
 
@@ -39,9 +51,12 @@ def suppressed(maps):
 FAMILIES = {
     "YOLOv5": Levels(21, with_anchors),
     "YOLOX": Levels(7, lambda maps: rows(maps, 7)),
-    "SSD": Levels(14, lambda maps: (rows(maps, 7)[..., 4:].softmax(2), rows(maps, 7)[..., :4])),
+    "boxes in": Levels(14, lambda maps: (rows(maps, 7)[..., 4:].softmax(2), rows(maps, 7)[..., :4])),
     "non-maximum suppression": Levels(6, suppressed),
     "YOLOv3": Levels(21, tuple),
+    "YOLOv2": Levels(40, lambda maps: maps[1]),
+    "CenterNet": Centres(),
+    "queries": nn.Sequential(block(3, 8), nn.AdaptiveAvgPool2d(4), nn.Flatten(2), nn.Linear(16, 84)),
 }
 
 
@@ -54,12 +69,10 @@ def data(tmp_path_factory):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_unknown_detector_is_refused_by_name(tmp_path, data, family):
     model, (boxes, photos) = export(FAMILIES[family], tmp_path / "model.onnx"), data
-    for arguments in [("train", model, boxes), ("train", model, photos)]:
-        assert family in refused(*arguments, out=tmp_path / "run")
-    assert family in refused("eval", model, boxes)
-    assert not (tmp_path / "run").exists()
-    # Raw maps could also be a segmenter's, so only a new head on them is refused.
-    if family != "YOLOv3":
+    assert family in refused("train", model, boxes, out=tmp_path / "run") and family in refused("eval", model, boxes)
+    # Raw maps and rows could also be a segmenter's or a tagger's, so only a new head on them is refused.
+    assert family in refused("train", model, photos, out=tmp_path / "run") and not (tmp_path / "run").exists()
+    if family not in ("YOLOv2", "YOLOv3", "queries"):
         assert family in refused("predict", model, photos) and family in onnxfit("inspect", model)
 
 

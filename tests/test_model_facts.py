@@ -72,6 +72,24 @@ def test_an_option_comes_before_the_models_names_and_may_be_a_config(tmp_path, p
     assert evaluate(model, photos, labels=tmp_path / "elsewhere/config.json")["accuracy"] == 1
 
 
+def test_columns_of_several_labels_are_read_in_the_models_order(tmp_path):
+    stored = dict(w=9 * np.eye(3, dtype=np.float32))
+    model = write_model(tmp_path / "m.onnx", [node("MatMul", "x w", "y")], {"x": ["n", 3]}, {"y": ["n", 3]}, stored)
+    # Python writes numbers that JSON lacks.
+    write_json(tmp_path / "config.json", {"id2label": dict(enumerate(NAMES)), "limit": [0, float("inf")]})
+    x = np.random.default_rng(0).choice([-1, 1], (40, 3))
+    rows = [",".join(map(str, [*row, *np.int64(row[::-1] > 0)])) for row in x]
+    (tmp_path / "a.csv").write_text("\n".join(["a,b,c,Blue,green,red", *rows]))
+    assert evaluate(model, tmp_path / "a.csv", target="Blue,green,red")["accuracy"] == 1
+    last, _ = train(model, tmp_path / "a.csv", target="Blue,green,red", steps=1)
+    assert evaluate(last, tmp_path / "a.csv", target="green,Blue,red")["accuracy"] == 1
+
+    (tmp_path / "b.csv").write_text("\n".join(["a,b,c,cat,dog,eel", *rows]))
+    assert "not the model's classes" in refused("eval", model, tmp_path / "b.csv", target="cat,dog,eel")
+    last, _ = train(model, tmp_path / "b.csv", "other", target="cat,dog,eel", steps=1)
+    assert recorded(last)["labels"] == ["cat", "dog", "eel"]
+
+
 def test_other_classes_of_the_same_number_get_a_new_head_and_no_score(tmp_path, photos):
     model = write_colour_classifier(tmp_path / "model.onnx", {"names": "{0: 'cat', 1: 'dog', 2: 'bird'}"})
     assert "not one of the 3 classes: cat, dog, bird" in refused("eval", model, photos)

@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import onnx
+import onnx_support
 import pytest
 from conftest import onnxfit, refused, weights
 from exporter_support import assert_close, noise, outputs, train, twin
@@ -15,7 +16,7 @@ from sklearn.compose import ColumnTransformer
 from sklearn.decomposition import PCA
 from sklearn.feature_selection import SelectKBest
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier, SGDClassifier
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
@@ -88,6 +89,83 @@ def test_logistic_regression_trains(classes, tmp_path):
     labels, probabilities = outputs(saved, X)
     assert_close(probabilities, np.exp(logits) / np.exp(logits).sum(1, keepdims=True))
     assert list(labels) == list(logits.argmax(1))
+
+
+@pytest.mark.parametrize("zipmap", [True, False])
+@pytest.mark.parametrize("estimator", [MLPClassifier((16,), max_iter=5, random_state=0), LogisticRegression()], ids=str)
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ([7, 30, 5], [7, 30, 5]),
+        (["z", "a", "m"], ["z", "a", "m"]),
+        ([0, 1], ["z", "a", "m"]),
+        (["a", "b", "c"], [9, 4]),
+    ],
+    ids=str,
+)
+def test_the_saved_classifier_answers_with_the_datas_classes(estimator, old, new, zipmap, tmp_path):
+    onnx.save(convert(estimator.fit(X, np.array(old)[CLASSES % len(old)]), zipmap=zipmap), tmp_path / "model.onnx")
+    target = np.array(new)[np.minimum(CLASSES, len(new) - 1)].astype(str)
+    write_table(tmp_path / "data.csv", target)
+    onnxfit(
+        "train", tmp_path / "model.onnx", tmp_path / "data.csv", out=tmp_path / "run", val="none", steps=300, lr=0.03
+    )
+
+    labels, probabilities = outputs(tmp_path / "run/last.onnx", X)
+    scored = json.loads(onnxfit("eval", tmp_path / "run/last.onnx", tmp_path / "data.csv", "--json"))
+    assert np.mean(np.array(labels).astype(str) == target) == pytest.approx(scored["accuracy"])
+    assert scored["accuracy"] > 0.9
+    if zipmap:
+        assert [max(row, key=row.get) for row in probabilities] == list(labels)
+
+
+def write_table(path, target, order=range(4)):
+    rows = [",".join(map(str, [*row[list(order)], label])) for row, label in zip(X, target, strict=True)]
+    path.write_text("\n".join([",".join([*("abcd"[at] for at in order), "label"]), *rows]))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("estimator", "target"),
+    [
+        (RidgeClassifier(), CLASSES == 1),
+        (SGDClassifier(loss="log_loss", random_state=0), CLASSES),
+        (MLPClassifier((16,), max_iter=5, random_state=0), CLASSES == 1),
+    ],
+    ids=["ridge", "one against the rest", "true and false"],
+)
+def test_the_saved_label_scores_what_the_run_reported(estimator, target, tmp_path):
+    onnx.save(convert(estimator.fit(X, np.int64(target)[::-1])), tmp_path / "model.onnx")
+    last, metrics = onnx_support.train(
+        tmp_path / "model.onnx", write_table(tmp_path / "a.csv", target), steps=100, lr=0.1
+    )
+    assert (
+        np.mean(np.array(outputs(last, X)[0]) == target) == pytest.approx(metrics["accuracy"])
+        and metrics["accuracy"] > 0.7
+    )
+
+
+def test_a_classifier_that_learns_numbers_loses_its_labels(tmp_path):
+    onnx.save(convert(MLPClassifier((16,), max_iter=5, random_state=0).fit(X, CLASSES)), tmp_path / "model.onnx")
+    last, metrics = onnx_support.train(tmp_path / "model.onnx", write_table(tmp_path / "a.csv", X[:, 0]), steps=50)
+    assert np.mean((outputs(last, X)[0].ravel() - X[:, 0]) ** 2) == pytest.approx(metrics["loss"], rel=1e-3)
+
+
+def test_an_input_for_each_column_takes_the_column_of_its_name(tmp_path):
+    pipeline = make_pipeline(*STEPS["columns"](), LogisticRegression()).fit(X, CLASSES)
+    model, data = tmp_path / "model.onnx", write_table(tmp_path / "a.csv", CLASSES, order=[2, 0, 3, 1])
+    onnx.save(to_onnx(pipeline, initial_types=[(name, FloatTensorType([None, 1])) for name in "abcd"]), model)
+    assert onnx_support.evaluate(model, data)["accuracy"] == pytest.approx(pipeline.score(X, CLASSES))
+    last, metrics = onnx_support.train(model, data, steps=50)
+    labels, _ = onnx_support.checked_session(last).run(None, {name: X[:, [at]] for at, name in enumerate("abcd")})
+    assert (
+        np.mean(labels == CLASSES)
+        == pytest.approx(metrics["accuracy"])
+        == onnx_support.evaluate(last, data)["accuracy"]
+    )
+
+    data.write_text(data.read_text().replace("c,a,", "c,e,", 1))
+    assert '"a"' in refused("eval", model, data).replace("`", '"')
 
 
 def test_linear_regression_finds_a_new_line(tmp_path):

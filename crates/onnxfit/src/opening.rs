@@ -1,6 +1,6 @@
 //! Opening a model and its data, for any command.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use onnxfit_onnx::Model;
 use onnxfit_repair::{Adapted, Repair, RepairKind, Repaired, Undo};
 use onnxfit_runtime::{Precision, SessionOptions};
 use onnxfit_tasks::detect::{Form, without_decoding};
-use onnxfit_tasks::{Criterion, HeadChoice, Metadata, Network, Pooling, Request, Scored, Tokenizer};
+use onnxfit_tasks::{Criterion, HeadChoice, Metadata, Network, Pooling, Request, Scored, Tokenizer, respelt};
 use onnxfit_tensor::Tensor;
 
 use crate::options::Edition;
@@ -168,8 +168,37 @@ impl Opened {
     }
 
     /// Opens data with the columns that the model was trained on, where it has them. If `must_have_them`, a table
-    /// that lacks them is refused.
+    /// that lacks them is refused. Several target columns are read in the order of the model's outputs.
     pub fn data(
+        &self,
+        path: &Location,
+        options: &EvalOptions,
+        base: OpenOptions,
+        must_have_them: bool,
+    ) -> Result<Dataset> {
+        let data = self.data_as_given(path, options, base.clone(), must_have_them)?;
+        let columns_of = |target: &str| Vec::from_iter(target.split(',').map(str::to_owned));
+        let columns = data.description().target.as_ref().map_or(Vec::new(), |target| columns_of(&target.name));
+        if columns.len() < 2 || options.labels.is_some() || options.edition == Edition::First {
+            return Ok(data);
+        }
+        let own = match &self.stored {
+            Some(stored) => stored.target.as_deref().map(columns_of),
+            None => facts::labels(&self.original, options.edition)?.map(|(names, _)| names),
+        };
+        let ordered = respelt(&own.unwrap_or_default(), &columns);
+        if ordered == columns || BTreeSet::from_iter(&ordered) != BTreeSet::from_iter(&columns) {
+            return Ok(data);
+        }
+        self.data_as_given(
+            path,
+            &EvalOptions { target: Some(ordered.join(",")), ..options.clone() },
+            base,
+            must_have_them,
+        )
+    }
+
+    fn data_as_given(
         &self,
         path: &Location,
         options: &EvalOptions,
@@ -186,8 +215,14 @@ impl Opened {
             )
         };
         let stored = self.stored.as_ref().filter(|stored| !stored.columns.is_empty() || stored.target.is_some());
-        let Some(Metadata { columns, text, target, .. }) = stored else { return Ok(open(&[], None, None)?) };
-        let first_error = match open(columns, text.as_ref().map(|text| &text.column), target.as_ref()) {
+        let (columns, text, target, must_have_them) = match (stored, self.network.columns()) {
+            (Some(Metadata { columns, text, target, .. }), _) => {
+                (columns.clone(), text.as_ref(), target.as_ref(), must_have_them)
+            }
+            (None, Some(columns)) => (columns, None, None, true),
+            (None, None) => return Ok(open(&[], None, None)?),
+        };
+        let first_error = match open(&columns, text.map(|text| &text.column), target) {
             Ok(data) => return Ok(data),
             Err(error) => error,
         };

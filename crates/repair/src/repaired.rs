@@ -127,8 +127,7 @@ impl Repaired {
 
     fn rewrite_for_scoring(&mut self, skipped: &[RepairKind]) -> Result<()> {
         let summary = "layers that were exported in training mode are scored and saved in inference mode";
-        self.rewrite(skipped, RepairKind::Mode, summary, mode::switch_off)?;
-        self.rewrite(skipped, RepairKind::Sklearn, "a linear model is a dense layer", sklearn::spell_out)
+        self.rewrite(skipped, RepairKind::Mode, summary, mode::switch_off)
     }
 
     fn rewrite(&mut self, skipped: &[RepairKind], kind: RepairKind, summary: &str, rewrite: Rewrite) -> Result<()> {

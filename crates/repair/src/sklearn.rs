@@ -6,13 +6,16 @@ use onnxfit_onnx::proto::{NodeProto, TensorProto};
 use onnxfit_onnx::{Editor, ML_DOMAIN, Model, WeightKind, dtype_code};
 use onnxfit_tensor::{DType, Tensor};
 
-use crate::Result;
+use crate::{Repair, RepairKind, Result};
 
 /// A linear model may come with no opset of its own, or with one from before NumPy's broadcasting.
 const OLDEST_OPSET: i64 = 7;
 
-/// Spells linear models as skl2onnx does an MLP's last layer, since their weights are attributes. Gives their labels.
-pub(crate) fn spell_out(model: &Model) -> Result<(Model, Vec<String>)> {
+/// Spells linear models as skl2onnx does an MLP's last layer, since their weights are attributes.
+pub(crate) fn spell_out(model: &Model) -> Result<Option<(Model, Repair)>> {
+    if !model.graph().node.iter().any(|node| node.is_ml("LinearClassifier") || node.is_ml("LinearRegressor")) {
+        return Ok(None);
+    }
     let (mut editor, mut spelt, mut distributions) = (model.edit(), Vec::new(), HashSet::new());
     for mut node in std::mem::take(&mut editor.graph_mut().node) {
         if let Some(activation) = linear_model(&mut editor, &node) {
@@ -26,10 +29,12 @@ pub(crate) fn spell_out(model: &Model) -> Result<(Model, Vec<String>)> {
         }
         editor.graph_mut().node.push(node);
     }
-    if !spelt.is_empty() && model.opset() < OLDEST_OPSET {
+    if spelt.is_empty() {
+        return Ok(None);
+    } else if model.opset() < OLDEST_OPSET {
         editor.set_opset("", OLDEST_OPSET);
     }
-    Ok((editor.finish()?, spelt))
+    Ok(Some((editor.finish()?, Repair::applied(RepairKind::Sklearn, "a linear model is a dense layer", spelt))))
 }
 
 /// Adds the nodes that compute what a LinearClassifier or a LinearRegressor does, and gives their activation.
@@ -60,13 +65,22 @@ fn linear_model(editor: &mut Editor, node: &NodeProto) -> Option<&'static str> {
         "NONE" => ("Identity", 1.0),
         _ => return None,
     };
+    // So would two raw scores, of which the graph may give only one. The first is computed from the second instead.
+    let is_mirrored =
+        activation == "Identity" && classes.is_some() && outputs == 2 && are_opposite(rows) && are_opposite(&biases);
+    let (rows, biases, outputs) =
+        if is_mirrored { (&rows[features..], &biases[1..], 1) } else { (rows, &biases[..], outputs) };
     let matrix = Tensor::from_fn([features, outputs], |at| rows[at % outputs * features + at / outputs] * factor);
     let matrix = editor.add_initializer("coefficient", &matrix);
     let biases = editor.add_initializer("intercepts", &Tensor::from_fn([1, outputs], |at| biases[at] * factor));
     let add = |editor: &mut Editor, new: NodeProto| editor.add_value(&format!("{}/{}", node.label(), new.op_type), new);
     let floats = add(editor, NodeProto::new("Cast", &[input], &[]).with("to", i64::from(dtype_code(DType::F32))));
     let product = add(editor, NodeProto::new("MatMul", &[&floats, &matrix], &[]));
-    let scores = add(editor, NodeProto::new("Add", &[&product, &biases], &[]));
+    let mut scores = add(editor, NodeProto::new("Add", &[&product, &biases], &[]));
+    if is_mirrored {
+        let opposite = add(editor, NodeProto::new("Neg", &[&scores], &[]));
+        scores = add(editor, NodeProto::new("Concat", &[&opposite, &scores], &[]).with("axis", 1));
+    }
     editor.add_node(NodeProto::new(activation, &[&scores], &[node.output.last()?]));
     if let Some(classes) = classes {
         let name = editor.fresh_name("classes");

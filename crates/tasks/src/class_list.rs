@@ -1,10 +1,12 @@
 //! The list of classes inside a graph, from which scikit-learn's classifiers pick their label.
 
 use onnxfit_onnx::proto::{AttributeProto, Bytes, NodeProto, TensorProto, attribute_type};
-use onnxfit_onnx::{Model, STRING_CODE};
+use onnxfit_onnx::{Dim, Model, STRING_CODE, ValueSpec};
 use onnxfit_tensor::{DType, Tensor};
 
-use crate::{Metadata, Result};
+use crate::head::Layer;
+use crate::network::RELABELLING;
+use crate::{Metadata, Result, Task};
 
 /// `TypeProto.Sequence` of a map from strings to float tensors, encoded.
 const MAPS_FROM_STRINGS: &[u8] = &[0x0a, 10, 0x2a, 8, 0x08, 8, 0x12, 4, 0x0a, 2, 0x08, 1];
@@ -44,15 +46,37 @@ pub fn labels(model: &Model) -> Vec<String> {
     listed.or_else(stored).unwrap_or_default()
 }
 
+/// A graph has no labels of true and false, so those are 1 and 0.
+fn number(label: &str) -> Option<i64> {
+    label.parse().ok().or_else(|| label.to_lowercase().parse::<bool>().ok().map(i64::from))
+}
+
+/// Whether the layer behind a value has so many outputs.
+fn has_outputs(model: &Model, value: &str, count: usize) -> bool {
+    let passes = |node: &NodeProto| node.is_any(&RELABELLING) || node.is("Softmax");
+    Layer::before(model, value, passes).is_some_and(|layer| layer.outputs() == count)
+}
+
 /// The model with the classes that it was trained on in that list. Names take the place of numbers where they must.
 pub(crate) fn updated(model: &Model, metadata: &Metadata) -> Result<Model> {
     let (old, new) = (labels(model), &metadata.labels);
-    if old.is_empty() || new.is_empty() || old == *new {
+    if !old.is_empty() && metadata.task == Task::Regress && !has_outputs(model, &metadata.output, old.len()) {
+        // Numbers have no label.
+        let mut editor = model.edit();
+        editor.graph_mut().output.clear();
+        editor.set_output(&ValueSpec {
+            name: metadata.output.clone(),
+            dtype: model.inputs()[0].dtype.filter(|dtype| dtype.is_float()).or(Some(DType::F32)),
+            shape: Some(vec![Dim::Unknown; 2]),
+        });
+        editor.prune();
+        return Ok(editor.finish()?);
+    } else if old.is_empty() || new.is_empty() || old == *new {
         return Ok(model.clone());
     }
     let had_strings = lookup(model).is_some_and(|(_, list)| list.data_type == STRING_CODE)
         || model.graph().node.iter().filter_map(listing).any(|list| list.ints.is_empty());
-    let numbers = new.iter().map(|name| name.parse::<i64>().ok()).collect::<Option<Vec<_>>>().filter(|_| !had_strings);
+    let numbers = new.iter().map(|name| number(name)).collect::<Option<Vec<_>>>().filter(|_| !had_strings);
     let strings = Vec::from_iter(new.iter().map(|name| Bytes::from(name.clone())));
     let (mut editor, mut picked) = (model.edit(), Vec::new());
     if let Some((node, old)) = lookup(model) {

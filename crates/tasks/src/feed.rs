@@ -17,7 +17,14 @@ pub(crate) fn feed(network: &Network, inputs: &[ValueSpec], batch: &Batch) -> Re
     let is_bound = |name: &str| bound_scalar(network.model(), name).is_some();
     let is_spare = |name: &str| inputs.iter().all(|input| input.name != name) && !is_bound(name);
     let mut spare: Vec<&Tensor> = batch.inputs().filter(|(name, _)| is_spare(name)).map(|(_, tensor)| tensor).collect();
-    if spare.len() > 1 {
+    if let ([row], true) = (&spare[..], takes_columns(inputs) && batch.inputs().count() == 1)
+        && row.shape()[1..] == [inputs.len()]
+    {
+        let values = row.to_vec::<f64>();
+        let column = |at: usize| Tensor::from_fn([batch.len()], |sample| values[sample * inputs.len() + at]);
+        let fitted = |(at, input): (usize, &ValueSpec)| Ok((input.name.clone(), fit(input, &column(at), batch)?));
+        return inputs.iter().enumerate().map(fitted).collect();
+    } else if spare.len() > 1 {
         spare.clear();
     }
     spare.extend(batch.target().filter(|_| network.computes_loss() && is_spare(TARGET)));
@@ -33,6 +40,11 @@ pub(crate) fn feed(network: &Network, inputs: &[ValueSpec], batch: &Batch) -> Re
         Ok((input.name.clone(), fit(input, tensor, batch)?))
     };
     inputs.iter().map(matched).collect()
+}
+
+/// Whether there is an input for each column of a table, as skl2onnx makes of a data frame.
+pub(crate) fn takes_columns(inputs: &[ValueSpec]) -> bool {
+    inputs.len() > 1 && inputs.iter().all(|input| matches!(input.shape.as_deref(), Some([_, Dim::Fixed(1)])))
 }
 
 /// The value that a scalar input of this name is held at.

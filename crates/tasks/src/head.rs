@@ -1,6 +1,6 @@
 //! A model's last layer, and replacing it for another number of outputs.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use onnxfit_data::{Batch, Rng};
 use onnxfit_onnx::proto::NodeProto;
@@ -12,12 +12,13 @@ use crate::network::{RELABELLING, refusal};
 use crate::{Network, Result};
 
 /// Operators that may stand between a head and the output, since they treat all classes alike.
-pub(crate) const CLASS_BLIND: [&str; 9] = [
+pub(crate) const CLASS_BLIND: [&str; 10] = [
     "Dropout",
     "Relu",
     "Tanh",
     "Transpose",
     "Resize",
+    "Upsample",
     "AveragePool",
     "GlobalAveragePool",
     "GlobalMaxPool",
@@ -163,6 +164,15 @@ impl Head {
         })
     }
 
+    /// The heads of branches whose results are joined, as in a wide and deep model, an ensemble or an FCN.
+    pub fn of_branches(network: &Network) -> Option<Vec<Self>> {
+        let layers = last_layers(network);
+        layers.iter().any(|(_, features)| *features != layers[0].1).then_some(())?;
+        let heads =
+            layers.iter().map(|(node, _)| Layer::of(network.model(), node).map(Self)).collect::<Option<Vec<_>>>()?;
+        heads.iter().all(|head| head.outputs() == heads[0].outputs()).then_some(heads)
+    }
+
     /// The head of a network that scores every position and then picks one, as a decoder's classifier does.
     pub fn before_choice(network: &Network) -> Option<Self> {
         let passes = |node: &NodeProto| node.is_any(&RELABELLING) || node.is_any(&PICKING);
@@ -183,7 +193,11 @@ impl Head {
     /// The network with one plain layer in place of a head that is written another way: with computed weights, a scale
     /// for each class, or two layers that are averaged. It is of the same size, and its weights are zero.
     pub fn simplify(network: &Network, sample: &Batch) -> Result<Option<Network>> {
-        let Some(features) = last_layers(network).first().map(|&(_, features)| features) else { return Ok(None) };
+        let layers = last_layers(network);
+        let Some(&(layer, features)) = layers.first().filter(|(_, first)| layers.iter().all(|(_, own)| own == first))
+        else {
+            return Ok(None);
+        };
         let [given, wanted] = network.shapes_of([features, network.logits()], sample)?;
         let ([_, given @ ..], [_, wanted @ ..]) = (&given[..], &wanted[..]) else { return Ok(None) };
         let Some((&outputs, positions)) = wanted.split_last() else { return Ok(None) };
@@ -194,6 +208,12 @@ impl Head {
         editor.remove_producer(network.logits());
         add_layer(&mut editor, (features, given, positions.len()), (network.logits(), outputs), dtype);
         editor.prune();
+        // Another output that still reads the old head would no longer agree with the scored one.
+        if layer.writes().any(|name| editor.producer_mut(name).is_some())
+            && !layer.writes().any(|name| name == network.logits())
+        {
+            return Ok(None);
+        }
         network.with_model(editor.finish()?).map(Some)
     }
 
@@ -259,18 +279,24 @@ impl Head {
         network.with_model(editor.finish()?)
     }
 
-    /// Changes the old number of outputs in later Reshape nodes and in the declared outputs.
+    /// Changes the old number of outputs in later Reshape and TopK nodes, and in the declared outputs.
     fn resize_what_follows(&self, model: &Model, editor: &mut Editor, outputs: usize) -> Result<()> {
         let class_axis = |sizes: &[Option<usize>]| {
             let mut axes = (1..sizes.len()).filter(|&axis| sizes[axis] == Some(self.outputs()));
             if self.0.weight.ty.shape.len() > 2 { axes.next() } else { axes.next_back() }
         };
         let mut later = HashSet::from([self.0.weight.reader.as_str()]);
+        // The values that follow a TopK which asks for more classes than there will be, each with its `k`.
+        let mut shortened = HashMap::new();
         for node in &model.graph().node {
             if !node.reads().iter().any(|name| later.contains(name)) {
                 continue;
             }
             later.extend(node.writes());
+            let inherited = node.reads().into_iter().find_map(|name| shortened.get(name).copied());
+            if let Some(k) = shorten_top_k(model, editor, node, outputs).or(inherited) {
+                shortened.extend(node.writes().map(|name| (name, k)));
+            }
             let Some(stored) = node.input.get(1).filter(|name| node.is("Reshape") && model.stored(name).is_some())
             else {
                 continue;
@@ -285,8 +311,12 @@ impl Head {
             }
         }
         for mut output in model.outputs().into_iter().filter(|output| later.contains(output.name.as_str())) {
-            if let Some(dims) = &mut output.shape
-                && let Some(axis) = class_axis(&Vec::from_iter(dims.iter().map(Dim::fixed)))
+            let place = |dims: &[Dim]| match shortened.get(output.name.as_str()) {
+                Some(&k) => dims.iter().rposition(|dim| dim.fixed() == Some(k)),
+                None => class_axis(&Vec::from_iter(dims.iter().map(Dim::fixed))),
+            };
+            if let Some(axis) = output.shape.as_deref().and_then(place)
+                && let Some(dims) = &mut output.shape
             {
                 dims[axis] = Dim::Fixed(outputs);
                 editor.set_output(&output);
@@ -294,4 +324,18 @@ impl Head {
         }
         Ok(())
     }
+}
+
+/// Makes a TopK ask for at most `most` elements. Gives the number that it asked for, if that was more.
+fn shorten_top_k(model: &Model, editor: &mut Editor, node: &NodeProto, most: usize) -> Option<usize> {
+    node.is("TopK").then_some(())?;
+    let stored = || model.tensor(node.input.get(1)?).ok()?.to_vec::<i64>().pop();
+    let k = usize::try_from(node.int("k").or_else(stored)?).ok().filter(|&k| k > most)?;
+    let input = (node.input.len() > 1).then(|| editor.add_initializer("k", &Tensor::vector(vec![most as i64])));
+    let node = editor.producer_mut(node.writes().next()?)?;
+    match input {
+        Some(input) => node.input[1] = input,
+        None => node.set("k", most as i64),
+    }
+    Some(k)
 }

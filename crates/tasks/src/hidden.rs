@@ -33,6 +33,7 @@ const NORMS_AND_CELLS: [&str; 12] = [
 ];
 const ACTIVATIONS: [&str; 11] =
     ["Relu", "Tanh", "Clip", "LeakyRelu", "PRelu", "Elu", "Selu", "Gelu", "HardSwish", "Mish", "Swish"];
+const GATES: [&str; 5] = ["Sigmoid", "HardSigmoid", "Erf", "Tanh", "Clip"];
 const POOLING: [&str; 3] = ["MaxPool", "ReduceMax", "ReduceSum"];
 /// The widths of layers are round, and numbers of classes rarely are.
 const ROUND: usize = 16;
@@ -46,10 +47,12 @@ pub(crate) struct Hidden {
     pub axis: usize,
     /// If not, the output may also be that of an unusual head.
     pub is_certain: bool,
+    /// Whether it ends as a head does, so that it is one if it has an output for each class.
+    ends_like_head: bool,
 }
 
 impl Hidden {
-    pub const VECTOR: Self = Self { axis: 0, is_certain: true };
+    pub const VECTOR: Self = Self { axis: 0, is_certain: true, ends_like_head: false };
 
     /// `shape` is that of one sample's output.
     pub fn of(network: &Network, shape: &[usize]) -> Option<Self> {
@@ -60,30 +63,38 @@ impl Hidden {
         }
         let axis = feature_axis(model, network.output(), shape);
         let is_round = shape[axis].is_multiple_of(ROUND);
-        let name = network.output().to_lowercase();
         let passes = |node: &NodeProto| {
             let is_blind = [&CLASS_BLIND[..], &RELABELLING, &PICKING, &POOLING].iter().any(|kind| node.is_any(kind));
             !node.is_any(&ACTIVATIONS) && (is_blind || is_affine(model, node))
         };
         let path = Vec::from_iter(chain(model, network.output()));
         let (at, end) = path.iter().enumerate().find(|(_, node)| !passes(node))?;
-        let is_certain = if NAMES.iter().any(|word| name.contains(word)) || is_normalisation(model, end) {
+        // SqueezeNet's head is a pointwise convolution, a Relu and a pool.
+        let is_pointwise = |layer: Layer| layer.weight.ty.shape.len() > 2 && layer.inputs() == layer.weight.ty.shape[1];
+        let is_squeezed = end.is("Relu")
+            && path[..at].iter().any(|node| node.op_type.contains("Pool") || node.is("ReduceMean"))
+            && Layer::before(model, &end.input[0], |_| false).is_some_and(is_pointwise);
+        let ends_like_head = is_squeezed || Layer::of(model, end).is_some();
+        let is_certain = if is_named(network.output()) || is_normalisation(model, end) {
             true
-        } else if end.is_any(&ACTIVATIONS) {
-            // SqueezeNet's head is a pointwise convolution, a Relu and a pool.
-            let is_pointwise =
-                |layer: Layer| layer.weight.ty.shape.len() > 2 && layer.inputs() == layer.weight.ty.shape[1];
-            let is_pooled = path[..at].iter().any(|node| node.op_type.contains("Pool") || node.is("ReduceMean"));
-            if is_pooled && !is_round && Layer::before(model, &end.input[0], |_| false).is_some_and(is_pointwise) {
-                return None;
-            }
+        } else if is_squeezed && !is_round {
+            return None;
+        } else if is_activation(model, end) {
             is_round
         } else if last_layers(network).is_empty() {
             false
         } else {
             return None;
         };
-        Some(Self { axis, is_certain })
+        Some(Self { axis, is_certain, ends_like_head })
+    }
+
+    /// A backbone may end in a bare layer. Only a target with no positions tells its map from a segmenter's.
+    pub fn of_wide_map(network: &Network, shape: &[usize]) -> Option<Self> {
+        (shape.len() > 1 && network.activation().is_none()).then_some(())?;
+        let axis = feature_axis(network.model(), network.output(), shape);
+        let is_wide = shape[axis].is_multiple_of(ROUND) && without_ones(shape).len() > 1;
+        is_wide.then_some(Self { axis, is_certain: false, ends_like_head: true })
     }
 
     /// The output's shape without the features.
@@ -110,7 +121,7 @@ impl Hidden {
         };
         // Numbers may be asked of features, or of a layer whose activation bounds them.
         let is_answer = match task {
-            Task::Classify => !self.is_certain && self.could_be(outputs, output),
+            Task::Classify => (!self.is_certain || self.ends_like_head) && self.could_be(outputs, output),
             _ => self.could_be(outputs, output) || (!self.is_certain && output.len() == 1),
         };
         (!is_answer).then_some(outputs)
@@ -146,10 +157,47 @@ fn is_affine(model: &Model, node: &NodeProto) -> bool {
     is_arithmetic || node.is("BatchNormalization")
 }
 
+fn is_named(output: &str) -> bool {
+    NAMES.iter().any(|word| output.to_lowercase().contains(word))
+}
+
+/// SiLU, GELU, HardSwish and Mish are often spelt as a product with a gate.
+fn is_activation(model: &Model, node: &NodeProto) -> bool {
+    let is_gate = |name: &String| chain(model, name).take(4).any(|node| node.is_any(&GATES));
+    let is_product = node.is("Mul") && !node.input.iter().any(|name| is_fixed(model, name));
+    node.is_any(&ACTIVATIONS) || (is_product && node.input.iter().any(is_gate))
+}
+
+fn is_root(model: &Model, name: &str) -> bool {
+    chain(model, name).take(4).any(|node| node.is_any(&["Sqrt", "ReduceL2"]))
+}
+
+/// A cosine head divides its products by the length of the features, and not by their own.
+fn is_cosine(model: &Model, node: &NodeProto) -> bool {
+    let ([products, length], true) = (&node.input[..], node.is("Div")) else { return false };
+    model.producer(products).is_some_and(|layer| layer.is_any(&DENSE))
+        && is_root(model, length)
+        && !chain(model, length).any(|node| node.input.contains(products))
+}
+
 /// A norm that is spelt out divides by a root or a length.
 fn is_normalisation(model: &Model, node: &NodeProto) -> bool {
-    let is_root = |name: &String| chain(model, name).take(4).any(|node| node.is_any(&["Sqrt", "ReduceL2"]));
-    NORMS_AND_CELLS.contains(&node.op_type.as_str()) || (node.is_any(&["Div", "Mul"]) && node.input.iter().any(is_root))
+    let divides = node.is_any(&["Div", "Mul"]) && node.input.iter().any(|name| is_root(model, name));
+    NORMS_AND_CELLS.contains(&node.op_type.as_str()) || (divides && !is_cosine(model, node))
+}
+
+/// Whether an output is features, or a digest of scores, that a model gives besides its answers.
+pub(crate) fn is_by_product(model: &Model, output: &str) -> bool {
+    let source = chain(model, output).find(|node| !node.is_any(&RELABELLING));
+    let feeds_layer = model.consumers(output).any(|node| Layer::of(model, node).is_some());
+    is_named(output)
+        || source.is_some_and(|node| node.is_any(&["ReduceMax", "TopK"]) || (feeds_layer && is_activation(model, node)))
+}
+
+/// Whether an output comes straight from a head.
+pub(crate) fn is_answer(model: &Model, output: &str) -> bool {
+    let passes = |node: &NodeProto| node.is_any(&RELABELLING) || node.is_any(&["Softmax", "LogSoftmax", "Sigmoid"]);
+    !is_named(output) && Layer::before(model, output, passes).is_some()
 }
 
 fn feature_axis(model: &Model, output: &str, shape: &[usize]) -> usize {
@@ -197,8 +245,9 @@ pub(crate) fn last_layers(network: &Network) -> Vec<(&NodeProto, &str)> {
         if node.writes().filter(|name| needed.remove(name)).count() == 0 {
             continue;
         }
-        // Indices say where to look, and pass no features on.
-        let operands = if node.is_any(&PICKING) { vec![node.input[0].as_str()] } else { node.reads() };
+        // Indices and lengths pass no features on.
+        let operands =
+            if node.is_any(&PICKING) || is_cosine(model, node) { vec![node.input[0].as_str()] } else { node.reads() };
         let data = Vec::from_iter(operands.into_iter().filter(|name| varying.contains(name)));
         let is_layer = DENSE.iter().chain(&CONVOLUTIONS).any(|layer| *layer == node.op_type);
         match data[..] {

@@ -21,7 +21,7 @@ pub(crate) fn is_numbered(labels: &[String]) -> bool {
 }
 
 /// The names that came with a model, spelt as the data spells the same classes.
-pub(crate) fn respelt(own: &[String], data: &[String]) -> Vec<String> {
+pub fn respelt(own: &[String], data: &[String]) -> Vec<String> {
     let plain = |name: &str| name.trim().to_lowercase().replace(['_', '-'], " ");
     let (exact, taken): (HashSet<&String>, HashSet<&String>) = (data.iter().collect(), own.iter().collect());
     let mut spare: HashMap<String, &String> =

@@ -37,6 +37,7 @@ pub use criterion::{Criterion, Task};
 pub use error::{Error, Result};
 pub use imprint::imprint;
 pub use input_scaling::InputScaling;
+pub use labels::respelt;
 pub use learner::{Lesson, ModelLearner, ModelSnapshot};
 pub use maturity::looks_trained;
 pub use metadata::Metadata;

@@ -10,7 +10,8 @@ use onnxfit_onnx::{Dim, Editor, Model, Trace, TraceOptions, ValueSpec, Weight, W
 use onnxfit_runtime::Parameters;
 use onnxfit_tensor::{DType, TensorType};
 
-use crate::feed::{check_scalars, feed, padded};
+use crate::feed::{check_scalars, feed, padded, takes_columns};
+use crate::hidden::{is_answer, is_by_product};
 use crate::state::CarriedState;
 use crate::{Error, Result, Scaling};
 
@@ -20,7 +21,8 @@ pub(crate) const RELABELLING: [&str; 6] = ["Identity", "Cast", "Flatten", "Resha
 /// Which of a model's values is scored.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Scored {
-    /// The sentence embedding, if there is one, and else the first output of floats that is no carried state.
+    /// The sentence embedding, if there is one, and else the first output of floats that is no carried state. Features
+    /// and a top score give way to a head's output.
     #[default]
     FirstOutput,
     /// The output of this name.
@@ -141,6 +143,12 @@ impl Network {
     /// The inputs that hold a recurrent state. They are zeros unless the data has them.
     pub fn state_inputs(&self) -> &[String] {
         &self.state.inputs
+    }
+
+    /// The names of the columns that it reads from a table, if it has an input for each.
+    pub fn columns(&self) -> Option<Vec<String>> {
+        let is_by_column = !self.computes_loss && self.state.inputs.is_empty() && takes_columns(&self.inputs);
+        is_by_column.then(|| self.inputs.iter().map(|input| input.name.clone()).collect())
     }
 
     pub(crate) fn input_count(&self) -> usize {
@@ -313,8 +321,11 @@ fn usual_output(model: &Model, state: &CarriedState) -> Option<String> {
     let outputs = model.outputs();
     let is_scores =
         |output: &&ValueSpec| output.dtype.is_some_and(DType::is_float) && !state.outputs.contains(&output.name);
+    let scores = Vec::from_iter(outputs.iter().filter(is_scores));
     let embedding = outputs.iter().find(|output| output.name == "sentence_embedding");
-    embedding.or(outputs.iter().find(is_scores)).or(outputs.first()).map(|output| output.name.clone())
+    let is_led_by_other = scores.first().is_some_and(|first| is_by_product(model, &first.name));
+    let answer = scores.iter().copied().find(|output| is_led_by_other && is_answer(model, &output.name));
+    embedding.or(answer).or(scores.first().copied()).or(outputs.first()).map(|output| output.name.clone())
 }
 
 fn trailing_activation(model: &Model, output: &str) -> Option<(Activation, String)> {

@@ -101,6 +101,11 @@ impl Objective {
         let is_unknown = stored.is_none() && !request.trusts_output && !network.computes_loss();
         let is_named = request.own_labels.as_ref().is_some_and(|(names, _)| output == [names.len()]);
         let mut hidden = Hidden::of(&network, &output).filter(|_| is_unknown && !is_named);
+        if is_unknown && hidden.is_none() {
+            let map = Hidden::of_wide_map(&network, &output);
+            hidden =
+                map.filter(|_| request.pad_id.is_none() && needs_pooling(map, &output, data.target.as_ref(), request));
+        }
         let mut request = request.clone();
         let is_pooled = needs_pooling(hidden, &output, data.target.as_ref(), &request);
         if is_pooled {
@@ -161,6 +166,18 @@ impl Objective {
         } else {
             array_need(task, target, &output, request)
         };
+        // Columns of yes and no name their classes. Those of the model's own names were read in its order.
+        let columns = Vec::from_iter(target.name.split(',').map(str::to_owned));
+        let are_named = is_unknown && !is_one_label && columns.len() == classes && known_labels.len() == classes;
+        if are_named && respelt(&known_labels, &columns) != columns {
+            if request.head == HeadChoice::Keep {
+                let (name, known) = (&target.name, known_labels.join(", "));
+                let cause =
+                    format!("the targets `{name}` are not the model's classes, {known}; --labels names its outputs");
+                return Err(Error::Mismatch(format!("{file}: {cause}")));
+            }
+            (need.labels, need.is_met) = (columns, false);
+        }
         if need.labels.is_empty() && need.is_met && request.head != HeadChoice::New && known_labels.len() == classes {
             need.labels = known_labels;
         }
@@ -195,7 +212,9 @@ impl Objective {
             is_unusual && Head::before_choice(&self.network).is_some_and(|head| self.output == [head.outputs()]);
         let find =
             |network: &Network| Head::before_choice(network).filter(|_| picks).map_or_else(|| Head::find(network), Ok);
-        if is_unusual && !picks {
+        if let Some(heads) = is_unusual.then(|| Head::of_branches(&self.network)).flatten() {
+            return self.replace_branches(&heads, need, sample, request.seed);
+        } else if is_unusual && !picks {
             self.network = Head::simplify(&self.network, sample)?.unwrap_or(self.network.clone());
         }
         // A pooler's Tanh would keep logits between -1 and 1, so for classes that layer stays, and a head follows it.
@@ -227,6 +246,18 @@ impl Objective {
         };
         self.network = find(&self.network)?.replace(&self.network, outputs, request.seed)?;
         self.new_weights = find(&self.network)?.weights();
+        self.output = self.network.output_shape(sample)?;
+        Ok(())
+    }
+
+    fn replace_branches(&mut self, heads: &[Head], need: &Need, sample: &Batch, seed: u64) -> Result<()> {
+        let (count, old) = (heads.len(), heads[0].outputs());
+        let outputs = if need.is_met { old } else { need.outputs };
+        tracing::info!("head: new on each of {count} branches, with {outputs} outputs in place of {old}");
+        for (head, branch) in heads.iter().zip(0..) {
+            self.network = head.replace(&self.network, outputs, seed.wrapping_add(branch))?;
+        }
+        self.new_weights = Head::of_branches(&self.network).iter().flatten().flat_map(Head::weights).collect();
         self.output = self.network.output_shape(sample)?;
         Ok(())
     }

@@ -17,12 +17,14 @@ pub(crate) struct CarriedState {
 }
 
 impl CarriedState {
-    /// A state starts a recurrent layer, or is named as one and comes back as an output.
+    /// A state starts a recurrent layer, or else follows the data, is named as a state and comes back as an output.
     pub fn of(model: &Model) -> Self {
         let (inputs, mut outputs, mut found) = (model.inputs(), model.outputs(), Self::default());
-        for input in inputs.iter().filter(|input| input.dtype.is_some_and(DType::is_float)) {
-            let later = outputs.iter().rposition(|output| outputs.len() > 1 && is_alike(input, output));
-            if starts_recurrence(model, &input.name, MAX_STEPS) || (later.is_some() && is_named(&input.name)) {
+        for (place, input) in inputs.iter().enumerate().filter(|(_, input)| input.dtype.is_some_and(DType::is_float)) {
+            let alike = (0..outputs.len()).filter(|&at| outputs.len() > 1 && is_alike(input, &outputs[at]));
+            let later = alike.max_by_key(|&at| is_named(&outputs[at].name));
+            let is_called_so = place > 0 && later.is_some() && is_named(&input.name);
+            if is_called_so || starts_recurrence(model, &input.name, MAX_STEPS) {
                 found.inputs.push(input.name.clone());
                 found.outputs.extend(later.map(|later| outputs.remove(later).name));
             }
@@ -41,7 +43,7 @@ fn is_alike(input: &ValueSpec, output: &ValueSpec) -> bool {
 fn is_named(name: &str) -> bool {
     let name = name.to_lowercase();
     let mut words = name.split(|letter: char| !letter.is_alphabetic());
-    WORDS.iter().any(|word| name.contains(word)) || words.any(|word| ["h", "c", "hx", "cx"].contains(&word))
+    WORDS.iter().any(|word| name.contains(word)) || words.any(|word| ["h", "c", "hx", "cx", "hn", "cn"].contains(&word))
 }
 
 fn starts_recurrence(model: &Model, value: &str, steps: usize) -> bool {

@@ -36,7 +36,8 @@ impl File {
     }
 
     fn parse(text: &str, path: PathBuf) -> Result<Self> {
-        let value = serde_json::from_str(text).map_err(|cause| Error::input(format!("{}: {cause}", path.display())))?;
+        let value = serde_json::from_str(&without_non_finite(text))
+            .map_err(|cause| Error::input(format!("{}: {cause}", path.display())))?;
         Ok(Self { path, value })
     }
 
@@ -62,6 +63,23 @@ impl File {
     fn name(&self) -> String {
         self.path.display().to_string()
     }
+}
+
+/// Python writes `NaN` and `Infinity`, which JSON lacks. They become `null`.
+fn without_non_finite(text: &str) -> String {
+    let (mut cleaned, mut is_quoted) = (String::with_capacity(text.len()), false);
+    for piece in text.split_inclusive('"') {
+        if is_quoted {
+            cleaned += piece;
+        } else {
+            cleaned += &["-Infinity", "Infinity", "NaN"]
+                .iter()
+                .fold(piece.to_owned(), |piece, word| piece.replace(word, "null"));
+        }
+        let backslashes = piece.bytes().rev().skip(1).take_while(|&byte| byte == b'\\').count();
+        is_quoted ^= backslashes % 2 == 0;
+    }
+    cleaned
 }
 
 /// Hugging Face repositories keep a model's other files beside it, or one folder up.

@@ -16,6 +16,8 @@ const BICUBIC: u64 = 3;
 const CROP_LIMIT: usize = 384;
 /// LeViT's processor resizes to 256/224 of the size that it states.
 const LEVIT_CROP: f64 = 0.875;
+/// These pad an image to their size, each in its own place and colour.
+const PADDING_FAMILIES: [&str; 4] = ["donut", "nougat", "owlv2", "sam"];
 
 /// The file's settings, over the defaults of the processor's class.
 pub(super) fn find(model: &Model) -> Result<Option<File>> {
@@ -151,7 +153,15 @@ fn follow_size(file: &File, pipeline: &mut ImagePipeline, own_size: Option<[usiz
     [pipeline.height, pipeline.width] = size;
     let whole = sides(scaled).unwrap_or(size);
     pipeline.crop_fraction = (height.max(width) as f64 / whole[0].max(whole[1]) as f64).clamp(0.01, 1.0);
+    let keeps_proportions = PADDING_FAMILIES.contains(&family.as_str()) && is_on(settings, "do_pad");
+    if keeps_proportions {
+        tracing::warn!(
+            "{}: images are padded on both sides with gray, which is not quite as this processor pads",
+            file.name()
+        );
+    }
     match scaled {
+        _ if keeps_proportions => pipeline.resize = Resize::Letterbox,
         _ if crop.is_none() && padded.is_some_and(|padded| padded != whole) => pipeline.resize = Resize::Letterbox,
         Scaled::Exact(_) if whole == size => pipeline.resize = Resize::Stretch,
         Scaled::Within(_) if crop.is_none() => pipeline.resize = Resize::Letterbox,

@@ -79,18 +79,24 @@ fn dims(input: &ValueSpec) -> &[Dim] {
 }
 
 /// Whether the inputs follow a convention that puts the batch first, which spares running a large model.
-fn is_conventional(inputs: &[ValueSpec]) -> bool {
+fn is_conventional(model: &Model, inputs: &[ValueSpec]) -> bool {
     let leading = Vec::from_iter(inputs.iter().filter_map(|input| dims(input).first()).map(Dim::fixed));
     let is_image =
         matches!(dims(&inputs[0]), [_, Dim::Fixed(2..), _, _] | [_, Dim::Named(_) | Dim::Unknown, _, Dim::Fixed(3)]);
     let is_transformers =
         ["input_ids", "attention_mask"].iter().all(|name| inputs.iter().any(|input| input.name == *name));
-    let is_named =
-        |input: &ValueSpec| dims(input).iter().skip(1).any(|dim| dim.to_string().to_lowercase().contains("batch"));
+    let names = |dim: &Dim, words: &[&str]| words.iter().any(|word| dim.to_string().to_lowercase().contains(word));
+    let is_named_otherwise = |value: &ValueSpec| match dims(value) {
+        [first, rest @ ..] => {
+            rest.iter().any(|dim| names(dim, &["batch"])) && !names(first, &["batch"]) || names(first, &["seq", "time"])
+        }
+        [] => false,
+    };
     leading.iter().all(|&size| size == Some(1))
         || ((is_image || is_transformers || inputs[0].name == "pixel_values")
             && leading.iter().all(|size| *size == leading[0])
-            && !inputs.iter().any(is_named))
+            && !is_recurrent(model)
+            && !inputs.iter().chain(&model.outputs()).any(is_named_otherwise))
 }
 
 /// Whether one sample of the data has the whole shape of the first input, and cannot be a row of it.
@@ -105,7 +111,7 @@ pub(super) fn takes_one_sample(model: &Model, sample: &[(String, Tensor)]) -> bo
 pub(super) fn has_open_sizes(model: &Model) -> bool {
     let inputs = model.inputs();
     let is_open = |input: &ValueSpec| dims(input).iter().filter(|dim| dim.fixed().is_none()).count() > 1;
-    inputs.iter().any(is_open) && !is_conventional(&inputs)
+    inputs.iter().any(is_open) && !is_conventional(model, &inputs)
 }
 
 /// The wrapper for a model with no batch axis. Inputs that start with an axis of 1 have one already.
@@ -127,7 +133,7 @@ pub(super) fn find(model: &Model, sample: &[(String, Tensor)], session: &Session
         return Ok(bare());
     }
     let is_declared = inputs.iter().all(|input| input.dtype.is_some() && input.shape.is_some());
-    if inputs.is_empty() || !is_declared || is_conventional(&inputs) {
+    if inputs.is_empty() || !is_declared || is_conventional(model, &inputs) {
         return Ok(None);
     }
     let mut probe = Probe::new(model, sample, session)?;
@@ -156,9 +162,8 @@ pub(super) fn find(model: &Model, sample: &[(String, Tensor)], session: &Session
         // Rows that mix may still be meant as a batch, and one number for several inputs as a loss. The data will tell.
         Some((count, outputs)) => outputs.first().is_some_and(|Output { shape, dependence, .. }| {
             let is_loss = shape.is_empty() || (inputs.len() > 1 && shape.iter().product::<usize>() == 1);
-            let has_rows =
-                shape.len() > 1 && shape[0] % count == 0 && !is_bare_image(&inputs[0]) && !is_recurrent(model);
-            *dependence == Dependence::Mixed && !is_loss && !has_rows && shape[..] != [count]
+            let has_rows = shape[..] == [count] || (shape.len() > 1 && shape[0] % count == 0 && !is_recurrent(model));
+            *dependence == Dependence::Mixed && !is_loss && (!has_rows || is_bare_image(&inputs[0]))
         }),
         None => !Choice::all(&inputs).iter().any(Choice::is_leading),
     };

@@ -1,9 +1,9 @@
 //! The nodes that turn scores into a label or a dictionary, in a model with no output of scores. They are set aside
 //! while it trains.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
-use onnxfit_onnx::proto::{GraphProto, NodeProto};
+use onnxfit_onnx::proto::{GraphProto, NodeProto, TensorProto};
 use onnxfit_onnx::{Model, ValueSpec};
 use onnxfit_tensor::DType;
 
@@ -41,9 +41,20 @@ impl Labelling {
         }
         let mut editor = model.edit();
         let read: HashSet<&str> = self.rest.node.iter().flat_map(NodeProto::reads).collect();
-        let tensors = self.rest.initializer.iter().filter(|stored| read.contains(&*stored.name));
-        tensors.for_each(|stored| editor.push_initializer(stored.clone()));
-        self.rest.node.iter().for_each(|node| editor.add_node(node.clone()));
+        let tensors = Vec::from_iter(self.rest.initializer.iter().filter(|stored| read.contains(&*stored.name)));
+        // Repairs may have taken these names meanwhile.
+        let own = tensors.iter().map(|stored| &*stored.name).chain(self.rest.node.iter().flat_map(NodeProto::writes));
+        let inner = own.filter(|name| self.rest.output.iter().all(|output| output.name != *name));
+        let names: HashMap<&str, String> = inner.map(|name| (name, editor.fresh_name(name))).collect();
+        for stored in tensors {
+            let name = names.get(&*stored.name).unwrap_or(&stored.name).clone();
+            editor.push_initializer(TensorProto { name, ..stored.clone() });
+        }
+        for mut node in self.rest.node.iter().cloned() {
+            node.rename(&mut |name| names.get(name).map_or(name, String::as_str).to_owned());
+            node.name = editor.fresh_name(node.label());
+            editor.add_node(node);
+        }
         editor.graph_mut().output.clone_from(&self.rest.output);
         let was_fixed = onnxfit_onnx::fixed_batch(&Vec::from_iter(self.rest.input.iter().take(1).map(ValueSpec::from)));
         if was_fixed.is_some() && onnxfit_onnx::fixed_batch(&model.inputs()).is_none() {

@@ -12,7 +12,7 @@ use onnxfit_onnx::Model;
 use onnxfit_runtime::SessionOptions;
 use onnxfit_tensor::Tensor;
 
-use crate::{Repair, RepairKind, Repaired, Result};
+use crate::{Repair, RepairKind, Repaired, Result, sklearn};
 use labelling::Labelling;
 use scalars::Scalars;
 use wrapper::Wrapper;
@@ -48,10 +48,24 @@ impl Adapted {
         skipped: &[RepairKind],
         session: &SessionOptions,
     ) -> Result<Self> {
-        let (body, labelling) = Labelling::set_aside(model)?.unzip();
-        let (model, changes) = (body.unwrap_or(model.clone()), Changes { labelling, ..Changes::default() });
+        let (mut model, mut repairs) = (model.clone(), Vec::new());
+        // A head or a softmax cannot be seen inside a function.
+        if !skipped.contains(&RepairKind::Nested) && !model.proto().functions.is_empty() {
+            let names = model.proto().functions.iter().map(|function| function.name.clone()).collect();
+            repairs.push(Repair::applied(RepairKind::Nested, "local functions are written out", names));
+            model = model.with_functions_inlined()?;
+        }
+        // A linear classifier gives its label and its scores from one node, so it comes apart first.
+        if !skipped.contains(&RepairKind::Sklearn)
+            && let Some((spelt, repair)) = sklearn::spell_out(&model)?
+        {
+            model = spelt;
+            repairs.push(repair);
+        }
+        let (body, labelling) = Labelling::set_aside(&model)?.unzip();
+        let (model, changes) = (body.unwrap_or(model), Changes { labelling, ..Changes::default() });
         model.check_operators()?;
-        let mut adapted = Self { model, repairs: Vec::new(), skipped: skipped.to_vec(), changes };
+        let mut adapted = Self { model, repairs, skipped: skipped.to_vec(), changes };
         if !skipped.contains(&RepairKind::Axes) {
             adapted.lead_with_batch(sample, session)?;
         }

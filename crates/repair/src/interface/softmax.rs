@@ -1,9 +1,9 @@
 //! Recognising a softmax or a sigmoid that an exporter spelt out, by what it computes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use onnxfit_graph::{Builder, RandomStream};
-use onnxfit_onnx::proto::NodeProto;
+use onnxfit_onnx::proto::{NodeProto, TensorProto};
 use onnxfit_onnx::{Editor, Model};
 use onnxfit_tensor::{DType, Tensor};
 
@@ -49,6 +49,29 @@ impl Function {
         }
     }
 
+    /// Gives the logits of which `end` is this function. What computes `end` now then computes another value.
+    fn invert(self, editor: &mut Editor, end: &str, dtype: DType) -> String {
+        let shares = editor.fresh_name("probabilities");
+        editor.producer_mut(end).into_iter().for_each(|node| node.output[0].clone_from(&shares));
+        let literal = |editor: &mut Editor, number: f64| {
+            let value = TensorProto::new("", &Tensor::full(dtype, [], number));
+            editor.add_value("literal", NodeProto::new("Constant", &[], &[]).with("value", value))
+        };
+        let log = |editor: &mut Editor, x: &str| {
+            let least = literal(editor, if dtype == DType::F16 { 1e-7 } else { 1e-20 });
+            let positive = editor.add_value("positive", NodeProto::new("Add", &[x, &least], &[]));
+            editor.add_value("logits", NodeProto::new("Log", &[&positive], &[]))
+        };
+        let logs = log(editor, &shares);
+        if !matches!(self, Self::Sigmoid) {
+            return logs;
+        }
+        let one = literal(editor, 1.0);
+        let rest = editor.add_value("rest", NodeProto::new("Sub", &[&one, &shares], &[]));
+        let against = log(editor, &rest);
+        editor.add_value("logits", NodeProto::new("Sub", &[&logs, &against], &[]))
+    }
+
     /// Makes `end` this function of `logits`.
     fn write(self, editor: &mut Editor, logits: &str, end: &str, rank: usize) {
         editor.remove_producer(end);
@@ -90,6 +113,11 @@ pub(super) fn gather(model: &Model) -> Result<Option<(Model, Repair)>> {
         });
         if let Some((logits, rank, function)) = found {
             function.write(&mut editor, logits, end, rank);
+            names.push(end.to_owned());
+        } else if let Some((function, rank)) = mixture(model, &inputs, &shapes, end) {
+            let dtype = model.outputs().into_iter().filter_map(|output| output.dtype).find(|dtype| dtype.is_float());
+            let logits = function.invert(&mut editor, end, dtype.unwrap_or(DType::F32));
+            function.write(&mut editor, &logits, end, rank);
             names.push(end.to_owned());
         }
     }
@@ -143,16 +171,55 @@ fn bottlenecks<'a>(model: &'a Model, shapes: &Shapes, end: &'a str) -> Vec<&'a s
     found
 }
 
-fn recognise(model: &Model, inputs: &Inputs, logits: &str, shape: &[usize], end: &str) -> Option<Function> {
-    let count = shape.iter().product::<usize>();
-    (1..=MAX_ELEMENTS).contains(&count).then_some(())?;
-    let (b, stream) = (Builder::new(), RandomStream::new(0, 0));
-    let values = Tensor::from_fn(shape, |at| 4.0 * stream.uniform(at as u64) - 2.0).cast(DType::F32);
-    let mut bound = vec![(logits, b.constant(values.clone()))];
-    for (name, ty) in inputs.iter().filter(|(name, _)| name != logits) {
+/// What the graph computes for `end` from random values in place of `given`, and the last of those.
+fn response(model: &Model, inputs: &Inputs, given: &[(&str, Vec<usize>)], end: &str) -> Option<(Tensor, Tensor)> {
+    let (b, mut bound, mut last) = (Builder::new(), Vec::new(), None);
+    for ((name, shape), seed) in given.iter().zip(0..) {
+        (1..=MAX_ELEMENTS).contains(&shape.iter().product::<usize>()).then_some(())?;
+        let stream = RandomStream::new(seed, 0);
+        let values = Tensor::from_fn(&shape[..], |at| 4.0 * stream.uniform(at as u64) - 2.0).cast(DType::F32);
+        bound.push((*name, b.constant(last.insert(values).clone())));
+    }
+    for (name, ty) in inputs.iter().filter(|(name, _)| given.iter().all(|(own, _)| own != name)) {
         bound.push((name, b.input(name, ty.clone()).ok()?));
     }
-    let result = b.constant_value(model.trace(&b, bound, &trace_options()).ok()?.value(end).ok()?)?;
+    b.constant_value(model.trace(&b, bound, &trace_options()).ok()?.value(end).ok()?).zip(last)
+}
+
+/// The function that gives probabilities like those of `end`, if it averages or reweighs others, and its rank.
+fn mixture(model: &Model, inputs: &Inputs, shapes: &Shapes, end: &str) -> Option<(Function, usize)> {
+    let (mut pending, mut sources, mut seen) = (vec![model.producer(end)?], Vec::new(), HashSet::new());
+    while let Some(node) = pending.pop() {
+        if node.is_any(&LAYERS) || seen.len() > 4 * MAX_NODES {
+            return None;
+        } else if node.is_any(&["Softmax", "Sigmoid"]) {
+            sources.push((node.input.first()?.as_str(), shapes.shape(node.input.first()?)?));
+        } else {
+            let computed = node.input.iter().filter(|name| !shapes.is_constant(name) && seen.insert(*name));
+            pending.extend(computed.filter_map(|name| model.producer(name)));
+        }
+    }
+    sources.sort();
+    sources.dedup();
+    let (result, _) = response(model, inputs, &sources, end)?;
+    let (shape, values) = (result.shape(), result.to_vec::<f64>());
+    (result.dtype().is_float() && values.iter().all(|&value| value > 0.0 && value < 1.0)).then_some(())?;
+    let logs = Vec::from_iter(values.iter().map(|value| value.ln()));
+    let sums_to_one = |function: &Function| {
+        function
+            .apply(&logs, shape)
+            .into_iter()
+            .zip(&values)
+            .all(|(share, value)| (share - value).abs() <= TOLERANCE * value)
+    };
+    let softmax = (0..shape.len()).rev().filter(|&axis| shape[axis] > 1).map(Function::Softmax).find(sums_to_one);
+    // The greatest probability is a digest, and no answer to train.
+    let is_whole = sources.iter().all(|(_, own)| own == shape);
+    Some((softmax.or(is_whole.then_some(Function::Sigmoid))?, shape.len()))
+}
+
+fn recognise(model: &Model, inputs: &Inputs, logits: &str, shape: &[usize], end: &str) -> Option<Function> {
+    let (result, values) = response(model, inputs, &[(logits, shape.to_vec())], end)?;
     let functions = match (shape.split_last(), result.shape().split_last()) {
         (Some((1, rows)), Some((2, same))) if rows == same => vec![Function::TwoClasses],
         _ if result.shape() != shape => return None,

@@ -4,17 +4,18 @@ use std::collections::{BTreeSet, HashSet};
 
 use onnxfit_graph::Builder;
 use onnxfit_onnx::proto::NodeProto;
-use onnxfit_onnx::{Dim, Mode, Model, TraceOptions};
+use onnxfit_onnx::{Dim, Mode, Model, TraceOptions, ValueSpec};
 use onnxfit_tensor::{DType, TensorType};
 
 use super::Form;
+use crate::head::Head;
 use crate::network::refusal;
 use crate::{Error, Network, Result, ultralytics};
 
 /// A side at which every level of a model that takes any size has several cells.
 const PROBED_SIDE: usize = 256;
 /// What follows the layers of a backbone or a classifier, and never the last ones of a detector.
-const NOT_DECODING: [&str; 11] = [
+const NOT_DECODING: [&str; 13] = [
     "Relu",
     "LeakyRelu",
     "HardSwish",
@@ -23,6 +24,8 @@ const NOT_DECODING: [&str; 11] = [
     "GlobalAveragePool",
     "AveragePool",
     "ReduceMean",
+    "ReduceMax",
+    "GlobalMaxPool",
     "Resize",
     "Gemm",
     "ConvTranspose",
@@ -52,13 +55,18 @@ pub fn refuse_unknown_detector(network: &Network, architecture: Option<&str>) ->
 /// Refuses to put a head on maps that are a detector's raw predictions. In other uses they could be a segmenter's.
 pub fn refuse_as_backbone(network: &Network) -> Result<()> {
     let (maps, area) = if Form::of(network.model()).is_none() { prediction_maps(network) } else { Default::default() };
-    let multiple = if maps.len() > 1 { 32 } else { 8 };
+    let multiple = if maps.len() > 1 { 32 } else { 16 };
     // The widths of feature maps are round.
     if maps.iter().any(|map| map.cells > 1 && map.cells * 16 <= area && !map.channels.is_multiple_of(multiple)) {
         return Err(unsupported(
             network.model(),
             "a detector that gives its raw maps, as YOLOv2, YOLOv3 and CenterNet do",
         ));
+    }
+    let is_list = matches!(network.output_spec().shape.as_deref(), Some([_, Dim::Fixed(2..), _]));
+    if is_list && Form::of(network.model()).is_none() && Head::find(network).is_ok_and(|head| head.outputs() % 16 != 0)
+    {
+        return Err(unsupported(network.model(), "a detector that gives a row for each of its queries"));
     }
     Ok(())
 }
@@ -91,13 +99,27 @@ fn shown_family(network: &Network) -> Option<String> {
     } else if model.graph().node.iter().any(|node| node.is("NonMaxSuppression")) {
         return Some("a detector that ends in non-maximum suppression".into());
     }
-    let is_list_of_boxes = |dims: &[Dim]| dims.len() > 2 && dims.last() == Some(&Dim::Fixed(4));
-    let mut named = outputs.iter().filter(|output| output.name.to_lowercase().contains("box"));
-    if let Some(boxes) = named.find(|output| outputs.len() > 1 && output.shape.as_deref().is_some_and(is_list_of_boxes))
-    {
+    let has_rows = |output: &ValueSpec, rows: &[Dim]| {
+        output.shape.as_deref().and_then(<[_]>::split_last).is_some_and(|(_, own)| own.get(1..) == rows.get(1..))
+    };
+    let is_list_of_boxes = |boxes: &&ValueSpec| match boxes.shape.as_deref() {
+        Some([rows @ .., Dim::Fixed(4)]) if rows.len() > 1 && outputs.len() > 1 => {
+            let has_scores =
+                rows.len() == 2 && outputs.iter().any(|other| other.name != boxes.name && has_rows(other, rows));
+            has_scores || boxes.name.to_lowercase().contains("box")
+        }
+        _ => false,
+    };
+    if let Some(boxes) = outputs.iter().find(is_list_of_boxes) {
         return Some(format!("a detector with its boxes in `{}`", boxes.name));
     }
     let (maps, _) = prediction_maps(network);
+    if outputs.len() > 2
+        && maps.iter().filter(|map| map.channels == 2 && map.cells > 1).count() == 2
+        && maps.iter().all(|map| map.cells == maps[0].cells)
+    {
+        return Some("a detector with maps of centres, sizes and offsets, such as CenterNet".into());
+    }
     let rank = |map: &Map| outputs[map.output].shape.as_ref().map_or(3, Vec::len);
     let levels = BTreeSet::from_iter(maps.iter().filter(|map| rank(map) != 4 && map.cells > 1).map(|map| map.cells));
     let is_yolo = !ultralytics::labels(model).is_empty() || maps.iter().any(|map| rank(map) == 5);
