@@ -37,6 +37,10 @@ COSTLY = {
         raw=LARGE,
         four=np.int64([4]),
     ),
+    "wide window": lambda: model(
+        "k = Cast <to = 1> (raw) p = AveragePool <kernel_shape = [300, 300]> (k) s = ReduceMean <keepdims = 0> (p)",
+        raw=np.zeros((1, 1, 700, 700), "u1"),
+    ),
     "loop on a constant": lambda: model(
         f"k = Cast <to = 1> (raw) last = {loop('new = Cos(old)', 'k')} s = ReduceMean <keepdims = 0> (last)",
         raw=LARGE,

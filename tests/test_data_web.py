@@ -36,6 +36,10 @@ def refuses_ranges(request):
     request.refuse(400) if "Range" in request.headers else request.answer(200, TABLE)
 
 
+def forbids_ranges(request):
+    request.refuse(403) if "Range" in request.headers else request.answer(200, TABLE)
+
+
 def hides_the_length(request):
     partial = "Range" in request.headers
     request.answer(206, TABLE[:1], {"Content-Range": "bytes 0-0/*"}) if partial else request.answer(200, TABLE)
@@ -70,6 +74,7 @@ def busy_and_cut(request):
         chunked,
         ends_by_closing,
         refuses_ranges,
+        forbids_ranges,
         hides_the_length,
         odd_date,
         two_mirrors,

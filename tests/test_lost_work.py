@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 from types import SimpleNamespace
 
 import detection_support
@@ -217,6 +218,34 @@ def test_a_replaced_file_is_never_mixed_in(tmp_path, form, replace):
     else:
         with pytest.raises(Error, match=f"a.{form}: it has changed"):
             inputs(loaders[2])
+
+
+def test_a_file_too_large_to_checksum_is_known_by_its_times(tmp_path):
+    path = tmp_path / "a.tar"
+    Image.new("RGB", (8, 8)).save(tmp_path / "0.png")
+    with tarfile.open(path, "w") as archive:
+        archive.add(tmp_path / "0.png", "0.png")
+    os.truncate(path, 300 << 20)
+    path.chmod(0o644)
+    kept, rewritten, removed = (
+        Loader(path, 1, cache_size=0, loader_threads=0, on_bad_sample="skip", image_size=8) for _ in range(3)
+    )
+    path.chmod(0o600)
+    assert len(list(kept)) == 1
+    path.chmod(0o644)
+
+    # As `cp -p` does, this keeps the inode, the size and the time of the last change.
+    before = path.stat()
+    until(
+        lambda: (
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns)) or path.stat().st_ctime_ns > before.st_ctime_ns
+        )
+    )
+    with pytest.raises(Error, match="it has changed"):
+        list(rewritten)
+    path.unlink()
+    with pytest.raises(Error, match="it has changed"):
+        list(removed)
 
 
 def test_a_run_whose_file_was_replaced_goes_on_once_it_is_back(make_case, tmp_path):

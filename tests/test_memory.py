@@ -156,6 +156,33 @@ def test_a_batch_beyond_the_memory_is_an_error(large_images, tmp_path, action):
     assert failed.returncode == 1 and "error: out of memory" in failed.stderr, failed.stderr
 
 
+@pytest.mark.parametrize("mebibytes", [450, 600])
+def test_threads_do_not_use_up_the_address_space(make_case, tmp_path, mebibytes):
+    case = make_case(resnet, samples=256)
+    done = capped(mebibytes, "train", case.model, case.data, out=tmp_path / "run", steps=1, batch_size=200)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("action", ["eval", "predict"])
+def test_the_need_that_a_refusal_names_is_enough(make_case, action):
+    case = make_case(resnet, samples=128)
+    job, options = (action, case.model, case.data), dict(batch_size=128, threads=1)
+    least = need(refused(*job, memory_limit="100MiB", **options))
+    assert measured(*job, memory_limit=f"{least + 1}MiB", **options)[0] <= least + 1
+
+
+def test_a_cameras_photos_count_while_they_are_decoded(tmp_path):
+    export(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2)), (3, 32, 32), tmp_path / "model.onnx")
+    for name in "ab":
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        for number in range(2):
+            Image.new("RGB", (6000, 4000)).save(tmp_path / f"photos/{name}/{number}.jpg")
+    job = ("train", tmp_path / "model.onnx", tmp_path / "photos")
+    options = dict(out=tmp_path / "run", steps=4, batch_size=1, val="none", loader_threads=4)
+    least = need(refused(*job, memory_limit="100MiB", **options))
+    assert measured(*job, memory_limit=f"{least}MiB", **options)[0] <= least
+
+
 def test_each_worker_has_the_whole_address_space_to_itself(make_case, tmp_path):
     case = make_case(resnet, samples=256)
     done = capped(900, "train", case.model, case.data, out=tmp_path / "run", steps=1, workers=8, loader_threads=0)

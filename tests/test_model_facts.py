@@ -12,6 +12,7 @@ import transformers
 from conftest import manual, onnxfit, predictions, refused, weights
 from onnx_support import (
     COLOURS,
+    Module,
     checked_session,
     evaluate,
     export,
@@ -248,3 +249,16 @@ def test_an_encoder_is_pooled_as_sentence_transformers_says(tmp_path, mode):
     expected = weights(last)["head.weight"] @ POOLINGS[mode](tokens) + weights(last)["head.bias"]
     padded = {name: np.pad(values, [(0, 0), (0, 3)]) for name, values in inputs.items()}
     np.testing.assert_allclose(checked_session(last).run(None, padded)[0][0], expected, atol=1e-4)
+
+
+def test_a_tagger_answers_for_no_padding(tmp_path):
+    make_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    layers = dict(embed=torch.nn.Embedding(len(WORDS), 8), head=torch.nn.Linear(8, 3))
+    tagger = Module(lambda m, ids, mask: m.head(m.embed(ids) * mask[..., None]), **layers)
+    examples = {name: torch.ones(2, 5, dtype=torch.long) for name in ("input_ids", "attention_mask")}
+    free = {name: {0: "batch", 1: "tokens"} for name in examples}
+    model = export(tagger, examples, tmp_path / "model.onnx", dynamic_axes=free)
+    (tmp_path / "texts.csv").write_text("text\nvisa\nthe atm was not my coin please\n")
+    together, alone = (onnxfit("predict", model, tmp_path / "texts.csv", batch_size=size) for size in (2, 1))
+    batched, single = ([json.loads(row)["label"] for row in rows.splitlines()] for rows in (together, alone))
+    assert batched == single and len(batched[1]) == len(batched[0]) + 6

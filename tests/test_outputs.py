@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import predictions, refused
+from exporter_support import parsed
 from onnx_support import Module, checked_session, evaluate, export, messages, noise, ports, train, write_arrays
 from torch import nn
 
@@ -61,6 +62,24 @@ def test_an_average_of_sigmoids_is_a_probability(tmp_path):
     assert evaluate(model, write_arrays(tmp_path / "a.npz", x=X, target=target))["loss"] == pytest.approx(
         expected, 1e-3
     )
+
+
+def test_a_sigmoid_inside_a_branch_is_a_probability(tmp_path):
+    """As in Silero VAD."""
+    branch = "() => (float[N, 1] p) {{ z = MatMul(x, {}) s = Sigmoid(z) p = ReduceMean <axes = [1]> (s) }}"
+    text = f"""g (float[N, 8] x, int64 sr) => (float[N, 1] y) {{
+        is_wide = Equal(sr, wide)
+        y = If(is_wide) <then_branch = a {branch.format("w")}, else_branch = b {branch.format("v")}>
+    }}"""
+    model, target = tmp_path / "model.onnx", np.int64(X[:, 0] > 0)
+    onnx.save(parsed(text, wide=np.int64(16000), w=noise(1, 8, 1), v=noise(2, 8, 1)), model)
+    data = write_arrays(tmp_path / "data.npz", x=X, sr=16000, target=target)
+    last, metrics = train(model, data, steps=100, lr=0.1)
+    for path, scored in [(model, evaluate(model, data)), (last, metrics), (last, evaluate(last, data))]:
+        (shares,) = checked_session(path).run(None, {"x": X, "sr": np.array(16000)})
+        expected = F.binary_cross_entropy(torch.tensor(shares[:, 0]), torch.tensor(target).float()).item()
+        assert scored["loss"] == pytest.approx(expected, rel=1e-2)
+    assert metrics["accuracy"] > 0.9
 
 
 def cosine(m, x):

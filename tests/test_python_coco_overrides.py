@@ -45,6 +45,25 @@ def image_results(Data, Scorer):
     return Data, TopOne
 
 
+def some_ranges(Data, Scorer):
+    class BySize(Scorer):
+        def evaluateImg(self, imgId, catId, aRng, maxDet):
+            is_whole = aRng == self.params.areaRng[0]
+            if not (is_whole and imgId in self.params.imgIds[::2]):
+                return super().evaluateImg(imgId, catId, aRng, maxDet if is_whole else 2)
+
+    return Data, BySize
+
+
+def replaced_annotations(Data, Scorer):
+    class Shrunk(Data):
+        def createIndex(self):
+            super().createIndex()
+            self.anns = {key: one | {"area": one["area"] / 9} for key, one in self.anns.items()}
+
+    return Shrunk, Scorer
+
+
 def own_loop(Data, Scorer):
     """As torchvision's references once did, with a change between the steps."""
 
@@ -92,7 +111,18 @@ def own_index(Data, Scorer):
 
 @each_kind
 @pytest.mark.parametrize(
-    "change", [overlaps, ignored_truths, image_results, own_loop, patched_instance, fewer_annotations, own_index]
+    "change",
+    [
+        overlaps,
+        ignored_truths,
+        image_results,
+        some_ranges,
+        replaced_annotations,
+        own_loop,
+        patched_instance,
+        fewer_annotations,
+        own_index,
+    ],
 )
 def test_an_override_counts_as_it_does_in_pycocotools(tmp_path, kind, change):
     truth, _, results = scene(tmp_path, kind)

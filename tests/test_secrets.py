@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 
+import detection_support
 import onnxfit
 import pytest
 from conftest import command, export
@@ -140,6 +141,16 @@ def test_servers_that_fail_and_files_that_name_urls(desk, server):
         (desk.folder / name).write_text(text)
         desk.fails("train", "model.onnx", *([name] if name.endswith("csv") else ["local.csv", "--config", name]))
         (desk.folder / name).unlink()
+    desk.fails("inspect", f"me:{SECRET}@{server.host}/a.csv")
+    desk.assert_clean()
+
+
+def test_a_url_among_the_names_of_images(desk, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("elsewhere")
+    truth = detection_support.write_shapes(folder, "shapes", 4)
+    truth.write_text(truth.read_text().replace("shapes0.png", f"http://me:{SECRET}@localhost/0.png?sig={SECRET}"))
+    model = detection_support.export(detection_support.classifier(), folder / "model.onnx")
+    desk.ok("train", model, truth, out="run", steps=1, val="none", on_bad_sample="skip")
     desk.assert_clean()
 
 

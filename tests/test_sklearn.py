@@ -7,16 +7,19 @@ import numpy as np
 import onnx
 import onnx_support
 import pytest
-from conftest import onnxfit, refused, weights
+from conftest import onnxfit, predictions, refused, weights
 from exporter_support import assert_close, noise, outputs, train, twin
 from skl2onnx import to_onnx
 from skl2onnx.common.data_types import FloatTensorType
 from sklearn import preprocessing
 from sklearn.compose import ColumnTransformer
 from sklearn.decomposition import PCA
+from sklearn.ensemble import VotingClassifier
 from sklearn.feature_selection import SelectKBest
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier, SGDClassifier
+from sklearn.metrics import log_loss
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
@@ -143,6 +146,19 @@ def test_the_saved_label_scores_what_the_run_reported(estimator, target, tmp_pat
         np.mean(np.array(outputs(last, X)[0]) == target) == pytest.approx(metrics["accuracy"])
         and metrics["accuracy"] > 0.7
     )
+
+
+@pytest.mark.parametrize("zipmap", [True, False])
+@pytest.mark.parametrize("kind", ["one against the rest", "vote"])
+def test_an_ensemble_has_its_own_classes_and_probabilities(kind, zipmap, tmp_path):
+    members = [("a", LogisticRegression()), ("b", MLPClassifier((8,), max_iter=5, random_state=0))]
+    vote = VotingClassifier(members, voting="soft", flatten_transform=False)
+    names = np.array(["z", "a", "m"])[CLASSES]
+    model = (vote if kind == "vote" else OneVsRestClassifier(LogisticRegression())).fit(X, names)
+    onnx.save(to_onnx(model, X, options={id(model): {"zipmap": zipmap}}), tmp_path / "model.onnx")
+    scored = onnx_support.evaluate(tmp_path / "model.onnx", write_table(tmp_path / "a.csv", names))
+    assert scored["loss"] == pytest.approx(log_loss(names, model.predict_proba(X)), rel=1e-3)
+    assert [row["label"] for row in predictions(tmp_path / "model.onnx", tmp_path / "a.csv")] == list(model.predict(X))
 
 
 def test_a_classifier_that_learns_numbers_loses_its_labels(tmp_path):

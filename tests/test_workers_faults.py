@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import shlex
 import shutil
 import signal
 import subprocess
@@ -199,7 +200,9 @@ def test_a_rank_with_no_library_does_not_train_alone(case, tmp_path, variable):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("variable", ["PALS_RANKID", "ALPS_APP_PE", "MV2_COMM_WORLD_RANK"])
+@pytest.mark.parametrize(
+    "variable", ["PALS_RANKID", "ALPS_APP_PE", "MV2_COMM_WORLD_RANK", "MVP_COMM_WORLD_RANK", "MPIRUN_RANK"]
+)
 @pytest.mark.parametrize("rank", ["0", "3"])
 def test_a_launcher_that_gives_only_the_rank_is_noticed(case, tmp_path, variable, rank):
     code, messages = finish(
@@ -218,6 +221,10 @@ def test_ranks_predict_each_row_once(case, tmp_path, mpirun):
     first, second = (command("predict", case.model, tmp_path / name) for name in ("a.npz", "b.npz"))
     alone = sorted(rows(*first) + rows(*second))
     assert rows(*mpirun, "-n", "2", *first, ":", "-n", "2", *second) == alone and len(alone) == 5
+    assert rows(*mpirun, "-n", "2", "timeout", "60", *first) == rows(*first)
+    assert rows(*mpirun, "-n", "2", "env", "ONNXFIT_MPI_LIBRARY=libabsent.so", *first) == rows(*first)
+    script = f'[ "$PMI_RANK$OMPI_COMM_WORLD_RANK" = 0 ] || exit 0; {shlex.join(first)}; {shlex.join(second)}; true'
+    assert rows(*mpirun, "-n", "2", "sh", "-c", script) == alone
 
 
 def test_ranks_share_the_cores_that_they_are_confined_to(case, tmp_path, mpirun):

@@ -35,6 +35,8 @@ pub(crate) fn work(graph: &Graph, node: &Node) -> f64 {
     match node.op {
         Op::Constant(_) => 0.0,
         Op::Gather { .. } | Op::GatherElements { .. } | Op::Slice { .. } => count(&node.outputs),
+        Op::MaxPool(ref window) | Op::SumPool(ref window) => count(&node.inputs)
+            .max(count(&node.outputs) * window.kernel.iter().map(|&side| side as f64).product::<f64>()),
         _ => count(&node.outputs).max(count(&node.inputs)) + graph.flops(node) / FLOPS_PER_ELEMENT,
     }
 }

@@ -219,7 +219,9 @@ fn from_model(
         source = leave_to_graph(&scaling, &mut pipeline, source);
     }
     let mut source = source.unwrap_or(format!("a guess of `{}`; --normalize changes it", word_of(guess)));
-    if let Some(file) = sources.size.filter(|file| Some(file) != sources.values.as_ref()) {
+    if let Some(file) =
+        sources.size.filter(|file| options.image_size.is_none() && Some(file) != sources.values.as_ref())
+    {
         source = format!("the size from {file}, and the values {source}");
     }
     Ok((pipeline, source))

@@ -8,7 +8,9 @@ use crate::EvalOptions;
 const ADVICE: &str = "lower --batch-size or --image-size, or raise --memory-limit";
 /// For what is too small to count one by one: threads' stacks and scratch, plans, an image that is being decoded.
 pub(crate) const SLACK_BYTES: usize = 32 << 20;
-/// By default a loader's cache takes at most one part in so many of the limit.
+/// Data that is read once needs room only to read ahead. A fixed size keeps the need that a refusal names true.
+const ONE_PASS_CACHE_BYTES: usize = 32 << 20;
+/// By default a training loader's cache takes at most one part in so many of the limit.
 const PARTS_PER_CACHE: usize = 8;
 
 impl EvalOptions {
@@ -17,7 +19,10 @@ impl EvalOptions {
     }
 
     fn cache_bytes(&self, share: usize) -> usize {
-        self.cache_size.unwrap_or(LoaderOptions::DEFAULT_CACHE_SIZE.min(share / PARTS_PER_CACHE))
+        let usual = self
+            .shared_limit
+            .map_or(ONE_PASS_CACHE_BYTES, |_| LoaderOptions::DEFAULT_CACHE_SIZE.min(share / PARTS_PER_CACHE));
+        self.cache_size.unwrap_or(usual)
     }
 
     /// For a session that runs beside one loader.

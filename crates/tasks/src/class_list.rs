@@ -35,7 +35,11 @@ pub fn labels(model: &Model) -> Vec<String> {
         let strings = strings.iter().map(|name| String::from_utf8_lossy(name).into_owned());
         Vec::from_iter(numbers.iter().map(i64::to_string).chain(strings))
     };
-    let listed = model.graph().node.iter().find_map(listing).map(|list| named(&list.ints, &list.strings));
+    // An ensemble's members have lists of their own, before that of the whole.
+    let outer = lookup(model).map(|(node, _)| node);
+    let mut later =
+        model.graph().node.iter().rev().take_while(|&node| outer.is_none_or(|outer| !std::ptr::eq(node, outer)));
+    let listed = later.find_map(listing).map(|list| named(&list.ints, &list.strings));
     let stored = || {
         let (node, list) = lookup(model)?;
         Some(named(

@@ -39,7 +39,12 @@ pub(crate) fn feed(network: &Network, inputs: &[ValueSpec], batch: &Batch) -> Re
         let tensor = batch.get(&input.name).or_else(|| spare.next()).ok_or_else(|| missing(input, batch))?;
         Ok((input.name.clone(), fit(input, tensor, batch)?))
     };
-    inputs.iter().map(matched).collect()
+    // A state's shape may be open only because another input is missing, so that one is reported first.
+    let mut fed = Vec::from_iter(inputs.iter().map(matched));
+    let is_state = |input: &ValueSpec| network.state_inputs().contains(&input.name);
+    let first_fault = inputs.iter().zip(&fed).position(|(input, fed)| fed.is_err() && !is_state(input));
+    fed.swap(0, first_fault.unwrap_or(0));
+    fed.into_iter().collect()
 }
 
 /// Whether there is an input for each column of a table, as skl2onnx makes of a data frame.

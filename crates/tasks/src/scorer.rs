@@ -112,6 +112,7 @@ impl Scorer {
         self.each_output(batch, |scores, shape| Answer::new(criterion, scores, shape, &labels))
     }
 
+    /// An answer for each token leaves out the padding, which depends on the rest of the batch.
     fn each_output<T>(&mut self, batch: &Batch, read: impl Fn(&[f32], &[usize]) -> T) -> Result<Vec<T>> {
         let mut answers = Vec::with_capacity(batch.len());
         for part in self.network.parts(batch) {
@@ -119,7 +120,16 @@ impl Scorer {
             let scores = &self.session.run(&self.predict, &borrowed(&inputs))?[SCORES];
             let shape = &scores.shape()[1..];
             let samples = scores.values::<f32>()?.chunks(shape.iter().product()).take(part.len());
-            answers.extend(samples.map(|scores| read(scores, shape)));
+            let mask = part.get("attention_mask").filter(|mask| shape.len() == 2 && mask.shape()[1..] == shape[..1]);
+            let Some(mask) = mask.map(Tensor::to_vec::<bool>) else {
+                answers.extend(samples.map(|scores| read(scores, shape)));
+                continue;
+            };
+            for (scores, mask) in samples.zip(mask.chunks(shape[0])) {
+                let tokens = scores.chunks(shape[1]).zip(mask).filter(|(_, is_token)| **is_token);
+                let scores = Vec::from_iter(tokens.flat_map(|(scores, _)| scores).copied());
+                answers.push(read(&scores, &[scores.len() / shape[1], shape[1]]));
+            }
         }
         Ok(answers)
     }

@@ -3,12 +3,14 @@
 use onnxfit_onnx::{Dim, Model, ValueSpec};
 
 use crate::labels::numbered;
-use crate::{Metadata, Result, Task};
+use crate::{Metadata, Result};
 
 /// The classes, as Python writes a dictionary: `{0: 'person'}`.
 const NAMES: &str = "names";
 /// The input's height and width.
 const SIZE: &str = "imgsz";
+/// All that the predictor reads.
+const KEYS: [&str; 8] = [NAMES, SIZE, "task", "head", "stride", "batch", "args", "end2end"];
 
 /// Whether the model carries such metadata.
 pub fn is_export(model: &Model) -> bool {
@@ -65,6 +67,11 @@ fn quoted(characters: &mut std::str::Chars, quote: char) -> String {
 /// The model with its new classes and size in that metadata, if it has any, and with the batch size that it came with.
 pub(crate) fn updated(model: &Model, metadata: &Metadata) -> Result<Model> {
     let mut editor = model.edit();
+    if is_export(model) && model.metadata("task") == Some("classify") && metadata.task.finds_objects() {
+        // Its predictor would read the boxes of our own head as a YOLO's raw output.
+        editor.proto_mut().metadata_props.retain(|entry| !KEYS.contains(&entry.key.as_str()));
+        return Ok(editor.finish()?);
+    }
     let output = model.outputs().into_iter().find(|output| output.name == metadata.output);
     let outputs = output.and_then(|output| output.shape?.get(1)?.fixed()).unwrap_or_default();
     let names = if metadata.labels.is_empty() { numbered(outputs) } else { metadata.labels.clone() };
@@ -74,9 +81,6 @@ pub(crate) fn updated(model: &Model, metadata: &Metadata) -> Result<Model> {
     }
     if let Some(image) = metadata.image.as_ref().filter(|_| model.metadata(SIZE).is_some()) {
         editor.set_metadata(SIZE, &format!("{:?}", [image.height, image.width]));
-    }
-    if model.metadata("task") == Some("classify") && metadata.task.finds_objects() {
-        editor.set_metadata("task", if metadata.task == Task::Segment { "segment" } else { "detect" });
     }
     // The predictor takes a free batch axis to mean that the image's size is free too, and then ignores `imgsz`.
     let has_one_size = |input: &ValueSpec| input.shape.iter().flatten().skip(1).all(|dim| dim.fixed().is_some());

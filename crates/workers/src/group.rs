@@ -65,9 +65,12 @@ impl Group {
         Ok(Some(group))
     }
 
-    /// Whether this process is a rank of an MPI job in which an earlier rank has the same `work`. All ranks must ask.
+    /// Whether this process is a rank of an MPI job in which an earlier rank has the same `work`. All ranks that the
+    /// launcher started itself must ask. A script shares out its own work.
     pub fn is_repeating(work: &[u8], timeout: Duration) -> Result<bool> {
-        let Some(mut group) = Self::join(timeout)? else { return Ok(false) };
+        let Some(job) = crate::mpi::Job::of_this_process().filter(|job| !job.is_in_script()) else { return Ok(false) };
+        // With no MPI to compare the work by, it is the same, since launchers start one command unless told otherwise.
+        let Ok(Some(mut group)) = Self::join(timeout) else { return Ok(job.rank() > 0) };
         Ok(group.exchange(work)?[..group.index()].iter().any(|earlier| earlier == work))
     }
 

@@ -187,12 +187,15 @@ class COCOeval:
             for fault in faults:
                 _log.warning(fault)
         else:
-            arrays = _native.accumulate(asked[0], self._entries(params))
+            # A subclass's entries for one area range need not have the same detections as those for another.
+            ranges = zip(asked[0]["area_ranges"], self._entries(params), strict=True)
+            parts = [_native.accumulate(asked[0] | {"area_ranges": [named]}, entries) for named, entries in ranges]
+            arrays = {key: np.concatenate([part[key] for part in parts], axis=-2) for key in parts[0]}
         date = datetime.datetime.now().astimezone().strftime("%Y-%m-%d %H:%M:%S")
         self.eval = {"params": params, "counts": list(arrays["precision"].shape), "date": date, **arrays}
 
-    def _entries(self, params: Params) -> list[list[list[Entry]]]:
-        """Those of `evalImgs` that `params` picks, by category, image and area range."""
+    def _entries(self, params: Params) -> list[list[list[list[Entry]]]]:
+        """Those of `evalImgs` that `params` picks, by area range, category and image, each in a list of its own."""
         done, entries = self._paramsEval, self.evalImgs
         categories = {key: slot for slot, key in enumerate(plain(done.catIds) if done.useCats else [-1])}
         ranges, count = [list(bounds) for bounds in done.areaRng], len(done.imgIds)
@@ -203,11 +206,13 @@ class COCOeval:
         wanted = set(plain(params.imgIds))
         images = [place for place, key in enumerate(plain(done.imgIds)) if key in wanted]
 
-        def of_category(slot: int) -> list[list[Entry]]:
-            starts = [(slot * len(ranges) + ranges.index(list(bounds))) * count for bounds in params.areaRng]
-            return [[entries[start + image] for start in starts] for image in images if entries[starts[0] + image]]
+        def of_category(key: Any, bounds: Any) -> list[list[Entry]]:
+            if key not in categories:
+                return []
+            start = (categories[key] * len(ranges) + ranges.index(list(bounds))) * count
+            return [[entry] for image in images if (entry := entries[start + image])]
 
-        return [of_category(categories[key]) if key in categories else [] for key in plain(params.catIds)]
+        return [[of_category(key, bounds) for key in plain(params.catIds)] for bounds in params.areaRng]
 
     def summarize(self) -> None:
         """Prints the summary, and keeps its numbers in `stats`."""

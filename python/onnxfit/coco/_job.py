@@ -21,7 +21,10 @@ def plain(ids: Any) -> list[Any]:
 def annotations_of(coco: COCO, image_ids: list[Any], category_ids: list[Any]) -> list[Entry]:
     """This serves pycocotools' own objects too."""
     wanted = set(category_ids)
-    return [entry for image in image_ids for entry in coco.imgToAnns.get(image, ()) if entry["category_id"] in wanted]
+    listed = (entry for image in image_ids for entry in coco.imgToAnns.get(image, ()) if entry["category_id"] in wanted)
+    # pycocotools looks each one up by its id, and so sees an annotation that was replaced in `anns`.
+    repeated = len(coco.anns) != len(coco.dataset.get("annotations", ()))
+    return [entry if repeated else coco.anns.get(entry.get("id"), entry) for entry in listed]
 
 
 def _selection(name: str, coco: COCO, image_ids: list[Any], category_ids: list[Any]) -> _native.Document:

@@ -10,15 +10,18 @@ use crate::{Error, Result};
 
 #[doc(hidden)]
 impl Loader {
-    /// About the most that is held besides the batch in use, given the bytes of a decoded sample and of a batch.
-    pub fn held_bytes(&self, sample_bytes: usize, batch_bytes: usize) -> usize {
+    /// About the most that is held besides the batch in use, given the bytes of a decoded sample, of a batch, and
+    /// those that decoding one sample takes for a while.
+    pub fn held_bytes(&self, sample_bytes: usize, batch_bytes: usize, decoding_bytes: usize) -> usize {
         let Context { options, window_chunks, chunk_count, .. } = &*self.context;
         let stored = self.stored_bytes.unwrap_or(0);
         let window = stored / (*chunk_count).max(1) as u64 * *window_chunks as u64;
         let all = self.samples_per_epoch.map_or(u64::MAX, |samples| stored + 2 * samples * sample_bytes as u64);
         // The next batch is made even if the cache has no room for it, and an epoch's short one is kept for reuse.
         let batches = usize::from(options.threads > 0) + usize::from(options.cache_size > 0);
-        (window + all.min(options.cache_size as u64)) as usize + batches * batch_bytes
+        (window + all.min(options.cache_size as u64)) as usize
+            + batches * batch_bytes
+            + options.threads.max(1) * decoding_bytes
     }
 
     /// The greatest length that the reader gives a sample. This reads all the data, and passes over what it cannot.

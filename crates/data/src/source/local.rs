@@ -15,20 +15,26 @@ struct Stamp {
     len: u64,
     modified: Option<SystemTime>,
     inode: u64,
-    /// Unlike `modified`, no tool can set this back. But a new owner, mode or link moves it too.
+    /// Unlike `modified`, no tool can set this back. But a change of `attributes` moves it too.
     inode_changed: (i64, i64),
+    /// The mode, the owner, the group and the number of links.
+    attributes: [u64; 4],
 }
 
 impl Stamp {
     fn of(file: &Metadata) -> Self {
         #[cfg(unix)]
-        let (inode, inode_changed) = {
+        let (inode, inode_changed, attributes) = {
             use std::os::unix::fs::MetadataExt;
-            (file.ino(), (file.ctime(), file.ctime_nsec()))
+            (
+                file.ino(),
+                (file.ctime(), file.ctime_nsec()),
+                [file.mode().into(), file.uid().into(), file.gid().into(), file.nlink()],
+            )
         };
         #[cfg(not(unix))]
-        let (inode, inode_changed) = (0, (0, 0));
-        Self { len: file.len(), modified: file.modified().ok(), inode, inode_changed }
+        let (inode, inode_changed, attributes) = Default::default();
+        Self { len: file.len(), modified: file.modified().ok(), inode, inode_changed, attributes }
     }
 }
 
@@ -55,10 +61,11 @@ impl LocalFile {
                 file.rewind()?;
                 checksum_of(BufReader::new(file))? == checksum
             }
-            // Another file in its place differs in both. SMB and FUSE mounts may give one file a new inode number.
+            // SMB and FUSE mounts may give one file a new inode number, so that alone says nothing.
             _ => {
+                let has_new_attributes = now.inode == known.inode && now.attributes != known.attributes;
                 (now.len, now.modified) == (known.len, known.modified)
-                    && (now.inode == known.inode || now.inode_changed == known.inode_changed)
+                    && (now.inode_changed == known.inode_changed || has_new_attributes)
             }
         };
         is_same.then(|| *stamp = Some(now)).ok_or_else(changed)
@@ -67,7 +74,8 @@ impl LocalFile {
 
 impl Store for LocalFile {
     fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        let mut file = File::open(&self.path)?;
+        let is_gone = |error: &io::Error| error.kind() == io::ErrorKind::NotFound && lock(&self.stamp).is_some();
+        let mut file = File::open(&self.path).map_err(|error| if is_gone(&error) { changed() } else { error })?;
         if offset > 0 {
             file.seek(SeekFrom::Start(offset))?;
         }

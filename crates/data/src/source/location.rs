@@ -125,7 +125,15 @@ impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.parts() {
             Some(url) => url.fmt(f),
-            None => f.write_str(&redact(&self.given.to_string_lossy())),
+            None => {
+                // A URL whose scheme was forgotten, as in `me:secret@host/a.csv`.
+                let text = self.given.to_string_lossy();
+                let login = text.split_once('@').filter(|(user, _)| user.contains(':') && !user.contains(['/', '\\']));
+                match login.filter(|_| !self.given.exists()) {
+                    Some(_) => f.write_str(&Parts::of(&format!("http://{text}")).to_string()["http://".len()..]),
+                    None => f.write_str(&redact(&text)),
+                }
+            }
         }
     }
 }
@@ -184,6 +192,7 @@ mod tests {
             assert_eq!(redact(&format!("at '{given}': and {given}.")), format!("at '{shown}': and {shown}."));
             assert_eq!(Location::from(shown).is_masked(), Location::from(given).is_url());
         }
+        assert_eq!(Location::from("me:KEY@host/a.csv?KEY").to_string(), "***@host/a.csv?***");
         for same in ["s3://b/year=202?/month=1/a?.csv", "abfss://box@a.dfs.core.windows.net/a", "C:/a?b=c", "a@b/c?"] {
             assert_eq!([Location::from(same).to_string(), redact(same).into()], [same; 2]);
         }

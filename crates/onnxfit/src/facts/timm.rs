@@ -37,8 +37,10 @@ pub(super) fn follow(file: &File, pipeline: &mut ImagePipeline, own_size: Option
     if !(0.01..=4.0).contains(&fraction) {
         return Err(file.refuse(format_args!("`crop_pct` must be 0.01 to 4, not {fraction}")));
     }
+    // timm rounds down here.
     let scaled = size.map(|side| (side as f64 / fraction) as usize);
-    ([pipeline.height, pipeline.width], pipeline.crop_fraction) = (size, fraction.min(1.0));
+    ([pipeline.height, pipeline.width], pipeline.crop_fraction) =
+        (size, (size[0] as f64 / scaled[0].max(1) as f64).min(1.0));
     match settings["crop_mode"].as_str() {
         Some("squash") => {
             (pipeline.resize, pipeline.scaled) = (Resize::Stretch, (scaled != size).then_some(Scaled::Exact(scaled)))

@@ -37,7 +37,8 @@ pub(super) fn prepare(
     let objective = Objective::for_objects(&opened.network, stored, (&classes, objects), &pipeline, &request)?;
     options.common.batch_size.get_or_insert(BATCH_SIZE);
     if is_trained && options.optimizer.is_none() && options.freeze.is_none() {
-        let stem = stem_weights(&opened.network, &pipeline)?;
+        let mut stem = stem_weights(&opened.network, &pipeline)?;
+        stem.retain(|name| objective.network.model().stored(name).is_some());
         if !stem.is_empty() {
             tracing::info!("frozen: {} tensors of the layers up to stride 4; --unfreeze '*' trains them", stem.len());
             options.freeze = Some(stem.iter().map(|name| Pattern::escape(name)).collect());

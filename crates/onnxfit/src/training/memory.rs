@@ -91,8 +91,12 @@ pub(super) fn fit(setup: &mut Setup, options: &TrainOptions, part: Batch) -> Res
     loop {
         // A validation loader keeps its last batch for the next evaluation, unless it has no cache.
         let (kept, passing) = if is_economical { (0, part_bytes) } else { (part_bytes, 0) };
-        let of_validation = setup.validation.iter().map(|(_, data)| data.held_bytes(sample_bytes, part_bytes) + kept);
-        let loaders = setup.loader.held_bytes(sample_bytes, batch_bytes) + of_validation.sum::<usize>();
+        let of_validation = setup
+            .validation
+            .iter()
+            .map(|(_, data)| data.held_bytes(sample_bytes, part_bytes, setup.decoding_bytes) + kept);
+        let loaders =
+            setup.loader.held_bytes(sample_bytes, batch_bytes, setup.decoding_bytes) + of_validation.sum::<usize>();
         let (budget, scoring) = (room.saturating_sub(loaders), sizes.changing + passing);
         let step =
             if plain.bytes <= budget / 2 { plain } else { setup.learner.step_memory(&part, accumulates, budget)? };

@@ -24,6 +24,8 @@ use crate::{Augmentation, Error, EvalOptions, ImageSize, Result, TrainOptions};
 const MEASURED_SAMPLES: usize = 16_384;
 /// Enough samples to find each class's mean features by: this many for each class, within bounds.
 const IMPRINTED_SAMPLES: (usize, usize, usize) = (16, 256, 2048);
+/// The pixels in RGB, the file, and a decoder's own planes.
+const DECODING_BYTES_PER_PIXEL: usize = 5;
 
 /// What a run needs.
 pub(super) struct Setup {
@@ -32,6 +34,8 @@ pub(super) struct Setup {
     pub validation: Vec<(String, Loader)>,
     /// The first samples, as many as a worker may learn from in one pass, until the memory has been planned.
     pub sample: Option<onnxfit_data::Batch>,
+    /// What a thread takes to decode an image of the size of the first.
+    pub decoding_bytes: usize,
     pub checksums: Checksums,
 }
 
@@ -149,7 +153,11 @@ impl Setup {
         let state = if is_trained { "trained" } else { "freshly initialised" };
         tracing::info!("model: {} values to train, which look {state}", learner.trained_values());
         defaults::announce(options, is_tuned);
-        Ok(Self { learner, loader, validation, sample: Some(sample), checksums })
+        let decoding_bytes = match description.input {
+            Input::Images { size: Some([height, width, _]), .. } => height * width * DECODING_BYTES_PER_PIXEL,
+            _ => 0,
+        };
+        Ok(Self { learner, loader, validation, sample: Some(sample), decoding_bytes, checksums })
     }
 }
 

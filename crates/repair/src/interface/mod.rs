@@ -4,6 +4,7 @@
 mod axes;
 mod independence;
 mod labelling;
+mod probabilities;
 mod scalars;
 mod softmax;
 mod wrapper;
@@ -70,7 +71,7 @@ impl Adapted {
             adapted.lead_with_batch(sample, session)?;
         }
         if !skipped.contains(&RepairKind::Softmax)
-            && let Some((model, repair)) = softmax::gather(&adapted.model)?
+            && let Some((model, repair)) = softmax::gather(&adapted.model, sample)?
         {
             adapted.model = model;
             adapted.repairs.push(repair);

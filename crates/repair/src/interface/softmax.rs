@@ -1,21 +1,23 @@
 //! Recognising a softmax or a sigmoid that an exporter spelt out, by what it computes.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 
 use onnxfit_graph::{Builder, RandomStream};
-use onnxfit_onnx::proto::{NodeProto, TensorProto};
+use onnxfit_onnx::proto::NodeProto;
 use onnxfit_onnx::{Editor, Model};
 use onnxfit_tensor::{DType, Tensor};
 
+use super::independence::sample_shape;
+use super::probabilities;
 use crate::shapes::{Inputs, Shapes, example_inputs, trace_options};
 use crate::{Repair, RepairKind, Result};
 
 /// More nodes than any spelling has.
 const MAX_NODES: usize = 32;
 /// More elements than need be computed to tell.
-const MAX_ELEMENTS: usize = 1 << 23;
+pub(super) const MAX_ELEMENTS: usize = 1 << 23;
 /// Allows for the epsilon that guards a division or a logarithm.
-const TOLERANCE: f64 = 1e-3;
+pub(super) const TOLERANCE: f64 = 1e-3;
 const REARRANGING: [&str; 7] = ["Identity", "Cast", "Flatten", "Reshape", "Squeeze", "Unsqueeze", "Transpose"];
 const ONE_NODE: [&str; 3] = ["Softmax", "LogSoftmax", "Sigmoid"];
 /// Every spelling has one of these.
@@ -23,7 +25,7 @@ const EXPONENTIAL: [&str; 7] = ["Exp", "ReduceLogSumExp", "Softplus", "Tanh", "S
 const LAYERS: [&str; 8] = ["Gemm", "MatMul", "Conv", "ConvTranspose", "Einsum", "LSTM", "GRU", "RNN"];
 
 #[derive(Clone, Copy)]
-enum Function {
+pub(super) enum Function {
     Softmax(usize),
     LogSoftmax(usize),
     Sigmoid,
@@ -32,7 +34,7 @@ enum Function {
 }
 
 impl Function {
-    fn apply(self, logits: &[f64], shape: &[usize]) -> Vec<f64> {
+    pub fn apply(self, logits: &[f64], shape: &[usize]) -> Vec<f64> {
         let sigmoid = |logit: f64| 1.0 / (1.0 + (-logit).exp());
         let log_softmax = |axis: usize| {
             let (size, step) = (shape[axis], shape[axis + 1..].iter().product::<usize>());
@@ -47,29 +49,6 @@ impl Function {
             Self::Sigmoid => logits.iter().copied().map(sigmoid).collect(),
             Self::TwoClasses => logits.iter().flat_map(|&logit| [sigmoid(-logit), sigmoid(logit)]).collect(),
         }
-    }
-
-    /// Gives the logits of which `end` is this function. What computes `end` now then computes another value.
-    fn invert(self, editor: &mut Editor, end: &str, dtype: DType) -> String {
-        let shares = editor.fresh_name("probabilities");
-        editor.producer_mut(end).into_iter().for_each(|node| node.output[0].clone_from(&shares));
-        let literal = |editor: &mut Editor, number: f64| {
-            let value = TensorProto::new("", &Tensor::full(dtype, [], number));
-            editor.add_value("literal", NodeProto::new("Constant", &[], &[]).with("value", value))
-        };
-        let log = |editor: &mut Editor, x: &str| {
-            let least = literal(editor, if dtype == DType::F16 { 1e-7 } else { 1e-20 });
-            let positive = editor.add_value("positive", NodeProto::new("Add", &[x, &least], &[]));
-            editor.add_value("logits", NodeProto::new("Log", &[&positive], &[]))
-        };
-        let logs = log(editor, &shares);
-        if !matches!(self, Self::Sigmoid) {
-            return logs;
-        }
-        let one = literal(editor, 1.0);
-        let rest = editor.add_value("rest", NodeProto::new("Sub", &[&one, &shares], &[]));
-        let against = log(editor, &rest);
-        editor.add_value("logits", NodeProto::new("Sub", &[&logs, &against], &[]))
     }
 
     /// Makes `end` this function of `logits`.
@@ -97,26 +76,31 @@ impl Function {
     }
 }
 
-/// The model with one node for each such function that an output ends in, if there is any.
-pub(super) fn gather(model: &Model) -> Result<Option<(Model, Repair)>> {
+/// The model with one node for each such function that an output ends in, if there is any. `sample` is a batch
+/// of the data, or empty.
+pub(super) fn gather(model: &Model, sample: &[(String, Tensor)]) -> Result<Option<(Model, Repair)>> {
     let ends = BTreeSet::from_iter(model.graph().output.iter().filter_map(|output| suspect(model, &output.name)));
-    let Some(inputs) = example_inputs(model, 2).filter(|_| !ends.is_empty()) else { return Ok(None) };
+    let Some(mut inputs) = example_inputs(model, 2).filter(|_| !ends.is_empty()) else { return Ok(None) };
+    for ((_, ty), input) in inputs.iter_mut().zip(model.inputs()) {
+        let given = sample_shape(&input, sample).and_then(|given| Some([ty.shape.get(..1)?, given].concat()));
+        ty.shape = given.filter(|shape| input.accepts(shape)).unwrap_or(ty.shape.clone());
+    }
     let mut shapes = Shapes::new(model, &inputs)?;
     // The nodes that make labels of the scores need not run.
     model.graph().node.iter().for_each(|node| drop(shapes.run(node)));
     let (mut editor, mut names) = (model.edit(), Vec::new());
     for end in ends {
         // The farthest match also takes in the subtraction of the maximum.
-        let found = bottlenecks(model, &shapes, end).into_iter().rev().find_map(|logits| {
+        let is_alone = model.producer(end).is_some_and(|node| node.writes().count() == 1);
+        let found = bottlenecks(model, &shapes, end).into_iter().rev().filter(|_| is_alone).find_map(|logits| {
             let shape = shapes.shape(logits)?;
             Some((logits, shape.len(), recognise(model, &inputs, logits, &shape, end)?))
         });
         if let Some((logits, rank, function)) = found {
             function.write(&mut editor, logits, end, rank);
             names.push(end.to_owned());
-        } else if let Some((function, rank)) = mixture(model, &inputs, &shapes, end) {
-            let dtype = model.outputs().into_iter().filter_map(|output| output.dtype).find(|dtype| dtype.is_float());
-            let logits = function.invert(&mut editor, end, dtype.unwrap_or(DType::F32));
+        } else if let Some((function, rank)) = probabilities::recognise(model, &inputs, end) {
+            let logits = probabilities::invert(model, &mut editor, end, function);
             function.write(&mut editor, &logits, end, rank);
             names.push(end.to_owned());
         }
@@ -124,23 +108,25 @@ pub(super) fn gather(model: &Model) -> Result<Option<(Model, Repair)>> {
     if names.is_empty() {
         return Ok(None);
     }
+    probabilities::steady_sigmoids(model, &mut editor);
     editor.prune();
-    let summary = "a softmax or a sigmoid that was spelt out is one node";
+    let summary = "probabilities that were spelt out come from one softmax or sigmoid";
     Ok(Some((editor.finish()?, Repair::applied(RepairKind::Softmax, summary, names))))
 }
 
 /// The value behind an output, if several nodes with an exponential among them stand between it and the last layer.
 fn suspect<'a>(model: &'a Model, output: &'a str) -> Option<&'a str> {
-    let mut end = model.producer(output)?;
+    let (mut value, mut end) = (output, model.producer(output)?);
     while end.is_any(&REARRANGING) {
-        end = model.producer(end.input.first()?)?;
+        value = end.input.first()?;
+        end = model.producer(value)?;
     }
     let (mut pending, mut seen) = (vec![end], 0);
     let is_plain = end.is_any(&ONE_NODE) || end.is("Tanh");
     while let Some(node) = pending.pop().filter(|_| seen < MAX_NODES && !is_plain) {
-        if node.is_any(&EXPONENTIAL) {
+        if node.is_any(&EXPONENTIAL) || node.subgraphs().next().is_some() {
             let is_log_of_one_node = end.is("Log") && seen == 1;
-            return end.output.first().map(String::as_str).filter(|_| !is_log_of_one_node);
+            return Some(value).filter(|_| !is_log_of_one_node);
         } else if !node.is_any(&LAYERS) {
             pending.extend(node.input.iter().filter_map(|name| model.producer(name)));
         }
@@ -171,55 +157,16 @@ fn bottlenecks<'a>(model: &'a Model, shapes: &Shapes, end: &'a str) -> Vec<&'a s
     found
 }
 
-/// What the graph computes for `end` from random values in place of `given`, and the last of those.
-fn response(model: &Model, inputs: &Inputs, given: &[(&str, Vec<usize>)], end: &str) -> Option<(Tensor, Tensor)> {
-    let (b, mut bound, mut last) = (Builder::new(), Vec::new(), None);
-    for ((name, shape), seed) in given.iter().zip(0..) {
-        (1..=MAX_ELEMENTS).contains(&shape.iter().product::<usize>()).then_some(())?;
-        let stream = RandomStream::new(seed, 0);
-        let values = Tensor::from_fn(&shape[..], |at| 4.0 * stream.uniform(at as u64) - 2.0).cast(DType::F32);
-        bound.push((*name, b.constant(last.insert(values).clone())));
-    }
-    for (name, ty) in inputs.iter().filter(|(name, _)| given.iter().all(|(own, _)| own != name)) {
+fn recognise(model: &Model, inputs: &Inputs, logits: &str, shape: &[usize], end: &str) -> Option<Function> {
+    let count = shape.iter().product::<usize>();
+    (1..=MAX_ELEMENTS).contains(&count).then_some(())?;
+    let (b, stream) = (Builder::new(), RandomStream::new(0, 0));
+    let values = Tensor::from_fn(shape, |at| 4.0 * stream.uniform(at as u64) - 2.0).cast(DType::F32);
+    let mut bound = vec![(logits, b.constant(values.clone()))];
+    for (name, ty) in inputs.iter().filter(|(name, _)| name != logits) {
         bound.push((name, b.input(name, ty.clone()).ok()?));
     }
-    b.constant_value(model.trace(&b, bound, &trace_options()).ok()?.value(end).ok()?).zip(last)
-}
-
-/// The function that gives probabilities like those of `end`, if it averages or reweighs others, and its rank.
-fn mixture(model: &Model, inputs: &Inputs, shapes: &Shapes, end: &str) -> Option<(Function, usize)> {
-    let (mut pending, mut sources, mut seen) = (vec![model.producer(end)?], Vec::new(), HashSet::new());
-    while let Some(node) = pending.pop() {
-        if node.is_any(&LAYERS) || seen.len() > 4 * MAX_NODES {
-            return None;
-        } else if node.is_any(&["Softmax", "Sigmoid"]) {
-            sources.push((node.input.first()?.as_str(), shapes.shape(node.input.first()?)?));
-        } else {
-            let computed = node.input.iter().filter(|name| !shapes.is_constant(name) && seen.insert(*name));
-            pending.extend(computed.filter_map(|name| model.producer(name)));
-        }
-    }
-    sources.sort();
-    sources.dedup();
-    let (result, _) = response(model, inputs, &sources, end)?;
-    let (shape, values) = (result.shape(), result.to_vec::<f64>());
-    (result.dtype().is_float() && values.iter().all(|&value| value > 0.0 && value < 1.0)).then_some(())?;
-    let logs = Vec::from_iter(values.iter().map(|value| value.ln()));
-    let sums_to_one = |function: &Function| {
-        function
-            .apply(&logs, shape)
-            .into_iter()
-            .zip(&values)
-            .all(|(share, value)| (share - value).abs() <= TOLERANCE * value)
-    };
-    let softmax = (0..shape.len()).rev().filter(|&axis| shape[axis] > 1).map(Function::Softmax).find(sums_to_one);
-    // The greatest probability is a digest, and no answer to train.
-    let is_whole = sources.iter().all(|(_, own)| own == shape);
-    Some((softmax.or(is_whole.then_some(Function::Sigmoid))?, shape.len()))
-}
-
-fn recognise(model: &Model, inputs: &Inputs, logits: &str, shape: &[usize], end: &str) -> Option<Function> {
-    let (result, values) = response(model, inputs, &[(logits, shape.to_vec())], end)?;
+    let result = b.constant_value(model.trace(&b, bound, &trace_options()).ok()?.value(end).ok()?)?;
     let functions = match (shape.split_last(), result.shape().split_last()) {
         (Some((1, rows)), Some((2, same))) if rows == same => vec![Function::TwoClasses],
         _ if result.shape() != shape => return None,

@@ -67,3 +67,12 @@ pub fn release_free_pages() {
         libc::malloc_trim(0);
     }
 }
+
+/// Keeps glibc from reserving 64 MiB of addresses for each new thread, which `ulimit -v` would count.
+pub(super) fn share_one_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: this changes only where later allocations lie.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}

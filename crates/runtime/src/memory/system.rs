@@ -5,6 +5,8 @@ use std::path::Path;
 
 use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 
+use super::allocator::share_one_heap;
+
 /// This process's resident and virtual bytes.
 fn own_usage() -> Option<(u64, u64)> {
     let (mut system, id) = (System::new(), sysinfo::Pid::from_u32(std::process::id()));
@@ -32,6 +34,7 @@ pub fn available_bytes() -> usize {
 pub fn addressable_bytes() -> usize {
     let most = number_after(&read_to_string("/proc/self/limits").unwrap_or_default(), "Max address space");
     most.map_or(usize::MAX, |most| {
+        share_one_heap();
         let (resident, mapped) = own_usage().unwrap_or_default();
         clamped(most.saturating_sub(mapped).saturating_add(resident))
     })

@@ -32,8 +32,16 @@ const USUAL_LIBRARIES: [&str; 13] = [
     "libmpi.dylib",
 ];
 /// Variables that give a rank's number, from launchers that may not say how many there are. The last two are Cray's.
-const RANK_VARIABLES: [&str; 6] =
-    ["PMIX_RANK", "PMI_RANK", "PMI_ID", "MV2_COMM_WORLD_RANK", "PALS_RANKID", "ALPS_APP_PE"];
+const RANK_VARIABLES: [&str; 8] = [
+    "PMIX_RANK",
+    "PMI_RANK",
+    "PMI_ID",
+    "MV2_COMM_WORLD_RANK",
+    "MVP_COMM_WORLD_RANK",
+    "MPIRUN_RANK",
+    "PALS_RANKID",
+    "ALPS_APP_PE",
+];
 
 /// What a launcher has told this process.
 pub(crate) struct Job {
@@ -75,6 +83,23 @@ impl Job {
             (sign.or(number("SLURM_PROCID").filter(|&rank| rank > 0).map(|_| "SLURM_PROCID"))?, None, None)
         };
         ranks.is_none_or(|ranks| ranks > 1).then_some(Self { sign, family, ranks })
+    }
+
+    /// This process's rank, as the launcher's variables give it.
+    pub fn rank(&self) -> usize {
+        ["OMPI_COMM_WORLD_RANK"].into_iter().chain(RANK_VARIABLES).chain(["SLURM_PROCID"]).find_map(number).unwrap_or(0)
+    }
+
+    /// Whether the launcher started a script, which then started this process. Other ranks may be doing anything.
+    ///
+    /// A script has the launcher's variables itself. So has a wrapper such as `time`, but its arguments end in ours.
+    pub fn is_in_script(&self) -> bool {
+        let read = |process: &str, file: &str| std::fs::read(format!("/proc/{process}/{file}")).unwrap_or_default();
+        let parent = std::os::unix::process::parent_id().to_string();
+        let sign = format!("{}=", self.sign);
+        let has_sign =
+            read(&parent, "environ").split(|&byte| byte == 0).any(|entry| entry.starts_with(sign.as_bytes()));
+        has_sign && !read(&parent, "cmdline").ends_with(&read("self", "cmdline"))
     }
 
     pub fn join(&self, timeout: Duration) -> Result<(Seat, Box<dyn Transport>)> {

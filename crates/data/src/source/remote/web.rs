@@ -149,7 +149,8 @@ impl WebFile {
     /// Asks for one byte. From a server that will not give just that, the whole file is fetched.
     fn probe(&self, spool: &mut Spool) -> io::Result<Found> {
         let answer = match retrying(|| self.get(Some("bytes=0-0"))) {
-            Err(error) if error.kind() == ErrorKind::Unsupported => None,
+            // A signature may cover the request's headers, and so forbid a range.
+            Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::PermissionDenied) => None,
             answer => Some(answer?),
         };
         match answer.as_ref().and_then(|answer| Version::of_part(answer, 0)) {

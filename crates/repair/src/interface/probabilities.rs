@@ -1,0 +1,140 @@
+//! Outputs that are probabilities, but no one softmax or sigmoid of logits: an ensemble's mean, a reweighted softmax, a
+//! sigmoid inside a branch. They get logits by a logarithm, so that no second softmax is taken of them.
+
+use std::collections::{BTreeSet, HashMap};
+
+use onnxfit_graph::{Builder, Graph, Op, RandomStream, Unary, Value, reference};
+use onnxfit_onnx::proto::{NodeProto, TensorProto};
+use onnxfit_onnx::{Editor, Model};
+use onnxfit_tensor::{DType, Tensor};
+
+use super::softmax::{Function, MAX_ELEMENTS, TOLERANCE};
+use crate::shapes::{Inputs, trace_options};
+
+/// More primitives than stand between the last layers and the probabilities.
+const MAX_TAIL: usize = 256;
+/// At least so many values must lie between 0 and 1.
+const MIN_VALUES: usize = 256;
+/// How far from zero the made-up results of layers reach. Whatever is not squashed then leaves that range.
+const SPREAD: f64 = 6.0;
+
+fn is_layer(op: &Op) -> bool {
+    matches!(op, Op::MatMul | Op::Conv(_) | Op::ConvGradInput { .. })
+}
+
+/// The nodes from the last layers to `end`, in order, if they have an exponential among them.
+fn tail(graph: &Graph, end: Value) -> Option<BTreeSet<usize>> {
+    let (mut pending, mut nodes, mut squashes) = (vec![end], BTreeSet::new(), false);
+    while let Some(value) = pending.pop() {
+        let node = graph.producer(value);
+        let is_large = graph.ty(value).count() > MAX_ELEMENTS;
+        if is_large || nodes.len() > MAX_TAIL || matches!(node.op, Op::Input(_) | Op::Parameter(_)) {
+            return None;
+        } else if nodes.insert(graph.producer_index(value)) && !is_layer(&node.op) {
+            squashes |= matches!(node.op, Op::Softmax | Op::Unary(Unary::Exp | Unary::Sigmoid));
+            pending.extend(&node.inputs);
+        }
+    }
+    squashes.then_some(nodes)
+}
+
+/// `end`, with random numbers for the results of the last layers.
+fn draw(graph: &Graph, tail: &BTreeSet<usize>, end: Value, seed: usize) -> Option<Vec<f64>> {
+    let mut values: HashMap<Value, Tensor> = HashMap::new();
+    for &index in tail {
+        let node = &graph.nodes()[index];
+        let types = graph.types(&node.outputs);
+        let results = if is_layer(&node.op) {
+            let stream = RandomStream::new(seed as i64, index as u64);
+            let noise = |at: usize| SPREAD * (2.0 * f64::from(stream.uniform(at as u64)) - 1.0);
+            vec![Tensor::from_fn(types[0].shape.clone(), noise).cast(types[0].dtype)]
+        } else {
+            reference::evaluate(&node.op, &Vec::from_iter(node.inputs.iter().map(|input| &values[input])), &types)
+                .ok()?
+        };
+        values.extend(node.outputs.iter().copied().zip(results));
+    }
+    Some(values[&end].to_vec())
+}
+
+/// The function that gives probabilities like those of `end`, if it holds such, and their rank.
+pub(super) fn recognise(model: &Model, inputs: &Inputs, end: &str) -> Option<(Function, usize)> {
+    let b = Builder::new();
+    let bound = inputs.iter().map(|(name, ty)| Some((name.as_str(), b.input(name, ty.clone()).ok()?)));
+    let end = model.trace(&b, bound.collect::<Option<Vec<_>>>()?, &trace_options()).ok()?.value(end).ok()?;
+    let (shape, count) = (b.shape(end), b.count(end));
+    (b.dtype(end).is_float() && count > 0).then_some(())?;
+    let draws = b.with_graph(|graph| {
+        let tail = tail(graph, end)?;
+        (0..MIN_VALUES.div_ceil(count)).map(|seed| draw(graph, &tail, end, seed)).collect::<Option<Vec<_>>>()
+    })?;
+    draws.iter().flatten().all(|value| (0.0..=1.0 + TOLERANCE).contains(value)).then_some(())?;
+    let sums_to_one = |function: &Function| {
+        draws.iter().all(|values| {
+            let shares = function.apply(&Vec::from_iter(values.iter().map(|value| value.ln())), &shape);
+            shares.iter().zip(values).all(|(share, value)| (share - value).abs() <= TOLERANCE)
+        })
+    };
+    let softmax = (1..shape.len()).rev().filter(|&axis| shape[axis] > 1).map(Function::Softmax).find(sums_to_one);
+    // The greatest of a softmax's shares is a digest of the answer, and no answer itself.
+    let is_digest = || {
+        b.with_graph(|graph| {
+            tail(graph, end).into_iter().flatten().any(|at| matches!(graph.nodes()[at].op, Op::Softmax))
+                && shape.len() < 2
+        })
+    };
+    Some((softmax.or_else(|| (!is_digest()).then_some(Function::Sigmoid))?, shape.len()))
+}
+
+/// Gives the logits of which `end` is this function. What computes `end` now then computes another value.
+pub(super) fn invert(model: &Model, editor: &mut Editor, end: &str, function: Function) -> String {
+    let mut types = model.outputs().into_iter().filter_map(|output| output.dtype);
+    let dtype = types.find(|dtype| dtype.is_float()).unwrap_or(DType::F32);
+    let shares = editor.fresh_name("probabilities");
+    let outputs = editor.producer_mut(end).into_iter().flat_map(|node| &mut node.output);
+    outputs.filter(|name| *name == end).for_each(|name| name.clone_from(&shares));
+    let literal = |editor: &mut Editor, number: f64| {
+        let value = TensorProto::new("", &Tensor::full(dtype, [], number));
+        editor.add_value("literal", NodeProto::new("Constant", &[], &[]).with("value", value))
+    };
+    let log = |editor: &mut Editor, x: &str| {
+        let least = literal(editor, if dtype == DType::F16 { 1e-7 } else { 1e-12 });
+        let size = editor.add_value("size", NodeProto::new("Abs", &[x], &[]));
+        let positive = editor.add_value("positive", NodeProto::new("Add", &[&size, &least], &[]));
+        editor.add_value("logits", NodeProto::new("Log", &[&positive], &[]))
+    };
+    let logs = log(editor, &shares);
+    if !matches!(function, Function::Sigmoid) {
+        return logs;
+    }
+    let one = literal(editor, 1.0);
+    let rest = editor.add_value("rest", NodeProto::new("Sub", &[&one, &shares], &[]));
+    let against = log(editor, &rest);
+    editor.add_value("logits", NodeProto::new("Sub", &[&logs, &against], &[]))
+}
+
+/// Makes a Sigmoid of each `1 / (1 + exp(x))`, whose gradient is NaN once the exponential overflows.
+pub(super) fn steady_sigmoids(model: &Model, editor: &mut Editor) {
+    let is_one = |name: &String| {
+        model
+            .stored(name)
+            .and_then(|x| x.to_tensor().ok())
+            .is_some_and(|x| x.count() == 1 && x.to_vec::<f64>() == [1.0])
+    };
+    let exponent = |node: &NodeProto| {
+        let is_inverse = node.is("Reciprocal") || (node.is("Div") && node.input.first().is_some_and(is_one));
+        let sum = model
+            .producer(node.input.last().filter(|_| is_inverse)?)
+            .filter(|sum| sum.is("Add") && sum.input.iter().any(is_one))?;
+        sum.input.iter().find_map(|name| model.producer(name).filter(|power| power.is("Exp"))?.input.first().cloned())
+    };
+    for node in &model.graph().node {
+        if let Some(x) = exponent(node)
+            .filter(|_| node.writes().any(|name| editor.producer_mut(name).is_some_and(|now| *now == *node)))
+        {
+            let negated = editor.add_value("logits", NodeProto::new("Neg", &[&x], &[]));
+            editor.remove_producer(&node.output[0]);
+            editor.add_node(NodeProto::new("Sigmoid", &[&negated], &[&node.output[0]]));
+        }
+    }
+}
