@@ -100,7 +100,7 @@ def test_a_new_head_keeps_every_branch(tmp_path, data, kind):
     options = dict(export_modules_as_functions=True, opset_version=17) if kind == "function" else {}
     model = exported(HEADS[kind](), tmp_path, **options)
     last, metrics = train(model, data, steps=300, head="new")
-    (scores,) = checked_session(last).run(["y"], {"x": X})
+    (scores,) = checked_session(last).run([ports(model)[1][0]], {"x": X})
     assert scores.shape == (len(X), 3) and np.mean(scores.argmax(1) == CLASSES) == metrics["accuracy"] > 0.9
     old, new = ([tensor.dims for tensor in onnx.load(path).graph.initializer] for path in (model, last))
     assert all(7 not in dims for dims in new) and all(dims in new for dims in old if 7 not in dims)

@@ -140,7 +140,7 @@ def write_table(path, target, order=range(4)):
 def test_the_saved_label_scores_what_the_run_reported(estimator, target, tmp_path):
     onnx.save(convert(estimator.fit(X, np.int64(target)[::-1])), tmp_path / "model.onnx")
     last, metrics = onnx_support.train(
-        tmp_path / "model.onnx", write_table(tmp_path / "a.csv", target), steps=100, lr=0.1
+        tmp_path / "model.onnx", write_table(tmp_path / "a.csv", target), steps=200, lr=0.5
     )
     assert (
         np.mean(np.array(outputs(last, X)[0]) == target) == pytest.approx(metrics["accuracy"])

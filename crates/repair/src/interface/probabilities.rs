@@ -113,7 +113,8 @@ pub(super) fn invert(model: &Model, editor: &mut Editor, end: &str, function: Fu
     editor.add_value("logits", NodeProto::new("Sub", &[&logs, &against], &[]))
 }
 
-/// Makes a Sigmoid of each `1 / (1 + exp(x))`, whose gradient is NaN once the exponential overflows.
+/// Spells each `1 / (1 + exp(x))`, whose gradient is NaN once the exponential overflows, as `exp(-softplus(x))`.
+/// onnxruntime's Sigmoid would round the smallest to zero, and with them their order.
 pub(super) fn steady_sigmoids(model: &Model, editor: &mut Editor) {
     let is_one = |name: &String| {
         model
@@ -132,9 +133,10 @@ pub(super) fn steady_sigmoids(model: &Model, editor: &mut Editor) {
         if let Some(x) = exponent(node)
             .filter(|_| node.writes().any(|name| editor.producer_mut(name).is_some_and(|now| *now == *node)))
         {
-            let negated = editor.add_value("logits", NodeProto::new("Neg", &[&x], &[]));
+            let softplus = editor.add_value("softplus", NodeProto::new("Softplus", &[&x], &[]));
+            let negated = editor.add_value("logits", NodeProto::new("Neg", &[&softplus], &[]));
             editor.remove_producer(&node.output[0]);
-            editor.add_node(NodeProto::new("Sigmoid", &[&negated], &[&node.output[0]]));
+            editor.add_node(NodeProto::new("Exp", &[&negated], &[&node.output[0]]));
         }
     }
 }
