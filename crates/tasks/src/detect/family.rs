@@ -8,7 +8,7 @@ use onnxfit_onnx::{Dim, Mode, Model, TraceOptions, ValueSpec};
 use onnxfit_tensor::{DType, TensorType};
 
 use super::Form;
-use crate::head::Head;
+use crate::hidden::last_layers;
 use crate::network::refusal;
 use crate::{Error, Network, Result, ultralytics};
 
@@ -63,9 +63,8 @@ pub fn refuse_as_backbone(network: &Network) -> Result<()> {
             "a detector that gives its raw maps, as YOLOv2, YOLOv3 and CenterNet do",
         ));
     }
-    let is_list = matches!(network.output_spec().shape.as_deref(), Some([_, Dim::Fixed(2..), _]));
-    if is_list && Form::of(network.model()).is_none() && Head::find(network).is_ok_and(|head| head.outputs() % 16 != 0)
-    {
+    let is_list = matches!(network.output_spec().shape.as_deref(), Some([_, Dim::Fixed(2..), Dim::Fixed(width)]) if width % 16 != 0);
+    if is_list && Form::of(network.model()).is_none() && !last_layers(network).is_empty() {
         return Err(unsupported(network.model(), "a detector that gives a row for each of its queries"));
     }
     Ok(())
