@@ -11,7 +11,8 @@ use crate::{Error, Result};
 pub(crate) const CONFIG_FILE: &str = "config.toml";
 /// The version is a comment, so that the file can be given back as a configuration.
 const HEADER: &str = "# The settings of an onnxfit run, format ";
-const VERSION: u32 = 1;
+/// Format 2 added keys, so settings of format 1 are read as they are.
+const VERSION: u32 = 2;
 
 /// How a setting may differ when a run is resumed. A setting with no such rule may not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -52,7 +52,11 @@ fn logged(desk: &Desk, run: &str) -> (Vec<String>, Vec<f32>) {
 fn stored_runs_of_every_format_resume_to_their_own_result() {
     for version in fs::read_dir(here("stored")).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir())
     {
-        for (model, data, run) in [("mlp.onnx", "table.csv", "table-run"), ("cnn.onnx", "photos", "photos-run")] {
+        for (model, data, run) in [
+            ("mlp.onnx", "table.csv", "table-run"),
+            ("cnn.onnx", "photos", "photos-run"),
+            ("hub/model.onnx", "photos", "hub-run"),
+        ] {
             let desk = Desk::new(&mlp(1, 1).finish(&[1]));
             copy(&desk, &version, ".");
             let result = |run: &str| {
@@ -66,7 +70,9 @@ fn stored_runs_of_every_format_resume_to_their_own_result() {
             let resumed = desk.messages(&format!("train {model} {data} --resume --out {run}"));
             assert!(resumed.contains("resuming from step 7"), "{resumed}");
             desk.ok(&format!("train {model} {data} --config {run}/config.toml --out again"));
-            for (new_rows, new_losses) in [run, "again"].map(result) {
+            // A new run is of the latest edition.
+            let alike = if run == "hub-run" { vec![run] } else { vec![run, "again"] };
+            for (new_rows, new_losses) in alike.into_iter().map(result) {
                 assert_eq!(new_rows, rows);
                 assert_close(&new_losses, &losses);
             }
