@@ -1,16 +1,19 @@
 //! Deciding the task, the head, the labels and the loss from a model and its data.
 
+mod need;
+mod new_head;
+
 use onnxfit_data::{Batch, Description, Form, Input, Target, TargetKind, TargetSummary};
 use serde::{Deserialize, Serialize};
 
 use crate::error::batch_shape;
 use crate::feed::without_ones;
-use crate::head::Head;
 use crate::hidden::Hidden;
-use crate::labels::{Found, Known, is_numbered, respelt};
-use crate::network::{Activation, refusal};
+use crate::labels::{Known, is_numbered, respelt};
+use crate::network::refusal;
 use crate::pooling::{self, Pooling};
 use crate::{Criterion, Error, Metadata, Network, Result, Task};
+use need::{array_need, one_label_need};
 
 /// Whether a model's last layer is replaced.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,13 +77,6 @@ pub struct Objective {
     pub new_weights: Vec<String>,
     /// One sample's output shape.
     output: Vec<usize>,
-}
-
-/// What the data asks of a head.
-struct Need {
-    outputs: usize,
-    labels: Vec<String>,
-    is_met: bool,
 }
 
 impl Objective {
@@ -205,89 +201,6 @@ impl Objective {
         Ok(objective)
     }
 
-    /// Puts a head after `hidden` features, and else in place of the model's own.
-    fn replace_head(&mut self, need: &Need, hidden: Option<Hidden>, sample: &Batch, request: &Request) -> Result<()> {
-        let is_unusual = hidden.is_none() && !request.trusts_output && Head::find(&self.network).is_err();
-        let picks =
-            is_unusual && Head::before_choice(&self.network).is_some_and(|head| self.output == [head.outputs()]);
-        let find =
-            |network: &Network| Head::before_choice(network).filter(|_| picks).map_or_else(|| Head::find(network), Ok);
-        if let Some(heads) = is_unusual.then(|| Head::of_branches(&self.network)).flatten() {
-            return self.replace_branches(&heads, need, sample, request.seed);
-        } else if is_unusual && !picks {
-            self.network = Head::simplify(&self.network, sample)?.unwrap_or(self.network.clone());
-        }
-        // A pooler's Tanh would keep logits between -1 and 1, so for classes that layer stays, and a head follows it.
-        let is_pooler = self.network.model().producer(self.network.logits()).is_some_and(|node| node.is("Tanh"));
-        let is_features = self.network.activation().is_none() && self.output.len() == 1;
-        let keeps_layer = hidden.is_some() || (is_features && is_pooler && self.metadata.task == Task::Classify);
-        let outputs = match find(&self.network) {
-            Ok(head) if !keeps_layer => {
-                let outputs = if need.is_met { head.outputs() } else { need.outputs };
-                tracing::info!("head: new, with {outputs} outputs in place of {}", head.outputs());
-                // What squeezes out the axis of a lone logit cannot take several.
-                if self.output.is_empty() && outputs > 1 {
-                    let cut = head.as_end(&self.network)?;
-                    if cut.output_shape(sample)? == [1] {
-                        (self.metadata.output, self.network) = (cut.output().to_owned(), cut);
-                    }
-                }
-                outputs
-            }
-            Err(error) if !is_features && hidden.is_none() => return Err(error),
-            _ => {
-                let axis = hidden.map_or(0, |hidden| hidden.axis);
-                let features = self.output[axis];
-                tracing::info!("head: new, with {} outputs after the model's {features} features", need.outputs);
-                self.network = Head::append(&self.network, &self.output, axis, need.outputs)?;
-                self.metadata.output = self.network.output().to_owned();
-                need.outputs
-            }
-        };
-        self.network = find(&self.network)?.replace(&self.network, outputs, request.seed)?;
-        self.new_weights = find(&self.network)?.weights();
-        self.output = self.network.output_shape(sample)?;
-        Ok(())
-    }
-
-    fn replace_branches(&mut self, heads: &[Head], need: &Need, sample: &Batch, seed: u64) -> Result<()> {
-        let (count, old) = (heads.len(), heads[0].outputs());
-        let outputs = if need.is_met { old } else { need.outputs };
-        tracing::info!("head: new on each of {count} branches, with {outputs} outputs in place of {old}");
-        for (head, branch) in heads.iter().zip(0..) {
-            self.network = head.replace(&self.network, outputs, seed.wrapping_add(branch))?;
-        }
-        self.new_weights = Head::of_branches(&self.network).iter().flatten().flat_map(Head::weights).collect();
-        self.output = self.network.output_shape(sample)?;
-        Ok(())
-    }
-
-    /// Changes the Softmax or Sigmoid after a new head, if the targets call for the other one or for none.
-    fn suit_activation(&mut self, target: &TargetSummary) -> Result<()> {
-        let Some(own) = self.network.activation() else { return Ok(()) };
-        let wanted = match (self.metadata.task, &self.output[..]) {
-            (Task::Regress, _) => Some(own).filter(|&own| own == Activation::Sigmoid && are_shares(target)),
-            (_, &[classes]) if classes > 1 && without_ones(&target.shape).is_empty() => Some(Activation::Softmax),
-            _ if has_several_labels(target) => Some(Activation::Sigmoid),
-            _ => Some(own),
-        };
-        if wanted != Some(own) {
-            let new = wanted.map_or("no activation".into(), |wanted| format!("a {wanted:?}"));
-            tracing::info!("head: followed by {new} in place of the model's own, to suit the targets");
-            self.network = self.network.with_activation(wanted)?;
-        }
-        Ok(())
-    }
-
-    /// Whether the model's last activation keeps it from ever giving these targets.
-    fn is_barred(&self, target: &TargetSummary) -> bool {
-        let are_logarithms = target.range.is_some_and(|(_, greatest)| greatest <= 0.0);
-        match (self.metadata.task, self.network.activation()) {
-            (Task::Regress, Some(_)) => !are_shares(target) && !are_logarithms,
-            (_, activation) => activation == Some(Activation::Softmax) && has_several_labels(target),
-        }
-    }
-
     /// The form in which the loader should give targets like these.
     pub fn encoding(&self, target: Option<&TargetSummary>) -> Target {
         let Metadata { criterion, labels, .. } = &self.metadata;
@@ -333,10 +246,6 @@ fn are_shares(target: &TargetSummary) -> bool {
     target.range.is_some_and(|(least, greatest)| least >= 0.0 && greatest <= 1.0)
 }
 
-fn has_several_labels(target: &TargetSummary) -> bool {
-    target.kind == TargetKind::MultiHot && !target.one_hot
-}
-
 /// The classes that an output with one answer for each sample tells apart. A lone logit tells two.
 fn class_count(output: &[usize]) -> usize {
     output.iter().product::<usize>().max(2)
@@ -357,53 +266,4 @@ fn infer_task(network: &Network, stored: Option<&Metadata>, target: Option<&Targ
         _ => true,
     };
     if is_classes { Task::Classify } else { Task::Regress }
-}
-
-fn one_label_need(file: &str, target: &TargetSummary, known: Known, is_array: bool, request: &Request) -> Result<Need> {
-    let refuse = |cause: String| Err(Error::Mismatch(format!("{file}: the target `{}` {cause}", target.name)));
-    let (found, is_kept) = (Found::new(&target.classes), request.head == HeadChoice::Keep);
-    let for_this_head = match &request.labels {
-        Some(given) => Some(given.clone())
-            .filter(|given| given.len() == known.count && (is_kept || known.names.is_empty() || known.names == given)),
-        None if target.classes.is_empty() && are_shares(target) && known.count == 2 => Some(Vec::new()),
-        None if target.classes.is_empty() => {
-            return refuse("holds real values, not classes; try --task regress".into());
-        }
-        None if is_kept => found.forced(known, is_array),
-        None if request.head == HeadChoice::New => Some(found.names()).filter(|names| names.len() == known.count),
-        None => found.matching(known),
-    };
-    let is_met = for_this_head.is_some();
-    if is_met && is_kept && request.labels.is_none() && known.names.is_empty() && target.range.is_none() {
-        let (count, outputs) = (found.names().len(), known.count);
-        let taken = if count < outputs { "as its first" } else { "to be in its order" };
-        tracing::warn!(
-            "the model does not name its {outputs} classes, so the data's {count} are taken {taken}; --labels names them"
-        );
-    }
-    let labels = for_this_head.or(request.labels.clone()).unwrap_or_else(|| found.names());
-    if !is_met && is_kept {
-        return refuse(format!("has {} classes, but the model has {}", labels.len(), known.count));
-    } else if !is_met && labels.len() < 2 {
-        return refuse("has fewer than two classes, so there is nothing to tell apart".into());
-    }
-    Ok(Need { outputs: labels.len(), labels, is_met })
-}
-
-/// For real values, multi-hot rows and a class at each position.
-fn array_need(task: Task, target: &TargetSummary, output: &[usize], request: &Request) -> Need {
-    let labels = request.labels.clone().filter(|_| task == Task::Classify).unwrap_or_default();
-    let (wanted, given) = (without_ones(&target.shape), without_ones(output));
-    if task == Task::Classify && given.len() == wanted.len() + 1 {
-        let classes = (target.range.map_or(0.0, |(_, greatest)| greatest) as usize).saturating_add(1).max(2);
-        let has = classes_in(target, output);
-        // Far more classes than the model has, such as 255 for "no label", are a mistake for the loader to report.
-        let is_met = if labels.is_empty() { classes <= has || classes > 10 * has } else { labels.len() == has };
-        return Need { outputs: if labels.is_empty() { classes } else { labels.len() }, labels, is_met };
-    }
-    Need {
-        outputs: wanted.first().copied().unwrap_or(1),
-        labels,
-        is_met: wanted == given || given.len().max(wanted.len()) > 1,
-    }
 }
