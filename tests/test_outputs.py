@@ -1,11 +1,13 @@
 """Which output is scored, what its numbers mean, and what becomes of the others when the head changes."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import predictions, refused
+from conftest import logged, predictions, refused
 from exporter_support import parsed
 from onnx_support import Module, checked_session, evaluate, export, messages, noise, ports, train, write_arrays
 from torch import nn
@@ -122,6 +124,58 @@ def test_the_head_is_scored_and_the_other_outputs_stay(tmp_path, data, forward, 
     assert ports(last) == ports(model) and np.mean(scores.argmax(1) == CLASSES) == metrics["accuracy"] > 0.9
 
 
+@pytest.mark.parametrize(
+    ("forward", "outputs"),
+    [
+        (lambda m, x: (m.a(x.view(-1, 2, 4)).amax(1), m.b(x)), ["logits", "aux"]),
+        (lambda m, x: (m.a(x[:, :4]), m.b(x)), ["feature_class", "aux"]),
+        (lambda m, x: (z := m.a(x[:, :4]), torch.tensor([7, 7, 9])[z.argmax(1)]), ["logits", "group"]),
+        (lambda m, x: (z := m.a(x[:, :4]), torch.tensor([7, 8, 9])[z.argmax(1)]), ["logits", "group"]),
+    ],
+)
+def test_a_first_output_that_fits_is_trained_as_it_is(tmp_path, data, forward, outputs):
+    model = exported(Module(forward, a=nn.Linear(4, 3), b=nn.Linear(8, 1)), tmp_path, outputs)
+    said = messages("train", model, data, out=tmp_path / "run", steps=1)
+    assert f"cross-entropy on `{outputs[0]}`" in said and "head: new" not in said
+    if "group" in outputs:
+        assert checked_session(tmp_path / "run/last.onnx").run(["group"], {"x": X})[0].min() >= 7
+
+
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [(MIXTURES["ensemble"], "put together from others"), (lambda m, x: m.a(x).argmax(1), "gives only a label")],
+)
+def test_what_follows_the_head_may_bar_numbers(tmp_path, forward, cause):
+    model = exported(Module(forward, a=mlp(8, 3), b=mlp(8, 3)), tmp_path)
+    assert cause in refused("train", model, write_arrays(tmp_path / "a.npz", x=X, target=X[:, 0]), out=tmp_path / "run")
+
+
+def test_a_label_follows_new_classes_or_the_run_is_refused(tmp_path):
+    target = np.array([10, 30, 50, 70, 90])[X[:, :5].argmax(1)]
+    data = write_arrays(tmp_path / "a.npz", x=X, target=target)
+    listed = Module(lambda m, x: torch.tensor([4, 6, 8])[m.a(x).argmax(1, keepdim=True).view(-1)], a=mlp(8, 3))
+    last, metrics = train(exported(listed, tmp_path), data, steps=300)
+    assert np.mean(checked_session(last).run(None, {"x": X})[0] == target) == metrics["accuracy"] > 0.9
+    shifted = exported(Module(lambda m, x: m.a(x).argmax(1) + 1, a=mlp(8, 3)), tmp_path)
+    assert "gives only a label" in refused("train", shifted, data, out=tmp_path / "other")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
+def test_probabilities_of_any_type_are_saved_in_a_valid_model(tmp_path, data, dtype):
+    def forward(m, x):
+        shares = 1 / (1 + torch.exp(-m.a(x.to(dtype))))
+        return (shares / shares.sum(1, keepdim=True)).float()
+
+    last, metrics = train(exported(Module(forward, a=nn.Linear(8, 3).to(dtype)), tmp_path), data, steps=20)
+    (shares,) = checked_session(last).run(None, {"x": X})
+    assert metrics["loss"] == pytest.approx(-np.log(shares[np.arange(len(X)), CLASSES]).mean(), rel=1e-2)
+
+
+def test_a_mean_that_a_softmax_weighs_is_a_number(tmp_path, data):
+    module = Module(lambda m, x: (m.a(x).softmax(1) * torch.tensor([0, 0.5, 1])).sum(1, keepdim=True), a=mlp(8, 3))
+    assert "value" in predictions(exported(module, tmp_path), data)[0]
+
+
 def test_a_name_does_not_make_features_of_a_head_that_fits(tmp_path, data):
     model = exported(mlp(8, 3), tmp_path, ["hidden_layer_3"])
     assert "head: new" not in messages("train", model, data, out=tmp_path / "run", steps=1)
@@ -154,3 +208,26 @@ def test_a_state_is_told_from_an_output_of_its_shape(tmp_path):
     model = export(world, examples, tmp_path / "world/model.onnx", ["next_state", "reward"])
     data = write_arrays(tmp_path / "b.npz", state=X, action=X, target=X / 2)
     assert "error on `next_state`" in messages("train", model, data, out=tmp_path / "b", steps=1)
+
+    # Nor is the answer the next state, for having its shape.
+    policy = Module(lambda m, obs, state: (m.a(obs + state).tanh(), m.b(obs)), a=nn.Linear(8, 8), b=nn.Linear(8, 1))
+    examples = {"obs": torch.rand(2, 8), "state": torch.rand(2, 8)}
+    model = export(policy, examples, tmp_path / "policy/model.onnx", ["action", "value"])
+    data = write_arrays(tmp_path / "c.npz", obs=X, state=X, target=np.tanh(X))
+    assert "error on `action`" in messages("train", model, data, out=tmp_path / "c", steps=1)
+
+
+def test_a_run_of_the_first_edition_keeps_its_loss(tmp_path):
+    """It took a softmax that a Transpose follows for logits."""
+    module = nn.Sequential(nn.Conv2d(3, 3, 1), nn.Softmax(1))
+    model = export(module, {"x": torch.rand(8, 3, 4, 4)}, tmp_path / "model.onnx", opset_version=11)
+    images = noise(0, 8, 3, 4, 4)
+    job = ("train", model, write_arrays(tmp_path / "a.npz", x=images, target=images.argmax(1)))
+    options = dict(out=tmp_path / "run", resume=True, optimizer="sgd", lr=1e-9, schedule="constant", val="none")
+    messages(*job, steps=1, **options)
+    config = tmp_path / "run/config.toml"
+    config.write_text(re.sub(r"(?m)^(edition|facts-checksum) = .*\n", "", config.read_text()))
+    messages(*job, steps=2, **options)
+    shares, target = module(torch.tensor(images)).detach(), torch.tensor(images.argmax(1))
+    expected = [F.cross_entropy(scores, target).item() for scores in (shares.log(), shares)]
+    assert [row["loss"] for row in logged(tmp_path / "run", "train")] == pytest.approx(expected, rel=1e-4)

@@ -14,6 +14,11 @@ pub struct Undo {
 }
 
 impl Undo {
+    /// Whether the outputs that are put back would still make sense after a new head, for classes or for numbers.
+    pub fn suits_new_head(&self, gives_classes: bool) -> bool {
+        self.interface.suits_new_head(gives_classes)
+    }
+
     /// Takes the changes out of a repaired model, which may have new weights and a new head by now.
     pub fn apply(&self, trained: &Model) -> Result<Model> {
         let folded = tied::store_copies(&batchnorm::fold(trained, &self.norms)?, &self.transposed)?;

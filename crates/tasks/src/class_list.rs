@@ -1,5 +1,7 @@
 //! The list of classes inside a graph, from which scikit-learn's classifiers pick their label.
 
+use std::collections::HashSet;
+
 use onnxfit_onnx::proto::{AttributeProto, Bytes, NodeProto, TensorProto, attribute_type};
 use onnxfit_onnx::{Dim, Model, STRING_CODE, ValueSpec};
 use onnxfit_tensor::{DType, Tensor};
@@ -13,10 +15,18 @@ const MAPS_FROM_STRINGS: &[u8] = &[0x0a, 10, 0x2a, 8, 0x08, 8, 0x12, 4, 0x0a, 2,
 
 /// The node that looks the likeliest class up in a stored list, and that list.
 fn lookup(model: &Model) -> Option<(&NodeProto, &TensorProto)> {
-    let lookups = model.graph().node.iter().filter(|node| node.op_type == "ArrayFeatureExtractor" || node.is("Gather"));
-    lookups.rev().find_map(|node| {
+    // Beside an output of scores, a Gather may map classes to anything, such as their groups.
+    let has_scores = model.outputs().iter().any(|output| output.dtype.is_some_and(DType::is_float));
+    let mut lookups = model
+        .graph()
+        .node
+        .iter()
+        .rev()
+        .filter(|node| node.op_type == "ArrayFeatureExtractor" || (node.is("Gather") && !has_scores));
+    lookups.find_map(|node| {
         let [list, index] = &node.input[..] else { return None };
-        model.producer(index).filter(|choice| choice.is("ArgMax"))?;
+        let mut before = std::iter::successors(model.producer(index), |node| model.producer(node.input.first()?));
+        before.find(|node| !node.is_any(&RELABELLING)).filter(|choice| choice.is("ArgMax"))?;
         let is_list =
             |stored: &&TensorProto| stored.dims.len() == 1 && !stored.ty().is_some_and(|ty| ty.dtype.is_float());
         Some((node, model.stored(list).filter(is_list)?))
@@ -47,7 +57,8 @@ pub fn labels(model: &Model) -> Vec<String> {
             &list.string_data,
         ))
     };
-    listed.or_else(stored).unwrap_or_default()
+    let are_distinct = |names: &Vec<String>| HashSet::<&String>::from_iter(names).len() == names.len();
+    listed.or_else(stored).filter(are_distinct).unwrap_or_default()
 }
 
 /// A graph has no labels of true and false, so those are 1 and 0.

@@ -188,10 +188,14 @@ fn is_normalisation(model: &Model, node: &NodeProto) -> bool {
 
 /// Whether an output is features, or a digest of scores, that a model gives besides its answers.
 pub(crate) fn is_by_product(model: &Model, output: &str) -> bool {
-    let source = chain(model, output).find(|node| !node.is_any(&RELABELLING));
+    let path = Vec::from_iter(chain(model, output).filter(|node| !node.is_any(&RELABELLING)));
+    let Some(source) = path.first() else { return false };
+    let is_output = |name: &String| model.graph().output.iter().any(|other| other.name == *name);
+    let is_digest =
+        source.is_any(&["ReduceMax", "TopK"]) && path.iter().take(2).any(|node| node.input.iter().any(is_output));
     let feeds_layer = model.consumers(output).any(|node| Layer::of(model, node).is_some());
-    is_named(output)
-        || source.is_some_and(|node| node.is_any(&["ReduceMax", "TopK"]) || (feeds_layer && is_activation(model, node)))
+    let is_lone_head = model.consumers(output).next().is_none() && Layer::before(model, output, |_| false).is_some();
+    is_digest || (is_named(output) && !is_lone_head) || (feeds_layer && is_activation(model, source))
 }
 
 /// Whether an output comes straight from a head.

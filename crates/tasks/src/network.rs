@@ -48,6 +48,7 @@ pub struct Network {
     computes_loss: bool,
     /// A trailing activation, and the name of its input.
     activation: Option<(Activation, String)>,
+    is_of_first_edition: bool,
     state: CarriedState,
     pub(crate) scaling: Scaling,
     /// One sample's output shape, by the types of the inputs.
@@ -77,7 +78,8 @@ impl Network {
         }
         Ok(Self {
             weights: model.weights().into_iter().filter(|w| !matches!(w.kind, WeightKind::Constant(_))).collect(),
-            activation: trailing_activation(&model, &output),
+            activation: trailing_activation(&model, &output, &["Log", "Transpose"]),
+            is_of_first_edition: false,
             computes_loss: matches!(scored, Scored::Loss(_)),
             scaling: Scaling::default(),
             shapes: Arc::default(),
@@ -91,7 +93,18 @@ impl Network {
     /// The same view of a changed model.
     pub fn with_model(&self, model: Model) -> Result<Self> {
         let scored = if self.computes_loss { Scored::Loss } else { Scored::Output };
-        Self::new(model, &scored(self.output.clone()))
+        Ok(Self::new(model, &scored(self.output.clone()))?.of_first_edition(self.is_of_first_edition))
+    }
+
+    /// Runs of the first edition do not see an activation that a Transpose follows.
+    #[must_use]
+    pub fn of_first_edition(self, is_of_first_edition: bool) -> Self {
+        let activation = if is_of_first_edition {
+            trailing_activation(&self.model, &self.output, &["Log"])
+        } else {
+            self.activation
+        };
+        Self { activation, is_of_first_edition, ..self }
     }
 
     /// The network that an edit of the model gives, with `output` in place of all its outputs but carried state.
@@ -102,7 +115,7 @@ impl Network {
             |name: &String| self.state.outputs.contains(name) && ![&self.output, &output.name].contains(&name);
         editor.graph_mut().output.extend(old.into_iter().filter(|old| is_kept(&old.name)));
         editor.prune();
-        Self::new(editor.finish()?, &Scored::Output(output.name))
+        Ok(Self::new(editor.finish()?, &Scored::Output(output.name))?.of_first_edition(self.is_of_first_edition))
     }
 
     /// What the model declares about the scored output.
@@ -157,6 +170,13 @@ impl Network {
 
     pub(crate) fn activation(&self) -> Option<Activation> {
         self.activation.as_ref().map(|(activation, _)| *activation)
+    }
+
+    /// Whether its logits are logarithms of probabilities, as an ensemble's are.
+    pub(crate) fn has_inner_activations(&self) -> bool {
+        let before =
+            std::iter::successors(self.model.producer(self.logits()), |node| self.model.producer(node.input.first()?));
+        before.take(3).any(|node| node.is("Log"))
     }
 
     /// The network with another activation, or none, in place of its own. A Softmax goes along the second axis.
@@ -328,9 +348,9 @@ fn usual_output(model: &Model, state: &CarriedState) -> Option<String> {
     embedding.or(answer).or(scores.first().copied()).or(outputs.first()).map(|output| output.name.clone())
 }
 
-fn trailing_activation(model: &Model, output: &str) -> Option<(Activation, String)> {
+fn trailing_activation(model: &Model, output: &str, passed: &[&str]) -> Option<(Activation, String)> {
     let mut node = model.producer(output)?;
-    while node.is_any(&RELABELLING) || node.is_any(&["Log", "Transpose"]) {
+    while node.is_any(&RELABELLING) || node.is_any(passed) {
         node = model.producer(node.input.first()?)?;
     }
     let activation = match node.op_type.as_str() {

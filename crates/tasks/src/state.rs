@@ -3,6 +3,8 @@
 use onnxfit_onnx::{Model, ValueSpec};
 use onnxfit_tensor::DType;
 
+use crate::hidden::is_answer;
+
 /// Operators by which a state is shared out among layers.
 const SHARING: [&str; 9] =
     ["Identity", "Cast", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather"];
@@ -20,8 +22,14 @@ impl CarriedState {
     /// A state starts a recurrent layer, or else follows the data, is named as a state and comes back as an output.
     pub fn of(model: &Model) -> Self {
         let (inputs, mut outputs, mut found) = (model.inputs(), model.outputs(), Self::default());
+        let first = outputs.first().map(|output| output.name.clone()).unwrap_or_default();
         for (place, input) in inputs.iter().enumerate().filter(|(_, input)| input.dtype.is_some_and(DType::is_float)) {
-            let alike = (0..outputs.len()).filter(|&at| outputs.len() > 1 && is_alike(input, &outputs[at]));
+            // An output of the state's shape may as well be the answer, as the first one and a head's are.
+            let is_state = |output: &ValueSpec| {
+                is_named(&output.name) || (output.name != first && !is_answer(model, &output.name))
+            };
+            let alike = (0..outputs.len())
+                .filter(|&at| outputs.len() > 1 && is_alike(input, &outputs[at]) && is_state(&outputs[at]));
             let later = alike.max_by_key(|&at| is_named(&outputs[at].name));
             let is_called_so = place > 0 && later.is_some() && is_named(&input.name);
             if is_called_so || starts_recurrence(model, &input.name, MAX_STEPS) {

@@ -134,7 +134,8 @@ impl Opened {
             (.., Some(stored)) => Scored::Output(stored.output.clone()),
             _ => Scored::FirstOutput,
         };
-        let (network, original) = (Network::new(model, &scored)?, original.clone());
+        let (network, original) =
+            (Network::new(model, &scored)?.of_first_edition(options.edition == Edition::First), original.clone());
         Ok(Self { network, stored, repairs, fixed, aliases, undo, original, is_for_training })
     }
 

@@ -175,6 +175,12 @@ fn prepare(
     let request =
         preprocessing.request(opened, common, *options.head.get_or_insert_default(), options.seed.unwrap_or(0))?;
     let objective = Objective::new(opened.network.clone(), opened.stored_objective(), description, &sample, &request)?;
+    if !objective.new_weights.is_empty() && !opened.undo.suits_new_head(objective.metadata.task == Task::Classify) {
+        let file = opened.network.model().path().unwrap_or(Path::new("the model")).display();
+        return Err(Error::input(format!(
+            "{file}: it gives only a label, by nodes that would not suit the new head that this data needs. Export it with its scores as an output"
+        )));
+    }
     let target = objective.encoding(description.target.as_ref());
     Ok((objective, preprocessing, target))
 }

@@ -34,6 +34,28 @@ impl Labelling {
         Ok(Some((body, Self { scores: scores.clone(), rest })))
     }
 
+    /// Whether the nodes only pick the likeliest class and name it, and so suit any number of classes.
+    pub fn is_plain(&self) -> bool {
+        const NAMING: [&str; 11] = [
+            "ArgMax",
+            "ZipMap",
+            "ArrayFeatureExtractor",
+            "Gather",
+            "Cast",
+            "Constant",
+            "Flatten",
+            "Identity",
+            "Reshape",
+            "Squeeze",
+            "Unsqueeze",
+        ];
+        self.rest.node.iter().all(|node| NAMING.contains(&node.op_type.as_str()))
+    }
+
+    pub fn has_dictionary(&self) -> bool {
+        self.rest.node.iter().any(|node| node.op_type == "ZipMap")
+    }
+
     /// A head that follows the scores has left nothing for the nodes to read.
     pub fn put_back(&self, model: &Model) -> Result<Model> {
         if model.graph().output.first().is_none_or(|output| output.name != self.scores) {

@@ -27,6 +27,10 @@ pub(crate) struct Changes {
 }
 
 impl Changes {
+    pub fn suits_new_head(&self, gives_classes: bool) -> bool {
+        self.labelling.iter().all(|labelling| labelling.is_plain() && (gives_classes || labelling.has_dictionary()))
+    }
+
     pub fn undo(&self, model: &Model) -> Result<Model> {
         let model = self.scalars.unbind(&self.wrapper.remove(model)?)?;
         self.labelling.iter().try_fold(model, |model, labelling| labelling.put_back(&model))

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use onnxfit_graph::{Builder, Graph, Op, RandomStream, Unary, Value, reference};
 use onnxfit_onnx::proto::{NodeProto, TensorProto};
-use onnxfit_onnx::{Editor, Model};
+use onnxfit_onnx::{Editor, Model, dtype_from_code};
 use onnxfit_tensor::{DType, Tensor};
 
 use super::softmax::{Function, MAX_ELEMENTS, TOLERANCE};
@@ -76,20 +76,30 @@ pub(super) fn recognise(model: &Model, inputs: &Inputs, end: &str) -> Option<(Fu
         })
     };
     let softmax = (1..shape.len()).rev().filter(|&axis| shape[axis] > 1).map(Function::Softmax).find(sums_to_one);
-    // The greatest of a softmax's shares is a digest of the answer, and no answer itself.
-    let is_digest = || {
-        b.with_graph(|graph| {
-            tail(graph, end).into_iter().flatten().any(|at| matches!(graph.nodes()[at].op, Op::Softmax))
-                && shape.len() < 2
-        })
+    // The greatest of a softmax's shares is no answer's probability, and nor is a mean that they weigh.
+    let has = |is_of_kind: fn(&Op) -> bool| {
+        b.with_graph(|graph| tail(graph, end).into_iter().flatten().any(|at| is_of_kind(&graph.nodes()[at].op)))
     };
+    let is_digest = || has(|op| matches!(op, Op::Softmax)) && has(|op| matches!(op, Op::Reduce { .. }));
     Some((softmax.or_else(|| (!is_digest()).then_some(Function::Sigmoid))?, shape.len()))
+}
+
+/// The type of a value of floats: that of the nearest cast or stored tensor before it, or else the outputs'.
+fn float_type(model: &Model, value: &str) -> DType {
+    let computed = |node: &&NodeProto| {
+        node.input.iter().rev().find_map(|name| model.producer(name).filter(|node| !node.is("Constant")))
+    };
+    let shown = |node: &NodeProto| {
+        let stored = node.input.iter().filter_map(|name| Some(model.stored(name)?.ty()?.dtype));
+        node.int("to").and_then(dtype_from_code).into_iter().chain(stored).find(|dtype| dtype.is_float())
+    };
+    let declared = || model.outputs().into_iter().filter_map(|output| output.dtype).find(|dtype| dtype.is_float());
+    std::iter::successors(model.producer(value), computed).find_map(shown).or_else(declared).unwrap_or(DType::F32)
 }
 
 /// Gives the logits of which `end` is this function. What computes `end` now then computes another value.
 pub(super) fn invert(model: &Model, editor: &mut Editor, end: &str, function: Function) -> String {
-    let mut types = model.outputs().into_iter().filter_map(|output| output.dtype);
-    let dtype = types.find(|dtype| dtype.is_float()).unwrap_or(DType::F32);
+    let dtype = float_type(model, end);
     let shares = editor.fresh_name("probabilities");
     let outputs = editor.producer_mut(end).into_iter().flat_map(|node| &mut node.output);
     outputs.filter(|name| *name == end).for_each(|name| name.clone_from(&shares));
@@ -129,8 +139,10 @@ pub(super) fn steady_sigmoids(model: &Model, editor: &mut Editor) {
             .filter(|sum| sum.is("Add") && sum.input.iter().any(is_one))?;
         sum.input.iter().find_map(|name| model.producer(name).filter(|power| power.is("Exp"))?.input.first().cloned())
     };
+    // In float64 the exponential has room, and onnxruntime has no Softplus.
     for node in &model.graph().node {
         if let Some(x) = exponent(node)
+            .filter(|x| float_type(model, x) != DType::F64)
             .filter(|_| node.writes().any(|name| editor.producer_mut(name).is_some_and(|now| *now == *node)))
         {
             let softplus = editor.add_value("softplus", NodeProto::new("Softplus", &[&x], &[]));

@@ -7,7 +7,7 @@ use super::{Objective, Request, are_shares};
 use crate::feed::without_ones;
 use crate::head::Head;
 use crate::hidden::Hidden;
-use crate::network::Activation;
+use crate::network::{Activation, refusal};
 use crate::{Network, Result, Task};
 
 impl Objective {
@@ -83,7 +83,10 @@ impl Objective {
             _ if has_several_labels(target) => Some(Activation::Sigmoid),
             _ => Some(own),
         };
-        if wanted != Some(own) {
+        if wanted != Some(own) && self.network.has_inner_activations() {
+            let reason = "its probabilities are put together from others, so a new head could not give these targets";
+            return Err(refusal(self.network.model(), reason));
+        } else if wanted != Some(own) {
             let new = wanted.map_or("no activation".into(), |wanted| format!("a {wanted:?}"));
             tracing::info!("head: followed by {new} in place of the model's own, to suit the targets");
             self.network = self.network.with_activation(wanted)?;
