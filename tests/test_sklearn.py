@@ -20,6 +20,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier, SGDClassifier
 from sklearn.metrics import log_loss
 from sklearn.multiclass import OneVsRestClassifier
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
@@ -149,12 +150,17 @@ def test_the_saved_label_scores_what_the_run_reported(estimator, target, tmp_pat
 
 
 @pytest.mark.parametrize("zipmap", [True, False])
-@pytest.mark.parametrize("kind", ["one against the rest", "vote"])
-def test_an_ensemble_has_its_own_classes_and_probabilities(kind, zipmap, tmp_path):
+@pytest.mark.parametrize("kind", ["one against the rest", "vote", "clipped", "neighbours"])
+def test_any_classifier_has_its_own_classes_and_probabilities(kind, zipmap, tmp_path):
     members = [("a", LogisticRegression()), ("b", MLPClassifier((8,), max_iter=5, random_state=0))]
     vote = VotingClassifier(members, voting="soft", flatten_transform=False)
     names = np.array(["z", "a", "m"])[CLASSES]
-    model = (vote if kind == "vote" else OneVsRestClassifier(LogisticRegression())).fit(X, names)
+    model = {
+        "one against the rest": OneVsRestClassifier(LogisticRegression()),
+        "vote": vote,
+        "clipped": SGDClassifier(loss="modified_huber", alpha=1, random_state=0),
+        "neighbours": KNeighborsClassifier(),
+    }[kind].fit(X, names)
     onnx.save(to_onnx(model, X, options={id(model): {"zipmap": zipmap}}), tmp_path / "model.onnx")
     scored = onnx_support.evaluate(tmp_path / "model.onnx", write_table(tmp_path / "a.csv", names))
     assert scored["loss"] == pytest.approx(log_loss(names, model.predict_proba(X)), rel=1e-3)

@@ -43,8 +43,6 @@ def test_a_detector_runs_in_its_own_predictor(yolo, exported, tmp_path, name, fo
     (result,) = yolo("run/last.onnx").predict("train0.png", verbose=False)
     assert result.names == dict(enumerate(sorted(CATEGORIES.values())))
 
-    # The predictor runs any export of free size at 640 pixels, unless it is told another.
-    (result,) = yolo("run/last.onnx").predict("train0.png", verbose=False, imgsz=64) if form else (result,)
     best, (ours, *_) = result.boxes[0], predictions("run/last.onnx", "train0.png")[0]["detections"]
     assert result.names[int(best.cls)] == ours["label"]
     assert float(best.conf) == pytest.approx(ours["score"], abs=0.1)

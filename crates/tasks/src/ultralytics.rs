@@ -9,6 +9,8 @@ use crate::{Metadata, Result};
 const NAMES: &str = "names";
 /// The input's height and width.
 const SIZE: &str = "imgsz";
+/// What the predictor scales images to if it takes their size to be free.
+const USUAL_SIDE: usize = 640;
 /// All that the predictor reads.
 const KEYS: [&str; 8] = [NAMES, SIZE, "task", "head", "stride", "batch", "args", "end2end"];
 
@@ -82,17 +84,22 @@ pub(crate) fn updated(model: &Model, metadata: &Metadata) -> Result<Model> {
     if let Some(image) = metadata.image.as_ref().filter(|_| model.metadata(SIZE).is_some()) {
         editor.set_metadata(SIZE, &format!("{:?}", [image.height, image.width]));
     }
-    // The predictor takes a free batch axis to mean that the image's size is free too, and then ignores `imgsz`.
+    // The predictor takes a batch axis with a name to mean that the image's size is free too, and then ignores `imgsz`.
     let has_one_size = |input: &ValueSpec| input.shape.iter().flatten().skip(1).all(|dim| dim.fixed().is_some());
-    if is_export(model) && model.inputs().iter().all(has_one_size) {
-        let batch = Dim::Fixed(model.metadata("batch").and_then(|batch| batch.parse().ok()).unwrap_or(1));
-        let fixed = |mut spec: ValueSpec| {
+    let batch = if model.inputs().iter().all(has_one_size) {
+        Some(Dim::Fixed(model.metadata("batch").and_then(|batch| batch.parse().ok()).unwrap_or(1)))
+    } else {
+        metadata.image.as_ref().filter(|image| image.height.max(image.width) != USUAL_SIDE).map(|_| Dim::Unknown)
+    };
+    if let Some(batch) = batch.filter(|_| is_export(model)) {
+        let declared = |mut spec: ValueSpec| {
             let leading = spec.shape.iter_mut().filter_map(|dims| dims.first_mut());
             leading.filter(|dim| dim.fixed().is_none()).for_each(|dim| *dim = batch.clone());
             spec
         };
-        model.inputs().into_iter().for_each(|input| editor.set_input(&fixed(input)));
-        model.outputs().into_iter().for_each(|output| editor.set_output(&fixed(output)));
+        model.inputs().into_iter().for_each(|input| editor.set_input(&declared(input)));
+        model.outputs().into_iter().for_each(|output| editor.set_output(&declared(output)));
+        editor.forget_inner_shapes();
     }
     Ok(editor.finish()?)
 }

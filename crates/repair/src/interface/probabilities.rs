@@ -12,30 +12,30 @@ use super::softmax::{Function, MAX_ELEMENTS, TOLERANCE};
 use crate::shapes::{Inputs, trace_options};
 
 /// More primitives than stand between the last layers and the probabilities.
-const MAX_TAIL: usize = 256;
+const MAX_TAIL: usize = 2048;
 /// At least so many values must lie between 0 and 1.
 const MIN_VALUES: usize = 256;
 /// How far from zero the made-up results of layers reach. Whatever is not squashed then leaves that range.
 const SPREAD: f64 = 6.0;
 
-fn is_layer(op: &Op) -> bool {
-    matches!(op, Op::MatMul | Op::Conv(_) | Op::ConvGradInput { .. })
+/// Where the tail starts. A model such as a nearest neighbours' has no layers, and is all tail.
+fn is_source(op: &Op) -> bool {
+    matches!(op, Op::Input(_) | Op::MatMul | Op::Conv(_) | Op::ConvGradInput { .. })
 }
 
-/// The nodes from the last layers to `end`, in order, if they have an exponential among them.
+/// The nodes from the last layers to `end`, in order, unless they are too much to compute.
 fn tail(graph: &Graph, end: Value) -> Option<BTreeSet<usize>> {
-    let (mut pending, mut nodes, mut squashes) = (vec![end], BTreeSet::new(), false);
+    let (mut pending, mut nodes, mut elements) = (vec![end], BTreeSet::new(), 0usize);
     while let Some(value) = pending.pop() {
-        let node = graph.producer(value);
-        let is_large = graph.ty(value).count() > MAX_ELEMENTS;
-        if is_large || nodes.len() > MAX_TAIL || matches!(node.op, Op::Input(_) | Op::Parameter(_)) {
-            return None;
-        } else if nodes.insert(graph.producer_index(value)) && !is_layer(&node.op) {
-            squashes |= matches!(node.op, Op::Softmax | Op::Unary(Unary::Exp | Unary::Sigmoid));
-            pending.extend(&node.inputs);
+        if !nodes.insert(graph.producer_index(value)) {
+            continue;
         }
+        elements = elements.saturating_add(graph.ty(value).count());
+        (elements <= 4 * MAX_ELEMENTS && nodes.len() <= MAX_TAIL).then_some(())?;
+        let node = graph.producer(value);
+        pending.extend(node.inputs.iter().filter(|_| !is_source(&node.op)));
     }
-    squashes.then_some(nodes)
+    Some(nodes)
 }
 
 /// `end`, with random numbers for the results of the last layers.
@@ -44,7 +44,7 @@ fn draw(graph: &Graph, tail: &BTreeSet<usize>, end: Value, seed: usize) -> Optio
     for &index in tail {
         let node = &graph.nodes()[index];
         let types = graph.types(&node.outputs);
-        let results = if is_layer(&node.op) {
+        let results = if is_source(&node.op) {
             let stream = RandomStream::new(seed as i64, index as u64);
             let noise = |at: usize| SPREAD * (2.0 * f64::from(stream.uniform(at as u64)) - 1.0);
             vec![Tensor::from_fn(types[0].shape.clone(), noise).cast(types[0].dtype)]
@@ -64,24 +64,26 @@ pub(super) fn recognise(model: &Model, inputs: &Inputs, end: &str) -> Option<(Fu
     let end = model.trace(&b, bound.collect::<Option<Vec<_>>>()?, &trace_options()).ok()?.value(end).ok()?;
     let (shape, count) = (b.shape(end), b.count(end));
     (b.dtype(end).is_float() && count > 0).then_some(())?;
-    let draws = b.with_graph(|graph| {
-        let tail = tail(graph, end)?;
-        (0..MIN_VALUES.div_ceil(count)).map(|seed| draw(graph, &tail, end, seed)).collect::<Option<Vec<_>>>()
-    })?;
-    draws.iter().flatten().all(|value| (0.0..=1.0 + TOLERANCE).contains(value)).then_some(())?;
+    let tail = b.with_graph(|graph| tail(graph, end))?;
+    let are_shares = |values: &Vec<f64>| values.iter().all(|value| (-TOLERANCE..=1.0 + TOLERANCE).contains(value));
+    let draws = (0..MIN_VALUES.div_ceil(count))
+        .map(|seed| b.with_graph(|graph| draw(graph, &tail, end, seed)).filter(are_shares));
+    let draws = draws.collect::<Option<Vec<_>>>()?;
     let sums_to_one = |function: &Function| {
         draws.iter().all(|values| {
-            let shares = function.apply(&Vec::from_iter(values.iter().map(|value| value.ln())), &shape);
+            let shares = function.apply(&Vec::from_iter(values.iter().map(|value| value.abs().ln())), &shape);
             shares.iter().zip(values).all(|(share, value)| (share - value).abs() <= TOLERANCE)
         })
     };
     let softmax = (1..shape.len()).rev().filter(|&axis| shape[axis] > 1).map(Function::Softmax).find(sums_to_one);
-    // The greatest of a softmax's shares is no answer's probability, and nor is a mean that they weigh.
-    let has = |is_of_kind: fn(&Op) -> bool| {
-        b.with_graph(|graph| tail(graph, end).into_iter().flatten().any(|at| is_of_kind(&graph.nodes()[at].op)))
+    let has =
+        |is_of_kind: fn(&Op) -> bool| b.with_graph(|graph| tail.iter().any(|&at| is_of_kind(&graph.nodes()[at].op)));
+    // Lying between 0 and 1 says less than adding up to 1. A clipped number does, and so does a softmax's greatest share.
+    let is_squashed = match has(|op| matches!(op, Op::Softmax)) {
+        true => !has(|op| matches!(op, Op::Reduce { .. })),
+        false => has(|op| matches!(op, Op::Unary(Unary::Exp | Unary::Sigmoid))),
     };
-    let is_digest = || has(|op| matches!(op, Op::Softmax)) && has(|op| matches!(op, Op::Reduce { .. }));
-    Some((softmax.or_else(|| (!is_digest()).then_some(Function::Sigmoid))?, shape.len()))
+    Some((softmax.or(is_squashed.then_some(Function::Sigmoid))?, shape.len()))
 }
 
 /// The type of a value of floats: that of the nearest cast or stored tensor before it, or else the outputs'.

@@ -114,7 +114,7 @@ pub(super) fn gather(model: &Model, sample: &[(String, Tensor)]) -> Result<Optio
     Ok(Some((editor.finish()?, Repair::applied(RepairKind::Softmax, summary, names))))
 }
 
-/// The value behind an output, if several nodes with an exponential among them stand between it and the last layer.
+/// The value behind an output, if the nodes between it and the last layer may make probabilities.
 fn suspect<'a>(model: &'a Model, output: &'a str) -> Option<&'a str> {
     let (mut value, mut end) = (output, model.producer(output)?);
     while end.is_any(&REARRANGING) {
@@ -122,9 +122,13 @@ fn suspect<'a>(model: &'a Model, output: &'a str) -> Option<&'a str> {
         end = model.producer(value)?;
     }
     let (mut pending, mut seen) = (vec![end], 0);
+    // scikit-learn has many ways to make probabilities, and its models are small enough to try.
+    let is_sklearn = model.proto().producer_name == "skl2onnx";
     let is_plain = end.is_any(&ONE_NODE) || end.is("Tanh");
     while let Some(node) = pending.pop().filter(|_| seen < MAX_NODES && !is_plain) {
-        if node.is_any(&EXPONENTIAL) || node.subgraphs().next().is_some() {
+        let normalises = node.is_ml("Normalizer")
+            || (node.is("Div") && node.input.last().is_some_and(|name| model.stored(name).is_none()));
+        if node.is_any(&EXPONENTIAL) || normalises || is_sklearn || node.subgraphs().next().is_some() {
             let is_log_of_one_node = end.is("Log") && seen == 1;
             return Some(value).filter(|_| !is_log_of_one_node);
         } else if !node.is_any(&LAYERS) {
