@@ -64,8 +64,8 @@ def assert_least_limit_is_named_and_kept_and_changes_no_bit(job, folder, **optio
     workers = options.get("workers", 1)
     plain, _ = measured("train", *job, out=folder / "plain", **options)
 
-    messages = refused("train", *job, out=folder / "tight", memory_limit=f"{100 * workers}MiB", **options)
-    assert f"the limit is {100 * workers} MiB" in messages and "--accumulate" in messages
+    messages = refused("train", *job, out=folder / "tight", memory_limit=f"{90 * workers}MiB", **options)
+    assert f"the limit is {90 * workers} MiB" in messages and "--accumulate" in messages
     assert not (folder / "tight").exists()
 
     peak, notes = measured("train", *job, out=folder / "tight", memory_limit=f"{need(messages)}MiB", **options)
@@ -92,7 +92,7 @@ def test_a_detector_keeps_to_the_least_limit(tmp_path):
     detection_support.write_shapes(tmp_path, "train", 40)
     detection_support.export(detection_support.classifier(), tmp_path / "model.onnx")
     job = tmp_path / "model.onnx", tmp_path / "train.json"
-    assert_least_limit_is_named_and_kept_and_changes_no_bit(job, tmp_path, image_size=192, batch_size=16)
+    assert_least_limit_is_named_and_kept_and_changes_no_bit(job, tmp_path, image_size=320, batch_size=16)
 
 
 def test_the_need_of_texts_is_that_of_the_longest(tmp_path):

@@ -63,6 +63,12 @@ fn work(graph: &Graph, homes: &[Home], steps: &[Step], outputs: &[Region]) -> Wo
     }
 }
 
+/// The most that a step takes outside the arena. The interpreter and host calls work on copies of their tensors.
+fn copied_bytes(steps: &[Step]) -> usize {
+    let bytes = |step: &Step| step.reads.iter().chain(&step.writes).map(|region| region.bytes.len()).sum();
+    steps.iter().filter(|step| step.kind == "reference").map(bytes).max().unwrap_or(0)
+}
+
 fn flops(graph: &Graph, step: &Step) -> f64 {
     if step.kind == "copy" { 0.0 } else { graph.flops(&graph.nodes()[step.node]) }
 }
@@ -80,9 +86,11 @@ impl Plan for CpuPlan {
         let Machine { cpu, arena } = &mut *self.backend.machine();
         if self.runs == 0 {
             let input_bytes = inputs.iter().map(|(_, tensor)| tensor.bytes().len()).sum();
-            arena.fit(self.schedule.bytes, input_bytes, |room| {
-                self.schedule = work(&self.graph, &self.homes, &self.steps, &self.outputs).schedule(room);
-                self.schedule.bytes
+            let copies = copied_bytes(&self.steps);
+            arena.fit(self.schedule.bytes + copies, input_bytes, |room| {
+                self.schedule =
+                    work(&self.graph, &self.homes, &self.steps, &self.outputs).schedule(room.saturating_sub(copies));
+                self.schedule.bytes + copies
             })?;
         }
         let mut lease = arena.lease(self.schedule.bytes)?;
@@ -126,12 +134,13 @@ impl Plan for CpuPlan {
     }
 
     fn memory(&self, budget: usize) -> PlanMemory {
-        let work = self.work();
-        let Schedule { bytes, overhead, .. } = work.schedule(budget);
+        let (work, copies) = (self.work(), copied_bytes(&self.steps));
+        let Schedule { bytes, overhead, .. } = work.schedule(budget.saturating_sub(copies));
         let [plain_bytes, forward_bytes] = [&work, &work.for_outputs()].map(|work| work.schedule(usize::MAX).bytes);
         // Placing them with care takes long, and matters only if the room is tight.
         let forward_bytes =
             if forward_bytes > budget / 2 { work.for_outputs().schedule(0).bytes } else { forward_bytes };
+        let [bytes, plain_bytes, forward_bytes] = [bytes, plain_bytes, forward_bytes].map(|bytes| bytes + copies);
         PlanMemory { bytes, plain_bytes, forward_bytes, overhead }
     }
 
