@@ -139,6 +139,11 @@ impl Model {
         self.0.producers.get(value).map(|&index| &self.graph().node[index])
     }
 
+    /// The node that computes a value, then the one that computes that node's first input, and so on.
+    pub fn upstream<'a>(&'a self, value: &str) -> impl Iterator<Item = &'a NodeProto> + use<'a> {
+        std::iter::successors(self.producer(value), |node| self.producer(node.input.first()?))
+    }
+
     /// The nodes of the main graph that read a value, themselves or in a subgraph, in order.
     pub fn consumers(&self, value: &str) -> impl Iterator<Item = &NodeProto> + use<'_> {
         self.0.consumers.get(value).into_iter().flatten().map(|&index| &self.graph().node[index])

@@ -25,8 +25,7 @@ fn lookup(model: &Model) -> Option<(&NodeProto, &TensorProto)> {
         .filter(|node| node.op_type == "ArrayFeatureExtractor" || (node.is("Gather") && !has_scores));
     lookups.find_map(|node| {
         let [list, index] = &node.input[..] else { return None };
-        let mut before = std::iter::successors(model.producer(index), |node| model.producer(node.input.first()?));
-        before.find(|node| !node.is_any(&RELABELLING)).filter(|choice| choice.is("ArgMax"))?;
+        model.upstream(index).find(|node| !node.is_any(&RELABELLING)).filter(|choice| choice.is("ArgMax"))?;
         let is_list =
             |stored: &&TensorProto| stored.dims.len() == 1 && !stored.ty().is_some_and(|ty| ty.dtype.is_float());
         Some((node, model.stored(list).filter(is_list)?))

@@ -174,9 +174,7 @@ impl Network {
 
     /// Whether its logits are logarithms of probabilities, as an ensemble's are.
     pub(crate) fn has_inner_activations(&self) -> bool {
-        let before =
-            std::iter::successors(self.model.producer(self.logits()), |node| self.model.producer(node.input.first()?));
-        before.take(3).any(|node| node.is("Log"))
+        self.model.upstream(self.logits()).take(3).any(|node| node.is("Log"))
     }
 
     /// The network with another activation, or none, in place of its own. A Softmax goes along the second axis.

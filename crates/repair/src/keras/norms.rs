@@ -42,8 +42,10 @@ fn ends_fused_layer_norm(model: &Model, node: &NodeProto) -> bool {
 
 /// Whether a mean or a variance is that of the data at hand, and not a stored one.
 fn is_measured(model: &Model, name: &str) -> bool {
-    let nodes = std::iter::successors(model.producer(name), |node| model.producer(node.input.first()?));
-    nodes.take(MAX_DISTANCE).any(|node| node.op_type.starts_with("Reduce") || node.is("GlobalAveragePool"))
+    model
+        .upstream(name)
+        .take(MAX_DISTANCE)
+        .any(|node| node.op_type.starts_with("Reduce") || node.is("GlobalAveragePool"))
 }
 
 /// A node's two operands, with the one for which `is_second` holds last.
@@ -53,8 +55,7 @@ fn operands(node: &NodeProto, is_second: impl Fn(&str) -> bool) -> Option<(&str,
 }
 
 fn source<'a>(model: &'a Model, name: &str, op_type: &str) -> Option<&'a NodeProto> {
-    let nodes = std::iter::successors(model.producer(name), |node| model.producer(node.input.first()?));
-    nodes.take(MAX_DISTANCE).find(|node| !node.is_any(&MOVING)).filter(|node| node.is(op_type))
+    model.upstream(name).take(MAX_DISTANCE).find(|node| !node.is_any(&MOVING)).filter(|node| node.is(op_type))
 }
 
 /// `(x - mean) * factor` or `x * factor + (shift - mean * factor)`, where `factor = scale / sqrt(variance + epsilon)`.
