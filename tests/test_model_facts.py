@@ -47,6 +47,7 @@ def photos(tmp_path):
     [
         ("onnx/config.json", {"id2label": {"2": "blue", "0": "red", "1": "green"}}),
         ("config.json", {"id2label": dict(enumerate(["Red", "GREEN", "blue, azure"]))}),
+        ("config.json", {"id2label": dict(enumerate(NAMES, 1))}),
         ("config.json", {"label2id": {"blue": 2, "green": 1, "red": 0}}),
         ("config.json", {"architecture": "resnet18", "label_names": NAMES}),
         (None, {"names": str(dict(enumerate(NAMES)))}),
@@ -71,6 +72,14 @@ def test_an_option_comes_before_the_models_names_and_may_be_a_config(tmp_path, p
     write_json(tmp_path / "elsewhere/config.json", {"id2label": dict(enumerate(NAMES))})
     assert evaluate(model, photos)["accuracy"] == 0
     assert evaluate(model, photos, labels=tmp_path / "elsewhere/config.json")["accuracy"] == 1
+
+
+def test_another_programs_config_is_left_alone_in_any_encoding(tmp_path, photos):
+    model = write_colour_classifier(tmp_path / "model.onnx")
+    (tmp_path / "config.json").write_bytes('{"title": "café"}'.encode("latin-1"))
+    assert "does not name its 3 classes" in messages("eval", model, photos)
+    (tmp_path / "config.json").write_bytes('{"id2label": {"0": "café"}}'.encode("latin-1"))
+    assert "config.json: the text is not UTF-8" in refused("eval", model, photos)
 
 
 def test_columns_of_several_labels_are_read_in_the_models_order(tmp_path):

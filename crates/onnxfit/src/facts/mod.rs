@@ -8,6 +8,7 @@ mod processor;
 mod text;
 mod timm;
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use onnxfit_data::{ImagePipeline, read_text};
@@ -48,9 +49,13 @@ impl File {
     /// The model's `config.json`, if it has this key. Many programs have a file of that name, which is not ours to judge.
     fn config(model: &Model, key: &str) -> Result<Option<Self>> {
         for path in model.path().into_iter().flat_map(|model| files_near(model, CONFIG)) {
-            let text = read_text(&path, MAX_BYTES)?;
-            if text.contains(&format!("\"{key}\"")) {
-                return Self::parse(&text, path).map(Some);
+            let (text, quoted) = (read_text(&path, MAX_BYTES), format!("\"{key}\""));
+            let has_key = match &text {
+                Ok(text) => text.contains(&quoted),
+                Err(_) => first_bytes(&path).is_none_or(|bytes| String::from_utf8_lossy(&bytes).contains(&quoted)),
+            };
+            if has_key {
+                return Self::parse(&text?, path).map(Some);
             }
         }
         Ok(None)
@@ -63,6 +68,11 @@ impl File {
     fn name(&self) -> String {
         self.path.display().to_string()
     }
+}
+
+fn first_bytes(path: &Path) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes)).ok().map(|_| bytes)
 }
 
 /// Python writes `NaN` and `Infinity`, which JSON lacks. They become `null`.

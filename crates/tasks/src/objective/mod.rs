@@ -54,6 +54,8 @@ impl Request {
     /// The names that came with the model, if they are as many as its classes. Says so in the log.
     pub fn own_labels(&self, count: usize) -> Option<&[String]> {
         let (names, source) = self.own_labels.as_ref().filter(|_| self.labels.is_none())?;
+        // A list that is numbered from 1 has a bare number in its first place.
+        let names = if names.len() == count + 1 && names[0] == "0" { &names[1..] } else { names };
         if names.len() == count {
             tracing::info!("labels: the model's {count} classes are named in {source}");
         } else {
@@ -62,7 +64,7 @@ impl Request {
                 names.len()
             );
         }
-        Some(&names[..]).filter(|names| names.len() == count)
+        Some(names).filter(|names| names.len() == count)
     }
 }
 
