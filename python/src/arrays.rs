@@ -2,8 +2,8 @@
 
 #![allow(unsafe_code)]
 
-use onnxfit::data::NamedTensors;
 use onnxfit::{DType, Tensor};
+use onnxfit_data::NamedTensors;
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::{Arc, Mutex};
 
-use onnxfit::data::redact;
+use onnxfit_data::redact;
 use pyo3::prelude::*;
 
 use crate::lock;
@@ -33,9 +33,9 @@ macro_rules! failures {
         })*
     };
 }
-failures!(onnxfit::Error, onnxfit::data::Error, onnxfit::runner::Error);
+failures!(onnxfit::Error, onnxfit_data::Error, onnxfit::runner::Error);
 
-impl Failure for onnxfit::coco::Error {
+impl Failure for onnxfit_coco::Error {
     fn exception(&self) -> PyErr {
         match self {
             Self::UnknownImages { .. } => ResultsError::new_err(self.to_string()),
@@ -45,7 +45,7 @@ impl Failure for onnxfit::coco::Error {
     }
 }
 
-impl Failure for onnxfit::coco::MaskError {
+impl Failure for onnxfit_coco::MaskError {
     fn exception(&self) -> PyErr {
         bad_input(self)
     }

@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use onnxfit::data::{Batch, write_npz};
 use onnxfit::runner::{Goal, Learner, Metrics, Replica, Result, Snapshot, Statistics, Step, Tensors};
+use onnxfit_data::{Batch, write_npz};
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};

@@ -4,9 +4,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use onnxfit::data::{
-    self, Augment, Channels, Dataset, Encoding, ImagePipeline, InMemory, Input, Layout, LoaderOptions, LoaderState,
-    Location, Normalize, ObjectTarget, OnBadSample, OpenOptions, Part, Resize, Split, Target, TargetKind,
+use onnxfit_data::{
+    self as data, Augment, Channels, Dataset, Encoding, ImagePipeline, InMemory, Input, Layout, LoaderOptions,
+    LoaderState, Location, Normalize, ObjectTarget, OnBadSample, OpenOptions, Part, Resize, Split, Target, TargetKind,
 };
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};

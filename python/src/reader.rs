@@ -3,7 +3,7 @@
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
-use onnxfit::data::{Chunk, ChunkReader, Error, Fingerprint, NamedTensors, Result, Samples};
+use onnxfit_data::{Chunk, ChunkReader, Error, Fingerprint, NamedTensors, Result, Samples};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 

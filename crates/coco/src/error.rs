@@ -3,6 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use onnxfit_error::ErrorKind;
+
 use crate::Id;
 
 /// The result of reading or scoring.
@@ -57,21 +59,28 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the user's input is at fault, rather than the machine or the program.
-    pub fn is_bad_input(&self) -> bool {
-        use io::ErrorKind::{InvalidFilename, IsADirectory, NotADirectory, NotFound, PermissionDenied};
+    /// Who or what is at fault.
+    pub fn kind(&self) -> ErrorKind {
         match self {
-            Self::Read { source, .. } if source.kind() == io::ErrorKind::FileTooLarge => true,
-            Self::Read { source, .. } => {
-                matches!(source.kind(), NotFound | PermissionDenied | IsADirectory | NotADirectory | InvalidFilename)
-            }
-            Self::ForeignMatches => false,
-            _ => true,
+            Self::Read { source, .. } => ErrorKind::of_io(source),
+            Self::ForeignMatches => ErrorKind::Callback,
+            _ => ErrorKind::Input,
         }
+    }
+
+    /// Whether the user's files or options are at fault, rather than the machine or the program.
+    pub fn is_bad_input(&self) -> bool {
+        self.kind() == ErrorKind::Input
     }
 
     pub(crate) fn invalid(place: impl Into<String>, cause: impl ToString) -> Self {
         Self::Invalid { place: place.into(), cause: cause.to_string() }
+    }
+}
+
+impl From<Error> for onnxfit_error::Error {
+    fn from(error: Error) -> Self {
+        Self::wrapping(error.kind(), error)
     }
 }
 

@@ -135,7 +135,7 @@ impl Batch {
     /// The batch cut into `parts` nearly equal slices, leaving out empty ones.
     pub fn split(&self, parts: usize) -> impl Iterator<Item = Self> {
         let parts = parts.max(1).min(self.len());
-        (0..parts).map(move |part| self.slice(share(self.len(), part, parts)))
+        (0..parts).map(move |part| self.slice(share(self.len(), parts, part)))
     }
 }
 
@@ -154,7 +154,7 @@ impl fmt::Debug for Batch {
 }
 
 /// Part `index` of `0..len` cut into `parts` nearly equal ranges, the longer ones first.
-pub(crate) fn share(len: usize, index: usize, parts: usize) -> Range<usize> {
+pub(crate) fn share(len: usize, parts: usize, index: usize) -> Range<usize> {
     let start = |index: usize| index * (len / parts) + index.min(len % parts);
     start(index)..start(index + 1)
 }

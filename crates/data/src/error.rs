@@ -4,6 +4,8 @@ use std::fmt;
 use std::io;
 use std::sync::Arc;
 
+use onnxfit_error::ErrorKind;
+
 use crate::redact;
 
 /// The result of anything that reads data.
@@ -101,22 +103,30 @@ impl Error {
         }
     }
 
-    /// Whether the user's data or options are at fault, rather than the machine or the program.
-    pub fn is_bad_input(&self) -> bool {
-        use io::ErrorKind::{InvalidFilename, IsADirectory, NotADirectory, NotFound, PermissionDenied};
+    /// Who or what is at fault.
+    pub fn kind(&self) -> ErrorKind {
         match self {
-            Self::Input { .. } | Self::Options(_) | Self::Changed(_) => true,
-            Self::Io { error, .. } => {
-                matches!(error.kind(), NotFound | PermissionDenied | IsADirectory | NotADirectory | InvalidFilename)
-            }
-            Self::Reader(_) => false,
+            Self::Input { .. } | Self::Options(_) | Self::Changed(_) => ErrorKind::Input,
+            Self::Io { error, .. } => ErrorKind::of_io(error),
+            Self::Reader(_) => ErrorKind::Callback,
         }
+    }
+
+    /// Whether the user's files or options are at fault, rather than the machine or the program.
+    pub fn is_bad_input(&self) -> bool {
+        self.kind() == ErrorKind::Input
     }
 }
 
 impl From<onnxfit_tensor::TensorError> for Error {
     fn from(error: onnxfit_tensor::TensorError) -> Self {
         Self::Reader(error.to_string())
+    }
+}
+
+impl From<Error> for onnxfit_error::Error {
+    fn from(error: Error) -> Self {
+        Self::wrapping(error.kind(), error)
     }
 }
 

@@ -41,7 +41,7 @@ pub use batch::{Batch, SampleId, TARGET};
 pub use dataset::{
     BOXES, COUNTS, Class, Column, ColumnKind, Dataset, Description, Encoding, FEATURES, Fault, Form, IGNORED, IMAGE,
     Input, MASKS, ObjectSummary, ObjectTarget, OpenOptions, Part, PartReader, Rows, Split, Target, TargetKind,
-    TargetSummary, TextEncoder, open, read_labels, read_text,
+    TargetSummary, open, read_labels, read_text,
 };
 #[doc(hidden)]
 pub use dataset::{DRAWING_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
@@ -54,7 +54,14 @@ pub use images::{
 };
 pub use loader::{Loader, LoaderOptions, LoaderState, OnBadSample};
 pub use memory::InMemory;
+pub use onnxfit_error::url::redact;
 pub use onnxfit_tensor::{DType, Tensor, TensorType};
 pub use reader::{Chunk, ChunkReader, NamedTensors, Sample, Samples};
 pub use rng::Rng;
-pub use source::{Location, redact};
+pub use source::Location;
+
+/// The seam by which a task adds its own part to each sample.
+#[doc(hidden)]
+pub mod fields {
+    pub use crate::dataset::fields::{Collator, Crop, Field, SampleContext, TextEncoder, Tokens};
+}

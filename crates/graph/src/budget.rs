@@ -62,7 +62,7 @@ impl Budget {
             _ if held > self.bytes() => (self.bytes(), "bytes"),
             _ => return Ok(()),
         };
-        Err(Problem::Invalid(format!(
+        Err(Problem::Refused(format!(
             "what the model computes from constants, or to decide its shapes and branches, is past the limit of \
              {limit} {unit}; store the results in the file"
         )))

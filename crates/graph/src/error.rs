@@ -1,5 +1,6 @@
 //! What can go wrong while a graph is built or run.
 
+use onnxfit_error::ErrorKind;
 use onnxfit_tensor::{DType, TensorError, TensorType};
 
 /// A result with this crate's [`Error`].
@@ -31,6 +32,21 @@ impl Error {
     }
 }
 
+/// A model's own nodes are reported by whoever traces them. Any other that is malformed was built by onnxfit, in a loss,
+/// a gradient or a pass.
+impl From<Error> for onnxfit_error::Error {
+    fn from(error: Error) -> Self {
+        use Problem::{DivisionByZero, Index, Label, NoGradient, Refused, TooLarge, Unknown};
+        let kind = match error.problem() {
+            Some(
+                Index { .. } | Label { .. } | DivisionByZero | TooLarge { .. } | NoGradient | Unknown | Refused(_),
+            ) => ErrorKind::Input,
+            _ => ErrorKind::Internal,
+        };
+        Self::wrapping(kind, error)
+    }
+}
+
 /// What is wrong with one operation, wherever it stands.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
@@ -54,6 +70,9 @@ pub enum Problem {
     TooLarge { ty: TensorType, limit: u64 },
     #[error("{0}")]
     Invalid(String),
+    /// A limit has been passed, or a host function has failed on the data.
+    #[error("{0}")]
+    Refused(String),
     #[error("index {index} is out of range for an axis of size {size}")]
     Index { index: i64, size: usize },
     #[error("label {label} is out of range for {classes} classes")]

@@ -46,6 +46,6 @@ pub use ops::{
     Binary, Compare, ConvGeometry, Extreme, HostFunction, IGNORED_TARGET, Op, RandomStream, Reduce, Scatter, Unary,
     UpdateRule, Window, hyper,
 };
-pub use optimizer::{Optimizer, clip_grad_norm};
+pub use optimizer::{Optimizer, clip_factor, clip_grad_norm, skip_unless_finite};
 pub use passes::{Pass, optimize, verify};
-pub use rewrite::rewrite;
+pub use rewrite::{copy_node, rewrite};

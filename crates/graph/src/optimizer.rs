@@ -84,14 +84,25 @@ impl Optimizer {
     }
 }
 
+/// The hyperparameters of an update, with [`hyper::SKIP`] set unless the scalar `loss` is finite.
+pub fn skip_unless_finite(b: &Builder, hyper: Value, loss: Value) -> Result<Value> {
+    let skipping = Tensor::from_fn([hyper::COUNT], |slot| slot == hyper::SKIP).cast(b.dtype(hyper));
+    b.select(b.is_finite(loss)?, hyper, b.constant(skipping))
+}
+
 /// PyTorch's `clip_grad_norm_`, for a scalar `max_norm`. Gives the scaled gradients, and their joint norm before that.
 pub fn clip_grad_norm(b: &Builder, gradients: &[Value], max_norm: Value) -> Result<(Vec<Value>, Value)> {
+    let (factor, norm) = clip_factor(b, gradients, max_norm)?;
+    let scaled = gradients.iter().map(|&gradient| b.mul(gradient, b.cast(factor, b.dtype(gradient))?));
+    Ok((scaled.collect::<Result<_>>()?, norm))
+}
+
+/// What [`clip_grad_norm`] multiplies the gradients by, and their joint norm.
+pub fn clip_factor(b: &Builder, gradients: &[Value], max_norm: Value) -> Result<(Value, Value)> {
     let mut squares = b.scalar_like(max_norm, 0.0);
     for &gradient in gradients {
         squares = b.add(squares, b.sum_all(b.square(b.cast(gradient, b.dtype(max_norm))?)?)?)?;
     }
     let norm = b.sqrt(squares)?;
-    let factor = b.min(b.div(b.reshape(max_norm, [])?, b.add_scalar(norm, 1e-6)?)?, b.scalar_like(norm, 1.0))?;
-    let scaled = gradients.iter().map(|&gradient| b.mul(gradient, b.cast(factor, b.dtype(gradient))?));
-    Ok((scaled.collect::<Result<_>>()?, norm))
+    Ok((b.min(b.div(b.reshape(max_norm, [])?, b.add_scalar(norm, 1e-6)?)?, b.scalar_like(norm, 1.0))?, norm))
 }

@@ -26,11 +26,10 @@ pub(crate) fn rebuild<'a>(
     for node in nodes {
         b.set_name(node.name.clone());
         let inputs: Vec<Value> = node.inputs.iter().map(|input| renamed[input]).collect();
-        let outputs = match (hook(&b, node, &inputs)?, &node.op) {
-            (Some(outputs), _) => outputs,
-            (None, Op::Input(name)) => vec![b.input(name, graph.ty(node.outputs[0]).clone())?],
-            (None, Op::Parameter(name)) => vec![b.parameter(name, graph.ty(node.outputs[0]).clone())?],
-            (None, op) => b.apply(op.clone(), &inputs)?,
+        let outputs = match hook(&b, node, &inputs)? {
+            Some(outputs) => outputs,
+            None if matches!(node.op, Op::Constant(_)) => b.apply(node.op.clone(), &[])?,
+            None => copy_node(&b, graph, node, &inputs)?,
         };
         if outputs.len() != node.outputs.len() {
             let message = format!("its {} results were rewritten as {}", node.outputs.len(), outputs.len());
@@ -41,4 +40,15 @@ pub(crate) fn rebuild<'a>(
     graph.outputs().iter().try_for_each(|(name, value)| b.output(name, renamed[value]))?;
     graph.updates().iter().try_for_each(|(name, value)| b.update(name, renamed[value]))?;
     Ok(b.finish())
+}
+
+/// Adds a node of another `graph` to `b`, under its own name and with these operands.
+pub fn copy_node(b: &Builder, graph: &Graph, node: &Node, inputs: &[Value]) -> Result<Vec<Value>> {
+    b.set_name(node.name.clone());
+    match &node.op {
+        Op::Input(name) => Ok(vec![b.input(name, graph.ty(node.outputs[0]).clone())?]),
+        Op::Parameter(name) => Ok(vec![b.parameter(name, graph.ty(node.outputs[0]).clone())?]),
+        Op::Constant(tensor) => Ok(vec![b.constant(tensor.clone())]),
+        op => b.apply(op.clone(), inputs),
+    }
 }

@@ -18,6 +18,12 @@ pub struct OutOfMemory {
     pub bytes: usize,
 }
 
+impl From<OutOfMemory> for onnxfit_error::Error {
+    fn from(error: OutOfMemory) -> Self {
+        Self::wrapping(onnxfit_error::ErrorKind::System, error)
+    }
+}
+
 /// Zeroed, aligned bytes. Large ones ask for huge pages, since streaming weights otherwise thrashes the TLB.
 pub struct Buffer {
     start: NonNull<u8>,
@@ -33,6 +39,11 @@ unsafe impl Sync for Buffer {}
 impl Buffer {
     /// Allocates `len` zero bytes.
     pub fn zeroed(len: usize) -> Result<Self, OutOfMemory> {
+        Self::in_small_pages(len).inspect(Self::ask_for_huge_pages)
+    }
+
+    /// As [`zeroed`](Self::zeroed), for scattered writes: each would otherwise take a whole huge page at once.
+    pub fn in_small_pages(len: usize) -> Result<Self, OutOfMemory> {
         let refused = OutOfMemory { bytes: len };
         if len < HUGE_PAGE {
             // SAFETY: the layout's size is not zero.
@@ -41,10 +52,16 @@ impl Buffer {
         }
         let mut mapping = MmapMut::map_anon(len.checked_add(HUGE_PAGE).ok_or(refused)?).map_err(|_| refused)?;
         let skip = mapping.as_ptr().align_offset(HUGE_PAGE);
-        // Only a hint, which kernels without huge pages refuse. The partial last page stays small, to waste nothing.
-        #[cfg(target_os = "linux")]
-        let _ = mapping.advise_range(memmap2::Advice::HugePage, skip, len - len % HUGE_PAGE);
         Ok(Self { start: NonNull::from(&mut mapping[skip..]).cast(), len, mapping: Some(mapping) })
+    }
+
+    /// Only a hint, which kernels without huge pages refuse. The partial last page stays small, to waste nothing.
+    pub fn ask_for_huge_pages(&self) {
+        #[cfg(target_os = "linux")]
+        if let Some(mapping) = &self.mapping {
+            let skip = mapping.as_ptr().align_offset(HUGE_PAGE);
+            let _ = mapping.advise_range(memmap2::Advice::HugePage, skip, self.len - self.len % HUGE_PAGE);
+        }
     }
 
     fn heap_layout(len: usize) -> Layout {

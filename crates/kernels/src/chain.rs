@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::buffer::Shared;
 use crate::function::{Function, PIECE, Pieces, apply};
-use crate::pool::SCRATCH_FLOATS;
+use crate::scratch::SCRATCH_FLOATS;
 use crate::simd::{LINE, STREAM_AHEAD, multiversion, prefetch};
 use crate::{Cpu, GRAIN};
 

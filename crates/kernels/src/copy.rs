@@ -57,12 +57,6 @@ impl StridedCopy {
         Self { axes: merged, starts: [from, to] }
     }
 
-    /// The copy that goes the other way.
-    pub fn reversed(&self) -> Self {
-        let axes: Vec<_> = self.axes.iter().map(|axis| CopyAxis { from: axis.to, to: axis.from, ..*axis }).collect();
-        Self::new(&axes, self.starts[1], self.starts[0])
-    }
-
     /// Copies elements of `size` bytes: 1, 2, 4 or 8. Both slices must be aligned for them.
     pub fn run(&self, cpu: &mut Cpu, size: usize, from: &[u8], to: &mut [u8]) {
         match size {

@@ -16,7 +16,7 @@ pub(crate) enum Level {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Isa {
     level: Level,
-    has_pairs: bool,
+    is_bf16: bool,
 }
 
 /// A request for an instruction set that is unknown, or that this CPU lacks.
@@ -25,6 +25,12 @@ pub struct Isa {
 pub struct IsaError {
     requested: String,
     available: String,
+}
+
+impl From<IsaError> for onnxfit_error::Error {
+    fn from(error: IsaError) -> Self {
+        Self::wrapping(onnxfit_error::ErrorKind::Input, error)
+    }
 }
 
 impl Isa {
@@ -39,7 +45,7 @@ impl Isa {
             levels.push(Level::Avx2);
         }
         levels.push(Level::Portable);
-        levels.into_iter().map(|level| Self { level, has_pairs: false }).collect()
+        levels.into_iter().map(|level| Self { level, is_bf16: false }).collect()
     }
 
     /// The same instructions, with products that round their operands to bf16, if this CPU can multiply those.
@@ -47,14 +53,14 @@ impl Isa {
         #[cfg(target_arch = "x86_64")]
         if self.level == Level::Avx512 && is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512bf16")
         {
-            return Some(Self { has_pairs: true, ..self });
+            return Some(Self { is_bf16: true, ..self });
         }
         None
     }
 
     /// Whether products may multiply pairs of bf16 numbers.
-    pub(crate) fn has_pairs(self) -> bool {
-        self.has_pairs
+    pub(crate) fn is_bf16(self) -> bool {
+        self.is_bf16
     }
 
     /// The one that `ONNXFIT_ISA` names, or else the fastest.
@@ -92,7 +98,7 @@ impl Isa {
     }
 
     /// Columns in the widest register tile: four vectors with 32 registers, two with 16.
-    pub(crate) fn panel_width(self) -> usize {
+    pub fn panel_width(self) -> usize {
         self.lanes() * if self.lanes() == 16 { 4 } else { 2 }
     }
 }

@@ -1,4 +1,4 @@
-//! CPU kernels and the thread pool of onnxfit. They know slices and sizes, not graphs.
+//! The CPU kernels of onnxfit. They know slices and sizes, not graphs.
 //!
 //! A kernel is planned once for its sizes and then run on a [`Cpu`], which holds the threads and the instruction set.
 //! Images are channels-last. The order of every sum depends on sizes alone, so the thread count changes no bit.
@@ -9,19 +9,22 @@
 mod activation;
 mod batch_norm;
 mod buffer;
+mod catch_up;
 mod chain;
 mod copy;
+mod cpu;
 mod depthwise;
+mod float_mode;
 mod function;
 mod gather;
+mod gemm;
 mod isa;
 mod math;
 mod max_pool;
-mod pool;
 mod pooled_norm;
-mod product;
 mod reduce;
 mod rowwise;
+mod scratch;
 mod simd;
 mod update;
 mod window;
@@ -30,16 +33,17 @@ mod window_sum;
 pub use activation::Activation;
 pub use batch_norm::BatchNorm;
 pub use buffer::{ALIGNMENT, Buffer, OutOfMemory};
+pub use catch_up::CatchUp;
 pub use chain::{Chain, Instruction, Operand, Source, Target};
 pub use copy::{CopyAxis, StridedCopy};
+pub use cpu::Cpu;
 pub use depthwise::Depthwise;
 pub use function::Function;
 pub use gather::{Gather, OutOfRange};
+pub use gemm::{Convolution, Epilogue, Gemm, Gradient, Matrix, Rounding, WeightGradient, Winograd};
 pub use isa::{Isa, IsaError};
 pub use max_pool::MaxPool;
-pub use pool::Cpu;
 pub use pooled_norm::PooledNorm;
-pub use product::{Convolution, Epilogue, Gradient, Matrix, Panels, Product, Rounding, WeightGradient, Winograd};
 pub use reduce::{Reducer, Reduction};
 pub use rowwise::{CrossEntropy, normalize, normalize_gradient, softmax};
 pub use update::{Hyper, Rule, Update};

@@ -125,8 +125,10 @@ mod tests {
             let [forward, backward] =
                 [Direction::Forward, Direction::Backward].map(|way| PooledNorm::new(norm, &axes, way));
             assert_eq!(len.div_ceil(forward.block), blocks);
-            let (cpu, workspace) =
-                (&mut Cpu::new(Isa::available()[0], 2).unwrap(), &mut vec![0.0; forward.workspace_len()]);
+            let (cpu, workspace) = (
+                &mut Cpu::new(Isa::available()[0], onnxfit_threads::Threads::new(2).unwrap()),
+                &mut vec![0.0; forward.workspace_len()],
+            );
 
             let mut apart = [pooled_len, channels, channels, len, channels, channels].map(|len| vec![0.0; len]);
             let mut fused = apart.clone();

@@ -15,11 +15,23 @@ pub enum Rule {
     RmsProp,
 }
 
+impl Rule {
+    /// The number of tensors that it keeps for each weight.
+    pub fn states(self) -> usize {
+        match self {
+            Self::Sgd => 0,
+            Self::Momentum { .. } | Self::Adagrad | Self::RmsProp => 1,
+            Self::Adam { .. } => 2,
+        }
+    }
+}
+
 /// The numbers of one step. Each rule reads only its own.
 #[derive(Clone, Copy, Debug, Default)]
 #[allow(missing_docs)]
 pub struct Hyper {
-    /// NaN skips the step.
+    /// Whether the step changes nothing.
+    pub skips: bool,
     pub lr: f32,
     pub weight_decay: f32,
     /// The decay of the first and the second moment. The first is also SGD's momentum.
@@ -51,11 +63,7 @@ impl<'a> Update<'a> {
     }
 
     pub(crate) fn share(self) -> SharedUpdate<'a> {
-        let states = match self.rule {
-            Rule::Sgd => 0,
-            Rule::Momentum { .. } | Rule::Adagrad | Rule::RmsProp => 1,
-            Rule::Adam { .. } => 2,
-        };
+        let states = self.rule.states();
         assert!(self.state[..states].iter().all(|state| state.len() == self.weight.len()));
         let Self { rule, hyper, weight, state } = self;
         SharedUpdate { rule, hyper, weight: Shared::new(weight), state: state.map(Shared::new) }
@@ -76,7 +84,7 @@ impl SharedUpdate<'_> {
     /// Nothing else may touch the weights that `gradient` covers, or their state.
     pub(crate) unsafe fn apply(&self, isa: Isa, at: usize, gradient: &[f32]) {
         assert!(at + gradient.len() <= self.weight.len());
-        if self.hyper.lr.is_nan() {
+        if self.hyper.skips {
             return;
         }
         let [first, second] = &self.state;
@@ -94,7 +102,7 @@ impl SharedUpdate<'_> {
 multiversion! {
     /// # Safety
     /// The weights, and the state that the rule uses, are valid for the gradient's length.
-    unsafe fn step<V>(rule: Rule, hyper: &Hyper, gradient: &[f32], weight: *mut f32, first: *mut f32, second: *mut f32) {
+    pub(crate) unsafe fn step<V>(rule: Rule, hyper: &Hyper, gradient: &[f32], weight: *mut f32, first: *mut f32, second: *mut f32) {
         let (lr, eps, decay) = (V::splat(hyper.lr), V::splat(hyper.eps), V::splat(hyper.weight_decay));
         let (beta1, beta2) = (V::splat(hyper.betas[0]), V::splat(hyper.betas[1]));
         let (rest1, rest2) = (V::splat(hyper.complements[0]), V::splat(hyper.complements[1]));

@@ -7,11 +7,12 @@
 use std::ops::Range;
 
 use crate::buffer::Shared;
-use crate::pool::{Scratch, share};
-use crate::product::tiles;
+use crate::gemm::tiles;
+use crate::scratch::Scratch;
 use crate::simd::{Vector, each_vector, multiversion, prefetch};
 use crate::window::{Direction, Tap, Walk, WindowAxis};
 use crate::{Cpu, Epilogue, Reducer, Reduction};
+use onnxfit_threads::nth_part;
 
 /// The most channels in a task.
 const STRIP: usize = 128;
@@ -76,7 +77,7 @@ impl WindowSum {
         let most = TASK_FLOATS / channels.min(STRIP);
         let count = positions.len().div_ceil(most);
         let band = |index: usize| {
-            let mut targets = Vec::from_iter(share(positions.len(), count, index));
+            let mut targets = Vec::from_iter(nth_part(positions.len(), count, index));
             targets.sort_by_key(|&target| positions[target].class);
             let offsets = |&target: &usize| [positions[target].source * channels, target * channels];
             let run =
@@ -122,7 +123,7 @@ impl WindowSum {
         partial.fill(0.0);
         let sums = Shared::new(partial);
         cpu.run(splits * strips, |task, scratch| {
-            for piece in share(self.pieces(), splits, task / strips) {
+            for piece in nth_part(self.pieces(), splits, task / strips) {
                 // SAFETY: the lengths were checked, and each task has its own channels of its own split's sums.
                 self.each_class(piece, task % strips, scratch, |windows| unsafe {
                     correlate(isa, &windows, x.as_ptr(), dy.as_ptr(), sums.at(task / strips * count));

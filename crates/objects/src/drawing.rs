@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use onnxfit_coco::{Rle, Size};
 
-use crate::{Corners, font};
+use unifont::get_glyph;
+
+use crate::Corners;
 
 type Colour = [u8; 3];
 
@@ -23,6 +25,10 @@ const COLOURS: [Colour; 10] = [
 ];
 /// A line gains a pixel of width for so many pixels of the image's longer side.
 const SIDE_PER_DOT: usize = 320;
+/// A caption's glyphs grow by their own size for so many pixels of it.
+const SIDE_PER_GLYPH_SCALE: usize = 1280;
+/// The rows of every glyph of GNU Unifont.
+const GLYPH_HEIGHT: usize = 16;
 const MAX_CAPTION: usize = 40;
 
 /// An RGB image to draw on.
@@ -70,16 +76,25 @@ impl Canvas {
         self.fill(top..bottom, left..left + dot, colour);
         self.fill(top..bottom, right.saturating_sub(dot)..right, colour);
 
-        let characters = Vec::from_iter(caption.chars().take(MAX_CAPTION));
-        let (tall, wide) = ((font::HEIGHT + 2) * dot, (characters.len() * (font::WIDTH + 1) + 1) * dot);
-        let (top, left) = (top.checked_sub(tall).unwrap_or(top), left.min(self.width.saturating_sub(wide)));
+        self.caption(caption, [top, left], colour);
+    }
+
+    /// Writes above a box's corner, or inside it where there is no room.
+    fn caption(&mut self, text: &str, [top, left]: [usize; 2], colour: Colour) {
+        let glyphs = Vec::from_iter(
+            text.chars().take(MAX_CAPTION).filter_map(|letter| get_glyph(letter).or(get_glyph('\u{fffd}'))),
+        );
+        let dot = self.height.max(self.width).div_ceil(SIDE_PER_GLYPH_SCALE);
+        let (tall, wide) = (GLYPH_HEIGHT * dot, glyphs.iter().map(|glyph| glyph.get_width() * dot).sum());
+        let (top, mut left) = (top.checked_sub(tall).unwrap_or(top), left.min(self.width.saturating_sub(wide)));
         self.fill(top..top + tall, left..left + wide, colour);
-        for (index, &character) in characters.iter().enumerate() {
-            let places = (0..font::HEIGHT * font::WIDTH).map(|place| (place / font::WIDTH, place % font::WIDTH));
-            for (row, column) in places.filter(|&(row, column)| font::has_dot(character, row, column)) {
-                let (y, x) = (top + (1 + row) * dot, left + (1 + index * (font::WIDTH + 1) + column) * dot);
+        for glyph in glyphs {
+            let places = (0..GLYPH_HEIGHT).flat_map(|row| (0..glyph.get_width()).map(move |column| (row, column)));
+            for (row, column) in places.filter(|&(row, column)| glyph.get_pixel(column, row)) {
+                let (y, x) = (top + row * dot, left + column * dot);
                 self.fill(y..y + dot, x..x + dot, [0; 3]);
             }
+            left += glyph.get_width() * dot;
         }
     }
 
@@ -97,10 +112,20 @@ mod tests {
     #[test]
     fn a_frame_leaves_its_inside_alone_and_any_box_fits() {
         let mut canvas = Canvas::new(30, 40, &[9; 30 * 40]);
-        canvas.frame(0, [5.0, 10.0, 25.0, 20.0], "A");
+        canvas.frame(0, [5.0, 17.0, 25.0, 27.0], "A");
         let at = |row: usize, column: usize| canvas.pixels[row * 40 + column];
-        assert_eq!([at(15, 5), at(19, 24), at(15, 15), at(4, 7)], [COLOURS[0], COLOURS[0], [9; 3], [0; 3]]);
+        assert_eq!([at(22, 5), at(26, 24), at(22, 15)], [COLOURS[0], COLOURS[0], [9; 3]]);
         canvas.frame(13, [f32::NAN, -1e30, f32::INFINITY, 1e30], &"é".repeat(99));
         assert_eq!(canvas.pixels[29 * 40], COLOURS[3]);
+    }
+
+    #[test]
+    fn each_script_has_glyphs_of_its_own() {
+        let drawn = ["a", "A", "é", "ж", "猫", "犬", "?", " "].map(|caption| {
+            let mut canvas = Canvas::new(30, 40, &[9; 30 * 40]);
+            canvas.frame(0, [5.0, 17.0, 25.0, 27.0], caption);
+            canvas.into_values()
+        });
+        assert_eq!(std::collections::HashSet::from(drawn).len(), 8);
     }
 }

@@ -1,4 +1,4 @@
-//! The cells at which a dense detector guesses.
+//! The cells at which a dense detector predicts.
 
 use std::ops::Range;
 

@@ -1,14 +1,13 @@
 //! The arithmetic of boxes and masks. It knows slices, not graphs.
 //!
-//! Training pairs a detector's guesses with true objects: by [`assign`] on a [`Grid`] of cells, or by
-//! [`match_queries`]. Inference picks among the guesses with [`Selection`], and brings masks back to the image
+//! Training pairs a detector's predictions with true objects: by [`assign`] on a [`Grid`] of cells, or by
+//! [`match_queries`]. Inference picks among the predictions with [`Selection`], and brings masks back to the image
 //! through a [`Patch`]. A [`Canvas`] shows the result.
 
 #![forbid(unsafe_code)]
 
 mod aligned;
 mod drawing;
-mod font;
 mod geometry;
 mod grid;
 mod matching;

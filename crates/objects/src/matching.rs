@@ -49,9 +49,9 @@ pub fn match_queries(scoring: Scoring, logits: &[f32], boxes: &[Corners], object
     let rows = logits.chunks(logits.len() / boxes.len().max(1));
     let probabilities = Vec::from_iter(rows.map(|row| scoring.probabilities(row)));
     let cost = |query: usize, object: usize| {
-        let (guess, Object { class, corners }) = (boxes[query], objects[object]);
-        let distance: f32 = centred(guess).iter().zip(centred(corners)).map(|(a, b)| (a - b).abs()).sum();
-        let placing = L1_WEIGHT * distance - GIOU_WEIGHT * generalized_iou(guess, corners);
+        let (prediction, Object { class, corners }) = (boxes[query], objects[object]);
+        let distance: f32 = centred(prediction).iter().zip(centred(corners)).map(|(a, b)| (a - b).abs()).sum();
+        let placing = L1_WEIGHT * distance - GIOU_WEIGHT * generalized_iou(prediction, corners);
         let cost = f64::from(scoring.cost(probabilities[query][class]) + placing);
         if cost.abs() < WORST_COST { cost } else { WORST_COST }
     };

@@ -1,43 +1,43 @@
-//! From a detector's many guesses to its detections.
+//! From a detector's many predictions to its detections.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use crate::{Corners, Scoring, iou};
 
-/// A guess that is kept, for one class.
+/// A prediction that is kept, for one class.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pick {
     /// The number of its cell or query.
-    pub guess: usize,
+    pub prediction: usize,
     /// The index of its class.
     pub class: usize,
     /// Its probability.
     pub score: f32,
 }
 
-/// Which guesses are kept.
+/// Which predictions are kept.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Selection {
-    /// With [`Scoring::Softmax`] a guess stands for its likeliest class alone, and otherwise for each class.
+    /// With [`Scoring::Softmax`] a prediction stands for its likeliest class alone, and otherwise for each class.
     pub scoring: Scoring,
     /// A score must be above this.
     pub least_score: f32,
-    /// A guess is suppressed if its IoU with a better one of its class is above this.
+    /// A prediction is suppressed if its IoU with a better one of its class is above this.
     pub most_overlap: f32,
     /// The most detections in an image.
     pub limit: usize,
 }
 
 impl Selection {
-    /// The detections of one image, best first. Each guess has a box, and a row of `logits`.
+    /// The detections of one image, best first. Each prediction has a box, and a row of `logits`.
     pub fn apply(&self, logits: &[f32], boxes: &[Corners]) -> Vec<Pick> {
         // The bits of positive floats are in the floats' order. A heap sorts no more of them than is needed.
         let mut candidates = Vec::new();
-        for (guess, row) in logits.chunks(logits.len() / boxes.len().max(1)).enumerate() {
+        for (prediction, row) in logits.chunks(logits.len() / boxes.len().max(1)).enumerate() {
             let scores = self.scoring.probabilities(row);
             let passing = scores.iter().enumerate().filter(|(_, score)| **score > self.least_score);
-            let keys = passing.map(|(class, score)| (score.to_bits(), Reverse((class, guess))));
+            let keys = passing.map(|(class, score)| (score.to_bits(), Reverse((class, prediction))));
             match self.scoring {
                 Scoring::Softmax => candidates.extend(keys.filter(|(_, place)| place.0.0 + 1 < row.len()).max()),
                 Scoring::Sigmoid => candidates.extend(keys),
@@ -45,12 +45,13 @@ impl Selection {
         }
         let (mut candidates, mut kept) = (BinaryHeap::from(candidates), Vec::<Pick>::new());
         while kept.len() < self.limit
-            && let Some((score, Reverse((class, guess)))) = candidates.pop()
+            && let Some((score, Reverse((class, prediction)))) = candidates.pop()
         {
-            let hides =
-                |other: &Pick| other.class == class && iou(boxes[other.guess], boxes[guess]) > self.most_overlap;
+            let hides = |other: &Pick| {
+                other.class == class && iou(boxes[other.prediction], boxes[prediction]) > self.most_overlap
+            };
             if !kept.iter().any(hides) {
-                kept.push(Pick { guess, class, score: f32::from_bits(score) });
+                kept.push(Pick { prediction, class, score: f32::from_bits(score) });
             }
         }
         kept
@@ -62,12 +63,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_better_guess_of_the_same_class_suppresses() {
+    fn only_a_better_prediction_of_the_same_class_suppresses() {
         let boxes = [[0.0, 0.0, 10.0, 10.0], [1.0, 0.0, 11.0, 10.0], [20.0, 0.0, 30.0, 10.0]];
         let logits = [1.0, 0.5, 2.0, -9.0, -1.0, f32::NAN];
         let selection = Selection { scoring: Scoring::Sigmoid, least_score: 0.01, most_overlap: 0.5, limit: 9 };
         let kept = |selection: Selection| {
-            Vec::from_iter(selection.apply(&logits, &boxes).iter().map(|pick| (pick.guess, pick.class)))
+            Vec::from_iter(selection.apply(&logits, &boxes).iter().map(|pick| (pick.prediction, pick.class)))
         };
         assert_eq!(kept(selection), [(1, 0), (0, 1), (2, 0)]);
         assert_eq!(kept(Selection { limit: 1, ..selection }), [(1, 0)]);

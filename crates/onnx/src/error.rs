@@ -3,6 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use onnxfit_error::ErrorKind;
+
 use crate::Unsupported;
 
 /// The result of this crate's fallible functions.
@@ -29,8 +31,12 @@ pub enum Error {
     /// and parameters; the graph then holds for those values only.
     ///
     /// [assumes]: onnxfit_graph::Builder::assume
-    #[error("{model}: node `{node}` ({op_type}) makes a shape or a branch depend on the data")]
+    #[error("{model}: {}", data_dependent(.node, .op_type))]
     DataDependent { model: String, node: String, op_type: &'static str },
+}
+
+fn data_dependent(node: &str, op_type: &str) -> String {
+    format!("node `{node}` ({op_type}) makes a shape or a branch depend on the data")
 }
 
 fn lines(operators: &[Unsupported]) -> String {
@@ -38,9 +44,24 @@ fn lines(operators: &[Unsupported]) -> String {
 }
 
 impl Error {
-    /// Whether the model or the request is at fault, as opposed to the machine.
-    pub fn is_bad_input(&self) -> bool {
-        !matches!(self, Error::Write { .. })
+    /// Who or what is at fault.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Read { cause, .. } | Self::Write { cause, .. } => ErrorKind::of_io(cause),
+            _ => ErrorKind::Input,
+        }
+    }
+}
+
+impl From<Error> for onnxfit_error::Error {
+    fn from(error: Error) -> Self {
+        match &error {
+            Error::Invalid { model, reason } => Self::in_file(model, reason),
+            Error::Node { model, cause } => Self::in_file(model, cause),
+            Error::DataDependent { model, node, op_type } => Self::in_file(model, data_dependent(node, op_type)),
+            _ => Self::new(error.kind(), &error),
+        }
+        .with_source(error)
     }
 }
 

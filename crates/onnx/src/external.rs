@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
 
 use crate::error::Checked;
-use crate::proto::{Bytes, ModelProto, StringStringEntryProto, TensorProto};
+use crate::proto::{Bytes, ModelProto, RawData, StringStringEntryProto, TensorProto};
 use crate::structure::stored_tensors;
 
 const EXTERNAL: i32 = 1;
@@ -25,25 +25,32 @@ pub(crate) fn load(model: &mut ModelProto, path: Option<&Path>) -> Checked<()> {
         files.entry(file).or_default().push((range, tensor));
     }
     for (file, tensors) in files {
-        // One read serves all of a file's tensors, so overlapping claims cost no more memory than the file's size.
-        let end = tensors.iter().map(|(range, _)| range.end).max().unwrap_or(0);
-        let bytes = read_start(&file, end).map_err(|error| format!("cannot read {}: {error}", file.display()))?;
-        for (range, tensor) in tensors {
-            tensor.raw_data = Some(bytes.slice(range.start as usize..range.end as usize));
-            tensor.external_data.clear();
-            tensor.data_location = 0;
-        }
+        read(&file, tensors).map_err(|error| format!("cannot read {}: {error}", file.display()))?;
     }
     Ok(())
 }
 
-fn read_start(file: &Path, length: u64) -> io::Result<Bytes> {
-    let mut bytes = Vec::new();
-    bytes.try_reserve_exact(length as usize)?;
-    if File::open(file)?.take(length).read_to_end(&mut bytes)? as u64 != length {
-        return Err(io::ErrorKind::UnexpectedEof.into());
+fn read(path: &Path, tensors: Vec<(Range<u64>, &mut TensorProto)>) -> io::Result<()> {
+    let mut file = File::open(path)?;
+    let end = tensors.iter().map(|(range, _)| range.end).max().unwrap_or(0);
+    let claimed = tensors.iter().fold(0u64, |sum, (range, _)| sum.saturating_add(range.end - range.start));
+    // Refuses at once what memory cannot hold.
+    Vec::<u8>::new().try_reserve_exact(claimed.min(end) as usize)?;
+    // Tensors that overlap share one read, so that they cost no more memory than the file's size.
+    let mut whole = vec![0; if claimed > end { end as usize } else { 0 }];
+    file.read_exact(&mut whole)?;
+    let whole = Bytes::from(whole);
+    for (Range { start, end }, tensor) in tensors {
+        tensor.raw_data = Some(if whole.is_empty() {
+            file.seek(SeekFrom::Start(start))?;
+            RawData::filled_by((end - start) as usize, |bytes| file.read_exact(bytes))?
+        } else {
+            RawData::Bytes(whole.slice(start as usize..end as usize))
+        });
+        tensor.external_data.clear();
+        tensor.data_location = 0;
     }
-    Ok(bytes.into())
+    Ok(())
 }
 
 fn locate(tensor: &TensorProto, model: &Path) -> Checked<(PathBuf, Range<u64>)> {
@@ -102,7 +109,9 @@ pub(crate) fn folder_of(path: &Path) -> &Path {
 pub(crate) fn store(model: &mut ModelProto, location: &str, out: &mut dyn Write) -> io::Result<()> {
     let mut end = 0usize;
     for (_, tensor) in stored_tensors(model) {
-        if tensor.raw_data.is_none()
+        if let Some(raw) = tensor.raw_elements() {
+            (tensor.raw_data, tensor.float_data) = (Some(raw), None);
+        } else if tensor.raw_data.is_none()
             && let Ok(typed) = tensor.to_tensor()
         {
             tensor.assign(&typed);
@@ -110,7 +119,7 @@ pub(crate) fn store(model: &mut ModelProto, location: &str, out: &mut dyn Write)
         let Some(bytes) = tensor.raw_data.take_if(|bytes| bytes.len() >= MIN_EXTERNAL_BYTES) else { continue };
         let offset = end.next_multiple_of(ALIGNMENT);
         out.write_all(&[0; ALIGNMENT][..offset - end])?;
-        out.write_all(&bytes)?;
+        bytes.write_to(out)?;
         end = offset + bytes.len();
         tensor.data_location = EXTERNAL;
         tensor.external_data =

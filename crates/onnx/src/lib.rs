@@ -6,6 +6,7 @@
 
 mod aliases;
 mod editor;
+mod elements;
 mod error;
 mod external;
 mod file;
@@ -19,10 +20,10 @@ pub mod proto;
 mod sparse;
 mod spec;
 mod structure;
+mod structure_size;
 mod support;
 mod tensor;
 mod trace;
-mod weighing;
 mod weights;
 
 pub use editor::Editor;

@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use onnxfit_tensor::Tensor;
+use onnxfit_tensor::{DType, SharedTensor, Tensor};
 use prost::Message;
 
 use crate::error::{Error, Result};
@@ -46,13 +46,13 @@ impl Model {
     /// Reads a model, and any external data beside it.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let proto = file::decode(file::read(path)?).map_err(|reason| invalid(Some(path), reason))?;
-        Self::checked(proto, Some(path.to_owned()))
+        Self::checked(file::read(path)?, Some(path.to_owned()))
     }
 
     /// Decodes a model that has no external data.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
-        Self::from_proto(file::decode(bytes.into()).map_err(|reason| invalid(None, reason))?)
+        let bytes = bytes.into();
+        Self::from_proto(file::decode(&bytes[..], &bytes[..]).map_err(|reason| invalid(None, reason))?)
     }
 
     /// Checks a model that has no external data.
@@ -64,6 +64,7 @@ impl Model {
         external::load(&mut proto, path.as_deref())
             .and_then(|()| structure::validate(&mut proto))
             .map_err(|reason| invalid(path.as_deref(), reason))?;
+        structure::stored_tensors(&mut proto).into_iter().for_each(|(_, tensor)| tensor.settle_type());
         let initializers = proto.graph.initializer.iter().map(|tensor| tensor.name.clone()).zip(0..).collect();
         let mut producers = HashMap::new();
         let mut consumers: HashMap<String, Vec<usize>> = HashMap::new();
@@ -96,6 +97,11 @@ impl Model {
     /// The model as the contents of one file.
     pub fn to_bytes(&self) -> Vec<u8> {
         self.proto().encode_to_vec()
+    }
+
+    /// Writes what [`to_bytes`](Self::to_bytes) gives, a piece at a time.
+    pub fn write_to(&self, out: &mut dyn std::io::Write) -> std::io::Result<()> {
+        file::encode(self.proto().clone(), file::Order::ByTag, out)
     }
 
     /// The file that the model, or the one that it was edited from, was read from.
@@ -161,6 +167,18 @@ impl Model {
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
         let stored = self.stored(name).ok_or_else(|| self.invalid(format!("it stores no tensor named '{name}'")))?;
         stored.to_tensor().map_err(|reason| self.invalid(format!("tensor '{name}': {reason}")))
+    }
+
+    /// The tensor stored under a name, as `dtype`, for a device to take. If that is its stored type and it is a large
+    /// weight, the device then holds the only copy, for the model too.
+    pub fn shared(&self, name: &str, dtype: DType) -> Result<SharedTensor> {
+        let shared = self.stored(name).and_then(TensorProto::shared).filter(|shared| shared.ty().dtype == dtype);
+        shared.map_or_else(|| Ok(SharedTensor::new(self.tensor(name)?.cast(dtype))), Ok)
+    }
+
+    /// Bad input, for this reason, under the name of the model's file.
+    pub fn refusal(&self, reason: impl fmt::Display) -> onnxfit_error::Error {
+        onnxfit_error::Error::in_file(self.label(), reason)
     }
 
     /// Starts a changed copy of the model. Weights are shared, not copied.

@@ -8,6 +8,8 @@
 pub use prost::bytes::Bytes;
 use prost::{Message, Oneof};
 
+pub use crate::elements::{Elements, FloatData, RawData};
+
 #[derive(Clone, PartialEq, Message)]
 pub struct ModelProto {
     #[prost(int64, tag = "1")]
@@ -188,8 +190,8 @@ pub struct TensorProto {
     pub data_type: i32,
     #[prost(bytes = "bytes", optional, tag = "3")]
     pub segment: Option<Bytes>,
-    #[prost(float, repeated, tag = "4")]
-    pub float_data: Vec<f32>,
+    #[prost(oneof = "FloatData", tags = "4")]
+    pub float_data: Option<FloatData>,
     #[prost(int32, repeated, tag = "5")]
     pub int32_data: Vec<i32>,
     #[prost(bytes = "bytes", repeated, tag = "6")]
@@ -198,8 +200,8 @@ pub struct TensorProto {
     pub int64_data: Vec<i64>,
     #[prost(string, tag = "8")]
     pub name: String,
-    #[prost(bytes = "bytes", optional, tag = "9")]
-    pub raw_data: Option<Bytes>,
+    #[prost(oneof = "RawData", tags = "9")]
+    pub raw_data: Option<RawData>,
     #[prost(double, repeated, tag = "10")]
     pub double_data: Vec<f64>,
     #[prost(uint64, repeated, tag = "11")]

@@ -5,7 +5,7 @@ use prost::Message;
 
 use crate::error::Checked;
 use crate::file::MAX_FILE_BYTES;
-use crate::proto::{Bytes, GraphProto, SparseTensorProto, TensorProto};
+use crate::proto::{GraphProto, RawData, SparseTensorProto, TensorProto};
 
 /// Replaces a graph's sparse initializers by dense ones of the same names.
 pub(crate) fn densify(graph: &mut GraphProto) -> Checked<()> {
@@ -37,7 +37,7 @@ fn dense(sparse: &SparseTensorProto, room: &mut usize) -> Checked<TensorProto> {
             bytes[value * size..][..size].copy_from_slice(&values.bytes()[place * size..][..size]);
         }
     }
-    Ok(TensorProto { raw_data: Some(Bytes::from(bytes)), ..dense })
+    Ok(TensorProto { raw_data: Some(RawData::Bytes(bytes.into())), ..dense })
 }
 
 /// Each value has a position in the flattened tensor, or else one along each axis.

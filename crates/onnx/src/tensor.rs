@@ -1,9 +1,9 @@
 //! Conversion between stored tensors and host tensors.
 
-use onnxfit_tensor::{DType, Tensor, TensorType, bf16, f16};
+use onnxfit_tensor::{DType, SharedTensor, Tensor, TensorType, bf16, f16};
 
 use crate::error::Checked;
-use crate::proto::{Bytes, TensorProto};
+use crate::proto::{RawData, TensorProto};
 
 /// NumPy's own limit on axes.
 pub(crate) const MAX_RANK: usize = 64;
@@ -50,15 +50,6 @@ pub(crate) fn supported_dtype(code: i64) -> Checked<DType> {
     })
 }
 
-/// Lends a tensor's elements to [`Bytes`], so that storing a weight does not copy it.
-struct Elements(Tensor);
-
-impl AsRef<[u8]> for Elements {
-    fn as_ref(&self) -> &[u8] {
-        self.0.bytes()
-    }
-}
-
 impl TensorProto {
     /// Stores a tensor under a name, sharing its elements.
     pub fn new(name: impl Into<String>, tensor: &Tensor) -> Self {
@@ -66,7 +57,7 @@ impl TensorProto {
             name: name.into(),
             dims: tensor.shape().iter().map(|&size| size as i64).collect(),
             data_type: dtype_code(tensor.dtype()),
-            raw_data: Some(Bytes::from_owner(Elements(tensor.clone()))),
+            raw_data: Some(RawData::of(tensor)),
             ..Self::default()
         }
     }
@@ -96,7 +87,7 @@ impl TensorProto {
         let ty = self.checked_type()?;
         let held = match (self.raw_elements(), ty.dtype) {
             (Some(raw), _) => raw.len(),
-            (_, DType::F32) => self.float_data.len() * 4,
+            (_, DType::F32) => 0,
             (_, DType::F64) => self.double_data.len() * 8,
             (_, DType::I64) => self.int64_data.len() * 8,
             (_, DType::U32 | DType::U64) => self.uint64_data.len() * ty.dtype.size(),
@@ -106,17 +97,56 @@ impl TensorProto {
         if held == claimed { Ok(ty) } else { Err(format!("{ty} takes {claimed} bytes, but the file holds {held}")) }
     }
 
-    fn raw_elements(&self) -> Option<&Bytes> {
-        self.raw_data.as_ref().filter(|raw| !raw.is_empty())
+    /// The elements, if the file holds them as little-endian bytes.
+    pub(crate) fn raw_elements(&self) -> Option<RawData> {
+        let floats = || self.float_data.clone().filter(|_| self.data_type == dtype_code(DType::F32));
+        self.raw_data.clone().filter(|raw| raw.len() > 0).or_else(|| Some(floats()?.retagged()))
     }
 
-    /// A copy of the elements, or the reason why they cannot be read.
+    /// Gives elements that have just been read, or whose shape has been edited, the type that the tensor claims.
+    pub(crate) fn settle_type(&mut self) {
+        let ty = self.ty();
+        self.raw_data = self.raw_data.take().map(|raw| raw.typed(ty.as_ref()));
+        self.float_data = self.float_data.take().map(|floats| floats.typed(ty.as_ref()));
+    }
+
+    /// The weight itself, if devices can share it with the model.
+    pub(crate) fn shared(&self) -> Option<SharedTensor> {
+        let RawData::Shared(shared) = self.raw_elements()? else { return None };
+        (self.ty().as_ref() == Some(shared.ty())).then_some(shared)
+    }
+
+    /// Up to `count` elements from the start, as a vector. The rest of a large weight is not copied.
+    pub fn leading(&self, count: usize) -> Result<Tensor, String> {
+        let ty = self.check_length()?;
+        let start = TensorType::new(ty.dtype, [count.min(ty.count())]);
+        let elements = self.raw_elements().map_or_else(|| self.to_tensor().map(|whole| RawData::of(&whole)), Ok)?;
+        Tensor::filled_by(&start, |mut bytes| match elements.write_to(&mut bytes) {
+            Err(error) if !bytes.is_empty() => Err(error.to_string()),
+            _ => Ok(()),
+        })
+    }
+
+    /// The value that it holds throughout, if it holds only one.
+    pub fn uniform_value(&self) -> Option<f64> {
+        let is_uniform = |tensor: &Tensor| {
+            tensor.bytes().get(tensor.dtype().size()..).is_some_and(|later| tensor.bytes().starts_with(later))
+        };
+        let start = self.leading(1024).ok().filter(is_uniform)?;
+        self.to_tensor().ok().filter(is_uniform).map(|_| start.to_vec()[0])
+    }
+
+    /// The elements, or the reason why they cannot be read.
     pub fn to_tensor(&self) -> Result<Tensor, String> {
         let TensorType { dtype, shape } = self.check_length()?;
         let bits = |index: usize| self.int32_data[index] as u16;
         let tensor = match (self.raw_elements(), dtype) {
-            (Some(raw), _) => Tensor::from_bytes(dtype, shape, raw).map_err(|error| error.to_string())?,
-            (_, DType::F32) => Tensor::from_fn(shape, |index| self.float_data[index]),
+            (Some(RawData::Shared(shared)), _) if shared.ty().dtype == dtype => {
+                let tensor = shared.to_tensor().map_err(|error| error.to_string())?;
+                tensor.reshape(shape).map_err(|error| error.to_string())?
+            }
+            (Some(raw), _) => Tensor::filled_by(&TensorType::new(dtype, shape), |mut bytes| raw.write_to(&mut bytes))
+                .map_err(|error| error.to_string())?,
             (_, DType::F64) => Tensor::from_fn(shape, |index| self.double_data[index]),
             (_, DType::I64) => Tensor::from_fn(shape, |index| self.int64_data[index]),
             (_, DType::U32 | DType::U64) => Tensor::from_fn(shape, |index| self.uint64_data[index]),

@@ -6,12 +6,15 @@ use std::path::Path;
 use onnxfit_data::{Description, Location, OpenOptions};
 use onnxfit_onnx::{Model, ValueSpec, WeightKind};
 use onnxfit_repair::{FoldedNorms, Repair, RepairKind, Search};
-use onnxfit_tasks::detect::Form;
-use onnxfit_tasks::{HeadChoice, Metadata, TextPipeline, looks_trained};
+use onnxfit_tasks::shared::images;
+use onnxfit_tasks::shared::opened::Opened;
+use onnxfit_tasks::shared::pretrained::looks_trained;
+use onnxfit_tasks::shared::text::TextPipeline;
+use onnxfit_tasks::{Metadata, registry};
 use serde::Serialize;
 
-use crate::opening::{Opened, is_model_name, refuse_url};
-use crate::{EvalOptions, Result, images};
+use crate::paths::{is_model_name, refuse_url};
+use crate::{EvalOptions, Result};
 
 const SHOWN_LABELS: usize = 12;
 
@@ -35,7 +38,10 @@ pub struct ModelSummary {
     outputs: Vec<Port>,
     fixed_batch_size: Option<usize>,
     /// The form of its outputs, if it is a detector.
-    detector: Option<Form>,
+    detector: Option<String>,
+    /// The task that its form is for, in words.
+    #[serde(skip)]
+    made_for: Option<String>,
     /// Why it can be neither trained nor scored, if it is a detector of another form.
     unsupported: Option<String>,
     /// The names of the classes that came with it.
@@ -100,13 +106,14 @@ pub fn inspect(path: impl AsRef<Path>, options: &EvalOptions) -> Result<Inspecti
 
 impl ModelSummary {
     fn new(model: &Model, options: &EvalOptions) -> Result<Self> {
-        let opened = Opened::for_training(model, options)?;
-        let unsupported = opened.refuse_unknown_detector(options, false).err().map(|refusal| refusal.to_string());
-        let labels = opened.request(options, HeadChoice::Keep, 0)?.own_labels;
+        let request = options.request()?;
+        let (opened, family) = (Opened::for_training(model, &request)?, registry::family(model));
+        let unsupported = registry::check(&opened, &request, false).err().map(|refusal| refusal.to_string());
+        let labels = opened.own_labels(&request)?;
         let Opened { network, mut stored, mut repairs, mut fixed, mut aliases, .. } = opened;
-        if !options.skipped_repairs().contains(&RepairKind::Batchnorm) {
+        if !request.no_repair.contains(&RepairKind::Batchnorm) {
             repairs.extend(
-                FoldedNorms::find(network.model(), Search::Likely, options.skipped_repairs(), |name| {
+                FoldedNorms::find(network.model(), Search::Likely, &request.no_repair, |name| {
                     !fixed.contains_key(name)
                 })
                 .repair(),
@@ -138,9 +145,10 @@ impl ModelSummary {
             inputs: model.inputs().into_iter().map(port).collect(),
             outputs: model.outputs().into_iter().map(port).collect(),
             fixed_batch_size: network.fixed_batch(),
-            detector: Form::of(model),
+            made_for: family.as_ref().map(|family| format!("{}, by {}", family.task, family.description)),
+            detector: family.map(|family| family.name),
             unsupported,
-            labels: labels.map(|(names, source)| OwnLabels { names, source }),
+            labels: labels.map(|own| OwnLabels { names: own.names, source: own.source }),
             looks_trained: looks_trained(&network)?,
             trainable_values: trainable.map(|weight| weight.shape.iter().product::<usize>()).sum(),
             repairs,
@@ -159,8 +167,8 @@ impl fmt::Display for ModelSummary {
         if let Some(size) = self.fixed_batch_size {
             writeln!(f, "batch:   fixed at {size}, so larger batches are gathered in parts")?;
         }
-        if let Some(Metadata { task, output, criterion, labels, image, text, columns, .. }) = &self.metadata {
-            writeln!(f, "task:    {task}, by {criterion} on `{output}`")?;
+        if let Some(metadata @ Metadata { labels, image, text, columns, .. }) = &self.metadata {
+            writeln!(f, "task:    {}", metadata.describe())?;
             if !labels.is_empty() {
                 writeln!(f, "labels:  {}", labels.join(", "))?;
             }
@@ -171,8 +179,8 @@ impl fmt::Display for ModelSummary {
             if let Some(TextPipeline { column, max_length, .. }) = text {
                 writeln!(f, "text:    `{column}`, cut at {max_length} tokens by the tokenizer that the model stores")?;
             }
-        } else if let Some(form) = self.detector {
-            writeln!(f, "task:    detect, by {form}")?;
+        } else if let Some(task) = &self.made_for {
+            writeln!(f, "task:    {task}")?;
         }
         self.unsupported.iter().try_for_each(|reason| writeln!(f, "task:    none; {reason}"))?;
         if let Some(OwnLabels { names, source }) = &self.labels {

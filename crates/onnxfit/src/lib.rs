@@ -22,36 +22,29 @@ extern crate self as onnxfit;
 
 #[doc(hidden)]
 pub mod commands;
-mod detection;
-mod error;
-mod facts;
-mod images;
-mod inference;
+mod device;
+mod evaluation;
 mod inspection;
-mod memory;
-mod opening;
+mod loaded_model;
 mod options;
-mod running;
+mod paths;
+mod prediction;
 pub mod session;
-mod text;
 mod training;
 
-pub use error::{Error, Result};
-pub use inference::{Prediction, Predictions, evaluate, evaluate_with_results, predict};
+pub use evaluation::{evaluate, evaluate_with_results};
 pub use inspection::{Inspection, ModelSummary, inspect};
-#[doc(inline)]
-pub use onnxfit_coco as coco;
-#[doc(inline)]
-pub use onnxfit_data as data;
+pub use loaded_model::{LoadedModel, run};
 pub use onnxfit_data::{Channels, Layout, Normalize, OnBadSample, Resize};
+pub use onnxfit_error::{Error, ErrorKind, Result};
 pub use onnxfit_repair::RepairKind;
 pub use onnxfit_runtime::Precision;
-pub use onnxfit_tasks::detect::Detection;
-pub use onnxfit_tasks::{Answer, HeadChoice, ModelLearner, Task};
+pub use onnxfit_tasks::defaults::{Augmentation, OptimizerKind};
+pub use onnxfit_tasks::{Answer, Detection, HeadChoice, ImageSize, ModelLearner, Task};
 pub use onnxfit_tensor::{DType, Element, Tensor, TensorError, TensorType, bf16, f16};
 pub use onnxfit_train::{Metrics, Parallel, Schedule};
-pub use options::{Augmentation, BatchNorm, EvalOptions, ImageSize, OptimizerKind, TrainOptions};
-pub use running::{LoadedModel, run};
+pub use options::{BatchNorm, EvalOptions, TrainOptions};
+pub use prediction::{Prediction, Predictions, predict};
 pub use training::{Outcome, Training, train};
 
 #[cfg(doctest)]
@@ -64,10 +57,33 @@ struct Manual;
 /// up the usual run, and [`Runner::parallel`](runner::Runner::parallel) the same on many workers.
 pub mod runner {
     pub use onnxfit_train::{
-        AsyncEvaluator, Best, BoxError, Cancellation, ConfusionMatrix, Context, Details, Error, Evaluation,
-        EvaluatorError, Goal, Hook, HookRegistry, Interrupt, Launcher, Learner, LossReport, MainWorkerOnly, Metrics,
-        Mistake, OnResume, Outcome, Parallel, Pool, Progress, Replica, Result, RunFolder, RunOptions, Runner, Schedule,
-        Score, Settings, SharedFloats, Snapshot, Statistics, Step, StopReason, Tensors, Timing, WorkerOptions, Workers,
-        hooks,
+        AsyncEvaluator, Cancellation, ConfusionMatrix, Context, Details, Error, Evaluation, EvaluatorError, Goal, Hook,
+        HookRegistry, Interrupt, Launcher, Learner, LossReport, MainWorkerOnly, Metrics, Mistake, Outcome, Parallel,
+        Pool, Progress, Replica, Result, RunOptions, Runner, Schedule, SharedFloats, Snapshot, Statistics, Step,
+        StopReason, Tensors, WorkerOptions, Workers, hooks,
+    };
+}
+
+/// A chunked data loader that resumes exactly, and readers for the data that people have.
+///
+/// [`open`](data::open) reads a data set as it lies. A [`Loader`](data::Loader) turns it, or a
+/// [`ChunkReader`](data::ChunkReader) of your own, into batches.
+pub mod data {
+    pub use onnxfit_data::{
+        Augment, BOXES, Batch, COUNTS, Channels, Chunk, ChunkReader, DType, Dataset, Description, Encoding, Error,
+        Fingerprint, Form, Image, ImagePipeline, InMemory, Input, Layout, Loader, LoaderOptions, LoaderState, MASKS,
+        NamedTensors, Normalize, ObjectTarget, OnBadSample, OpenOptions, Part, Placement, Resize, Result, Rng, Sample,
+        SampleId, Samples, Split, TARGET, Target, TargetKind, Tensor, TensorType, open, read_npz, sampler, write_npz,
+    };
+}
+
+/// COCO's average precision and recall, with the very figures of pycocotools.
+///
+/// An [`Evaluator`](coco::Evaluator) scores [detections](coco::Detection) against a [`Dataset`](coco::Dataset), all at
+/// once or image by image.
+pub mod coco {
+    pub use onnxfit_coco::{
+        Annotation, AreaRange, Category, Dataset, Detection, Document, Error, Evaluation, Evaluator, Geometry, Id,
+        Image, IouType, Matches, Params, Result, Rle, Segmentation, Size,
     };
 }

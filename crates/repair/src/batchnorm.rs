@@ -12,7 +12,7 @@ use onnxfit_tensor::{DType, Tensor};
 
 use crate::evaluator::Evaluator;
 use crate::provenance::source_call;
-use crate::{Error, Repair, RepairKind, Result, Undo, fused, keras};
+use crate::{Repair, RepairKind, Result, Undo, fused, keras};
 
 /// PyTorch's default, and ONNX's.
 const EPSILON: f64 = 1e-5;
@@ -273,7 +273,7 @@ pub(crate) struct Restored {
 pub(crate) fn fold(model: &Model, norms: &[Restored]) -> Result<Model> {
     let (mut editor, positions) = (model.edit(), positions(model));
     for Restored { output, bias } in norms {
-        let lost = || Error::refused(model, format!("`{output}` no longer comes from a layer and its BatchNorm"));
+        let lost = || model.refusal(format!("`{output}` no longer comes from a layer and its BatchNorm"));
         let Some([raw, settings @ ..]) = model.producer(output).map(|norm| &norm.input[..]) else { return Err(lost()) };
         let layer = model.producer(raw).and_then(|node| Layer::of(model, node)).ok_or_else(lost)?;
         let values = settings.iter().map(|name| Ok(model.tensor(name)?.to_vec::<f64>())).collect::<Result<Vec<_>>>()?;

@@ -19,15 +19,15 @@ pub(crate) struct Evaluator {
 
 impl Evaluator {
     pub fn new(model: &Model, wanted: Vec<String>, summary: Summary, options: &SessionOptions) -> Result<Self> {
-        let mut session = Session::new(options.clone())?;
+        let mut session = Session::new(options.clone());
         let weights = model.weights().into_iter().filter(|weight| weight.kind == WeightKind::Trainable);
         let weights = Vec::from_iter(weights.map(|weight| weight.name));
         for name in &weights {
-            session.parameters_mut().insert(name, &model.tensor(name)?.cast(DType::F32))?;
+            session.parameters_mut().share(name, model.shared(name, DType::F32)?);
         }
         let (model, options) = (model.clone(), trace_options().parameters(weights));
         let program = Program::new(move |b, inputs| {
-            let trace = model.trace(b, inputs.iter().copied(), &options)?;
+            let trace = model.trace(b, inputs.iter(), &options)?;
             for (position, name) in wanted.iter().enumerate() {
                 b.output(&position.to_string(), summary(b, trace.value(name)?)?)?;
             }

@@ -2,7 +2,6 @@
 //!
 //! [`Repaired::new`] gives a model that computes what the original does and can be trained, with a list of what was
 //! changed. Some changes serve training alone, and [`Undo`] takes those out of the trained model again.
-//! [`StagedRunner`] runs any model, even one whose shapes depend on the data.
 
 #![forbid(unsafe_code)]
 
@@ -10,7 +9,6 @@ mod batch;
 mod batchnorm;
 mod biases;
 mod constants;
-mod error;
 mod evaluator;
 mod fused;
 mod image_size;
@@ -28,17 +26,15 @@ mod quantized;
 mod repaired;
 mod shapes;
 mod sklearn;
-mod staged;
 mod tables;
 mod tied;
 mod undo;
 
 pub use batchnorm::{FoldedNorms, Search};
-pub use error::{Error, Result};
 pub use image_size::with_input_shape;
 pub use interface::Adapted;
 pub use kind::{Repair, RepairKind};
+use onnxfit_error::Result;
 pub use repaired::Repaired;
-pub use staged::{StagedRunner, Stages};
 pub use tables::fixed_tensors;
 pub use undo::Undo;

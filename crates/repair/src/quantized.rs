@@ -3,7 +3,7 @@
 use onnxfit_onnx::Model;
 use onnxfit_onnx::proto::NodeProto;
 
-use crate::{Error, Result};
+use crate::Result;
 
 /// Parts of the names of the operators that quantizers write.
 const MARKS: [&str; 7] = ["Dequantize", "DynamicQuantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention"];
@@ -18,5 +18,5 @@ pub(crate) fn refuse(model: &Model) -> Result<()> {
         node.label(),
         node.op_type
     );
-    Err(Error::refused(model, reason))
+    Err(model.refusal(reason))
 }

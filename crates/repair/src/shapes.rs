@@ -7,7 +7,7 @@ use onnxfit_onnx::proto::{NodeProto, TensorProto};
 use onnxfit_onnx::{Dim, Editor, Mode, Model, TraceOptions, ValueSpec};
 use onnxfit_tensor::{DType, Tensor, TensorType};
 
-use crate::{Error, Result};
+use crate::Result;
 
 /// No shape follows from a stored tensor of floats that is larger, so its values need not be read.
 const LARGEST_SETTING: usize = 64;
@@ -47,7 +47,8 @@ impl<'a> Shapes<'a> {
         }
         for (name, ty) in model.graph().initializer.iter().filter_map(|stored| Some((&stored.name, stored.ty()?))) {
             let is_large = ty.dtype.is_float() && ty.count() > LARGEST_SETTING;
-            let value = if is_large && !model.stored(name).is_some_and(|stored| is_uniform(stored, ty.dtype)) {
+            // A mask of a whole image is large too, but holds one value throughout.
+            let value = if is_large && model.stored(name).and_then(TensorProto::uniform_value).is_none() {
                 builder.parameter(name, TensorType::new(DType::F32, ty.shape))?
             } else {
                 builder.constant(model.tensor(name)?.cast(computed(ty.dtype)))
@@ -98,7 +99,7 @@ impl<'a> Shapes<'a> {
             match trace.value(name) {
                 Ok(value) => drop(self.values.insert(name.to_owned(), value)),
                 Err(onnxfit_onnx::Error::Invalid { .. }) => {}
-                Err(error) => return Err(Error::Model(error)),
+                Err(error) => return Err(error.into()),
             }
         }
         Ok(())
@@ -124,12 +125,6 @@ impl<'a> Shapes<'a> {
     pub fn is_constant(&self, name: &str) -> bool {
         self.values.get(name).is_some_and(|&value| self.builder.is_constant(value))
     }
-}
-
-/// Whether a tensor holds one value throughout, as a mask of a whole image does.
-fn is_uniform(stored: &TensorProto, dtype: DType) -> bool {
-    let raw = stored.raw_data.as_deref().unwrap_or_default();
-    raw.get(dtype.size()..).is_some_and(|later| raw.starts_with(later))
 }
 
 /// Drops the recorded shapes of computed values, which runtimes trust. The notes on stored tensors stay.

@@ -4,8 +4,8 @@ use onnxfit_onnx::proto::{NodeProto, TensorProto};
 use onnxfit_onnx::{Model, Weight, WeightKind};
 use onnxfit_tensor::Tensor;
 
+use crate::Result;
 use crate::tables::uniform_value;
-use crate::{Error, Result};
 
 /// The model with each such copy computed from its embedding, and the names of the copies.
 pub(crate) fn tie(model: &Model) -> Result<(Model, Vec<String>)> {
@@ -45,8 +45,7 @@ pub(crate) fn store_copies(model: &Model, copies: &[String]) -> Result<Model> {
     for copy in copies {
         // A new head has no use for the copy.
         let Some(node) = editor.remove_producer(copy) else { continue };
-        let embedding =
-            node.input.first().ok_or_else(|| Error::refused(model, format!("`{copy}` is no longer tied")))?;
+        let embedding = node.input.first().ok_or_else(|| model.refusal(format!("`{copy}` is no longer tied")))?;
         editor.push_initializer(TensorProto::new(copy, &transposed(&model.tensor(embedding)?)));
     }
     Ok(editor.finish()?)

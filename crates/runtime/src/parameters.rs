@@ -1,53 +1,89 @@
 //! The named store of weights and state, which outlives plans.
 
+use std::any::Any;
 use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
 
-use onnxfit_kernels::{Buffer, Cpu, Isa};
-use onnxfit_tensor::{DType, Tensor, TensorType};
+use onnxfit_error::{Error, ErrorKind, Result};
+use onnxfit_schedule::Packing;
+use onnxfit_tensor::{DType, DeviceElements, Residence, SharedTensor, Tensor, TensorType};
 
-use crate::packing::{Packing, run_copies};
-use crate::{Error, Result};
+use crate::memory::release_free_pages;
+use crate::{Device, DeviceBuffer};
 
-/// Tensors by name. A back end may keep one in an order of its own, but it is always read and written row-major.
-#[derive(Default)]
+/// The pages of a smaller weight are not worth handing back to the system.
+const LARGE_BYTES: usize = 1 << 20;
+
+/// Tensors by name. The device may keep one in an order of its own, but it is always read and written row-major.
+///
+/// Clones and [snapshots](Self::snapshot) share their buffers, each until one side writes to it.
+#[derive(Clone)]
 pub struct Parameters {
+    device: Arc<dyn Device>,
     entries: BTreeMap<String, Entry>,
     /// The order in which each pinned parameter is shown flat.
     pins: BTreeMap<String, Option<Packing>>,
 }
 
-pub(crate) struct Entry {
+#[derive(Clone)]
+struct Entry {
     ty: TensorType,
-    packing: Option<Packing>,
-    bytes: Buffer,
+    data: Data,
+}
+
+#[derive(Clone)]
+enum Data {
+    /// A model's weight that no plan has read yet.
+    Shared(SharedTensor),
+    Placed(Arc<dyn DeviceBuffer>),
+}
+
+/// A model's weight that has moved to a device.
+struct Moved(Arc<dyn DeviceBuffer>);
+
+impl DeviceElements for Moved {
+    fn write_to(&self, out: &mut dyn io::Write) -> io::Result<()> {
+        self.0.write_to(out)
+    }
+
+    fn as_tensor(&self) -> Option<&Tensor> {
+        self.0.as_tensor()
+    }
 }
 
 impl Parameters {
-    /// An empty store.
-    pub fn new() -> Self {
-        Self::default()
+    pub(crate) fn new(device: Arc<dyn Device>) -> Self {
+        Self { device, entries: BTreeMap::new(), pins: BTreeMap::new() }
     }
 
-    /// Adds a copy of `tensor`, or replaces what has that name.
+    /// Adds a tensor's values, or replaces what has that name.
     pub fn insert(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
-        self.insert_zeros(name, tensor.ty())?;
-        self.entry_mut(name)?.bytes.copy_from_slice(tensor.bytes());
+        let data = Data::Placed(self.device.upload(&mut tensor.clone(), None)?);
+        self.entries.insert(name.to_owned(), Entry { ty: tensor.ty(), data });
         Ok(())
     }
 
     /// Adds zeros, or replaces what has that name.
     pub fn insert_zeros(&mut self, name: &str, ty: TensorType) -> Result<()> {
-        let bytes = Buffer::zeroed(ty.checked_bytes().unwrap_or(usize::MAX))?;
-        self.entries.insert(name.to_owned(), Entry { ty, packing: None, bytes });
-        Ok(())
+        let zeros = Tensor::filled_by(&ty, |_| Ok::<_, Error>(()))?;
+        self.insert(name, &zeros)
     }
 
-    /// A row-major copy of a parameter.
+    /// Adds a model's weight. When a plan first reads it, it moves to the device, where the model and all other stores
+    /// find it too. So a weight that nothing writes is in memory once.
+    pub fn share(&mut self, name: &str, weight: SharedTensor) {
+        self.entries.insert(name.to_owned(), Entry { ty: weight.ty().clone(), data: Data::Shared(weight) });
+    }
+
+    /// A parameter's values, row-major.
     pub fn get(&self, name: &str) -> Result<Tensor> {
-        let entry = self.entry(name)?;
-        let unpacked = entry.packing.map(|_| entry.row_major(&mut lone_cpu()?)).transpose()?;
-        let bytes = unpacked.as_ref().unwrap_or(&entry.bytes);
-        Ok(Tensor::from_bytes(entry.ty.dtype, entry.ty.shape.clone(), bytes).expect("an entry holds its type's bytes"))
+        let Entry { ty, data } = self.entry(name)?;
+        match data {
+            Data::Shared(weight) => weight.to_tensor(),
+            Data::Placed(buffer) => buffer.to_tensor(ty),
+        }
+        .map_err(unreadable)
     }
 
     /// The type of a parameter, if there is one of that name.
@@ -60,34 +96,32 @@ impl Parameters {
         self.entries.keys().map(String::as_str)
     }
 
-    /// A `float32` parameter's elements in the back end's order, which sessions with the same programs and
-    /// instruction set share.
+    /// A `float32` parameter's elements in the device's order, which sessions with the same programs share.
     pub fn flat_mut(&mut self, name: &str) -> Result<&mut [f32]> {
-        self.entries.get_mut(name).ok_or_else(|| missing(name))?.flat(name, self.pins.get(name))
+        self.entries.get_mut(name).ok_or_else(|| missing(name))?.flat(name, self.pins.get(name), &*self.device)
     }
 
     /// [`flat_mut`](Self::flat_mut) for several different parameters at once.
     pub fn flats_mut(&mut self, names: &[String]) -> Result<Vec<&mut [f32]>> {
         let mut entries = BTreeMap::from_iter(&mut self.entries);
-        let flat = |name: &String| entries.remove(name).ok_or_else(|| missing(name))?.flat(name, self.pins.get(name));
+        let flat = |name: &String| {
+            entries.remove(name).ok_or_else(|| missing(name))?.flat(name, self.pins.get(name), &*self.device)
+        };
         names.iter().map(flat).collect()
     }
 
     /// Makes a parameter's present order the one in which it is always shown flat, whatever plans run later and
     /// whatever replaces it, which must have the same type. The first pin stands.
     pub fn pin(&mut self, name: &str) -> Result<()> {
-        let packing = self.entry(name)?.packing;
+        let packing = self.entry(name)?.packing();
         self.pins.entry(name.to_owned()).or_insert(packing);
         Ok(())
     }
 
-    /// A new store with a copy of each `(name here, name there)`. It costs one `memcpy` each, since nothing is unpacked.
+    /// A new store with the present values of each `(name here, name there)`.
     pub fn snapshot<'a>(&self, names: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
-        let copy = |(from, to): (&str, &str)| {
-            let entry = self.entry(from)?;
-            Ok((to.to_owned(), Entry { ty: entry.ty.clone(), packing: entry.packing, bytes: copy_of(&entry.bytes)? }))
-        };
-        Ok(Self { entries: names.into_iter().map(copy).collect::<Result<_>>()?, pins: BTreeMap::new() })
+        let entries = names.into_iter().map(|(from, to)| Ok((to.to_owned(), self.entry(from)?.clone())));
+        Ok(Self { entries: entries.collect::<Result<_>>()?, ..Self::new(self.device.clone()) })
     }
 
     /// Moves in all of `other`, replacing what has the same name.
@@ -95,80 +129,100 @@ impl Parameters {
         self.entries.append(&mut other.entries);
     }
 
-    pub(crate) fn entry(&self, name: &str) -> Result<&Entry> {
-        self.entries.get(name).ok_or_else(|| missing(name))
+    /// Lets go of a parameter.
+    pub fn remove(&mut self, name: &str) {
+        self.entries.remove(name);
     }
 
-    /// A parameter's bytes in the order that a plan wants, in which they then stay.
-    pub(crate) fn arranged(
+    /// For devices: the order that a parameter is in now.
+    pub fn packing(&self, name: &str) -> Option<Packing> {
+        self.entries.get(name)?.packing()
+    }
+
+    /// For devices: a parameter's buffer in the order that a plan wants, in which it then stays.
+    pub fn buffer(&mut self, name: &str, ty: &TensorType, packing: Option<Packing>) -> Result<&dyn DeviceBuffer> {
+        let entry = self.entries.get_mut(name).ok_or_else(|| missing(name))?;
+        entry.check_type(name, ty)?;
+        Ok(&**entry.placed(packing, &*self.device)?)
+    }
+
+    /// As [`buffer`](Self::buffer), for writing. A buffer that anything else holds is copied first.
+    pub fn buffer_mut(
         &mut self,
         name: &str,
         ty: &TensorType,
         packing: Option<Packing>,
-        cpu: &mut Cpu,
-    ) -> Result<&mut [u8]> {
-        let entry = self.entry_mut(name)?;
-        entry.expect(name, ty)?;
-        entry.arranged(packing, cpu)
+    ) -> Result<&mut dyn DeviceBuffer> {
+        let entry = self.entries.get_mut(name).ok_or_else(|| missing(name))?;
+        entry.check_type(name, ty)?;
+        entry.owned(packing, &*self.device)
     }
 
-    fn entry_mut(&mut self, name: &str) -> Result<&mut Entry> {
-        self.entries.get_mut(name).ok_or_else(|| missing(name))
+    pub(crate) fn check_type(&self, name: &str, ty: &TensorType) -> Result<()> {
+        self.entry(name)?.check_type(name, ty)
+    }
+
+    fn entry(&self, name: &str) -> Result<&Entry> {
+        self.entries.get(name).ok_or_else(|| missing(name))
     }
 }
 
 impl Entry {
-    pub(crate) fn packing(&self) -> Option<Packing> {
-        self.packing
+    fn packing(&self) -> Option<Packing> {
+        if let Data::Placed(buffer) = &self.data { buffer.packing() } else { None }
     }
 
-    pub(crate) fn expect(&self, name: &str, ty: &TensorType) -> Result<()> {
+    fn check_type(&self, name: &str, ty: &TensorType) -> Result<()> {
         if self.ty == *ty {
             return Ok(());
         }
         Err(onnxfit_graph::Error::Mismatch { name: name.into(), expected: ty.clone(), got: self.ty.clone() }.into())
     }
 
-    fn flat(&mut self, name: &str, pin: Option<&Option<Packing>>) -> Result<&mut [f32]> {
-        self.expect(name, &TensorType::new(DType::F32, self.ty.shape.clone()))?;
-        if let Some(&packing) = pin.filter(|&&packing| packing != self.packing) {
-            self.arranged(packing, &mut lone_cpu()?)?;
-        }
-        Ok(bytemuck::cast_slice_mut(&mut self.bytes))
+    fn flat(&mut self, name: &str, pin: Option<&Option<Packing>>, device: &dyn Device) -> Result<&mut [f32]> {
+        self.check_type(name, &TensorType::new(DType::F32, self.ty.shape.clone()))?;
+        self.owned(pin.copied().unwrap_or(self.packing()), device)?.map()
     }
 
-    fn arranged(&mut self, packing: Option<Packing>, cpu: &mut Cpu) -> Result<&mut [u8]> {
-        // Fresh optimizer state is the same in any order.
-        if self.packing != packing && self.bytes.iter().any(|&byte| byte != 0) {
-            if self.packing.is_some() {
-                (self.bytes, self.packing) = (self.row_major(cpu)?, None);
-            }
-            if let Some(packing) = packing {
-                let mut packed = Buffer::zeroed(self.bytes.len())?;
-                run_copies(&packing.pack(), cpu, self.ty.dtype.size(), &self.bytes, &mut packed);
-                self.bytes = packed;
-            }
+    fn placed(&mut self, packing: Option<Packing>, device: &dyn Device) -> Result<&mut Arc<dyn DeviceBuffer>> {
+        if let Data::Shared(weight) = &self.data {
+            self.data = Data::Placed(moved(weight, packing, device)?);
         }
-        self.packing = packing;
-        Ok(&mut self.bytes)
+        let Data::Placed(buffer) = &mut self.data else { unreachable!("it has just been placed") };
+        if buffer.packing() != packing {
+            *buffer = buffer.copy(packing)?;
+        }
+        Ok(buffer)
     }
 
-    fn row_major(&self, cpu: &mut Cpu) -> Result<Buffer> {
-        let Some(packing) = self.packing else { return copy_of(&self.bytes) };
-        let mut unpacked = Buffer::zeroed(self.bytes.len())?;
-        run_copies(&packing.unpack(), cpu, self.ty.dtype.size(), &self.bytes, &mut unpacked);
-        Ok(unpacked)
+    fn owned(&mut self, packing: Option<Packing>, device: &dyn Device) -> Result<&mut dyn DeviceBuffer> {
+        let buffer = self.placed(packing, device)?;
+        if Arc::get_mut(buffer).is_none() {
+            *buffer = buffer.copy(packing)?;
+        }
+        Ok(Arc::get_mut(buffer).expect("nothing else holds a new copy"))
     }
 }
 
-pub(crate) fn copy_of(bytes: &[u8]) -> Result<Buffer> {
-    let mut copy = Buffer::zeroed(bytes.len())?;
-    copy.copy_from_slice(bytes);
-    Ok(copy)
+/// A weight's buffer on the device. It is in this order, unless it had moved there in another.
+fn moved(weight: &SharedTensor, packing: Option<Packing>, device: &dyn Device) -> Result<Arc<dyn DeviceBuffer>> {
+    let buffer = weight.relocate(|residence| match residence {
+        Residence::Host(tensor) => {
+            let (is_large, buffer) = (tensor.bytes().len() >= LARGE_BYTES, device.upload(tensor, packing)?);
+            *residence = Residence::Device(Box::new(Moved(buffer.clone())));
+            is_large.then(release_free_pages);
+            Ok::<_, Error>(Some(buffer))
+        }
+        Residence::Device(elements) => {
+            let moved = (&**elements as &dyn Any).downcast_ref::<Moved>();
+            Ok(moved.map(|moved| moved.0.clone()).filter(|buffer| device.can_read(&**buffer)))
+        }
+    })?;
+    buffer.map_or_else(|| device.upload(&mut weight.to_tensor().map_err(unreadable)?, packing), Ok)
 }
 
-fn lone_cpu() -> Result<Cpu> {
-    Cpu::new(Isa::from_env()?, 1).map_err(|source| Error::Threads { threads: 1, source })
+fn unreadable(error: io::Error) -> Error {
+    Error::wrapping(ErrorKind::System, error)
 }
 
 fn missing(name: &str) -> Error {

@@ -10,7 +10,6 @@ const SHOWN_NODES: usize = 30;
 /// How long one step of a plan took, over the plan's runs. The first, which finds its memory cold, is left out unless
 /// it is the only one.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct StepTime {
     /// The name of the first node that the step covers.
     pub node: String,

@@ -1,198 +1,88 @@
 //! Sessions: programs, specialised to their inputs' shapes, over one store of parameters.
 
-use std::ops::Index;
 use std::sync::Arc;
 
-use onnxfit_graph::{Builder, Graph, Pass, Value, optimize};
-use onnxfit_kernels::Isa;
+use onnxfit_error::Result;
+use onnxfit_graph::{Builder, Graph, Pass, optimize};
+use onnxfit_schedule::{Buffer, Footprint, Schedule};
 use onnxfit_tensor::{Tensor, TensorType};
 
-use crate::backend::{Backend, Plan};
-use crate::cpu::CpuBackend;
-use crate::memory::{MemoryBudget, PlanMemory};
-use crate::reference::Reference;
-use crate::{BoxedError, Error, Parameters, Profile, Result};
+use crate::memory::Arena;
+use crate::program::graph_of;
+use crate::{Device, Executable, Inputs, Outputs, Parameters, Precision, Profile, Program, Run};
 
 /// The most plans that a session keeps. They share one arena, so each costs little more than its constants.
 const CACHED_PLANS: usize = 32;
 
-type Build = dyn Fn(&Builder, &[(&str, Value)]) -> Result<(), BoxedError> + Send + Sync;
-
-/// A computation for inputs of any shape. Clones count as the same program.
-#[derive(Clone)]
-pub struct Program(Arc<Build>);
-
-impl Program {
-    /// `build` gets the inputs of a run, already declared and in the caller's order, and adds the rest of the graph.
-    /// It is called once for each new set of input names and types, and must depend on nothing else that changes.
-    pub fn new(build: impl Fn(&Builder, &[(&str, Value)]) -> Result<(), BoxedError> + Send + Sync + 'static) -> Self {
-        Self(Arc::new(build))
-    }
-
-    /// The graph for inputs of these names and types, before any pass.
-    pub fn graph(&self, inputs: &[(String, TensorType)]) -> Result<Graph> {
-        let builder = Builder::new();
-        let declared = inputs.iter().map(|(name, ty)| Ok((name.as_str(), builder.input(name, ty.clone())?)));
-        (self.0)(&builder, &declared.collect::<Result<Vec<_>>>()?).map_err(Error::Program)?;
-        Ok(builder.finish())
-    }
-}
-
-/// Where graphs run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Device {
-    /// Planned, on tuned kernels.
-    #[default]
-    Cpu,
-    /// The reference interpreter: slow, and the oracle for the others.
-    Reference,
-}
-
-/// What products and convolutions multiply. Their sums, all other arithmetic and all weights are always `float32`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Precision {
-    /// The operands as they are.
-    #[default]
-    #[serde(alias = "float32", alias = "fp32")]
-    F32,
-    /// The operands rounded to bf16, where the CPU has AVX-512 BF16 and that is faster.
-    #[serde(alias = "bfloat16")]
-    Bf16,
-}
-
-impl Precision {
-    /// Whether sessions on this CPU can compute so, under `ONNXFIT_ISA`. If not, they use `F32`.
-    pub fn is_available(self) -> bool {
-        self == Self::F32 || Isa::from_env().is_ok_and(|isa| isa.with_bf16().is_some())
-    }
-}
-
-/// How a [`Session`] runs.
+/// Where and how a [`Session`] runs. Clones share the device.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct SessionOptions {
-    device: Device,
-    threads: usize,
-    isa: Option<Isa>,
+    device: Arc<dyn Device>,
     precision: Precision,
     passes: Vec<Pass>,
-    memory: MemoryBudget,
-}
-
-impl Default for SessionOptions {
-    fn default() -> Self {
-        let threads = std::thread::available_parallelism().map_or(1, usize::from);
-        let (passes, memory) = (Pass::PIPELINE.to_vec(), MemoryBudget::default());
-        Self { device: Device::Cpu, threads, isa: None, precision: Precision::F32, passes, memory }
-    }
 }
 
 impl SessionOptions {
-    /// The back end. The default is the CPU.
-    pub fn device(self, device: Device) -> Self {
-        Self { device, ..self }
+    /// On this device, in `float32`, with every pass.
+    pub fn new(device: impl Device) -> Self {
+        Self { device: Arc::new(device), precision: Precision::F32, passes: Pass::PIPELINE.to_vec() }
     }
 
-    /// The number of threads, the caller's included. The default is one for each core. It changes no result.
-    pub fn threads(self, threads: usize) -> Self {
-        Self { threads, ..self }
-    }
-
-    /// The instruction set. The default is the one that `ONNXFIT_ISA` names, or else the fastest.
-    pub fn isa(self, isa: Isa) -> Self {
-        Self { isa: Some(isa), ..self }
-    }
-
-    /// The precision of products on the CPU. The default is `float32`.
+    /// The precision of products.
     pub fn precision(self, precision: Precision) -> Self {
         Self { precision, ..self }
     }
 
-    /// The passes that graphs go through, in order. The default is [`Pass::PIPELINE`].
+    /// The passes that graphs go through, in order.
     pub fn passes(self, passes: &[Pass]) -> Self {
         Self { passes: passes.to_vec(), ..self }
     }
 
-    /// The memory that runs share with those of other sessions. The default has no limit. It changes no result.
-    pub fn memory(self, memory: MemoryBudget) -> Self {
-        Self { memory, ..self }
-    }
-
-    /// What [`memory`](Self::memory) was given.
-    pub fn memory_budget(&self) -> &MemoryBudget {
-        &self.memory
+    /// The device.
+    pub fn device(&self) -> &dyn Device {
+        &*self.device
     }
 }
 
-/// A run's results. A clone of one of them keeps its values, whatever runs later.
-#[derive(Clone, Debug)]
-pub struct Outputs {
-    names: Vec<String>,
-    tensors: Vec<Tensor>,
-}
-
-impl Outputs {
-    /// The output called `name`.
-    pub fn get(&self, name: &str) -> Option<&Tensor> {
-        self.iter().find_map(|(own, tensor)| (own == name).then_some(tensor))
-    }
-
-    /// All outputs, in the graph's order.
-    pub fn iter(&self) -> impl Iterator<Item = (&str, &Tensor)> {
-        self.names.iter().map(String::as_str).zip(&self.tensors)
-    }
-}
-
-impl Index<&str> for Outputs {
-    type Output = Tensor;
-
-    fn index(&self, name: &str) -> &Tensor {
-        self.get(name).unwrap_or_else(|| panic!("the outputs are {:?}, not `{name}`", self.names))
-    }
-}
-
-struct Prepared {
-    program: Program,
+struct Plan {
     inputs: Vec<(String, TensorType)>,
-    plan: Box<dyn Plan>,
+    executable: Box<dyn Executable>,
     outputs: Outputs,
 }
 
-impl Prepared {
-    fn serves(&self, program: &Program, inputs: &[(&str, &Tensor)]) -> bool {
+impl Plan {
+    fn takes(&self, inputs: &[(&str, &Tensor)]) -> bool {
         let same = |((name, ty), (given, tensor)): (&(String, TensorType), &(&str, &Tensor))| {
             name == given && ty.dtype == tensor.dtype() && ty.shape == tensor.shape()
         };
-        Arc::ptr_eq(&self.program.0, &program.0)
-            && self.inputs.len() == inputs.len()
-            && self.inputs.iter().zip(inputs).all(same)
+        self.inputs.len() == inputs.len() && self.inputs.iter().zip(inputs).all(same)
+    }
+
+    fn run(&mut self, inputs: &[(&str, &Tensor)], parameters: &mut Parameters, arena: &Arena) -> Result<()> {
+        self.executable.run(Run { inputs, parameters, outputs: &mut self.outputs.tensors, arena })
     }
 }
 
-/// A back end, its plans, and the parameters that they read and update.
+/// Plans on a device, and the parameters that they read and update.
 pub struct Session {
-    backend: Box<dyn Backend>,
-    passes: Vec<Pass>,
+    options: SessionOptions,
+    arena: Arena,
     parameters: Parameters,
     /// The most recently used is first.
-    plans: Vec<Prepared>,
+    plans: Vec<(Program, Plan)>,
 }
 
 impl Session {
     /// A session with no parameters.
-    pub fn new(options: SessionOptions) -> Result<Self> {
-        let backend: Box<dyn Backend> = match options.device {
-            Device::Cpu => {
-                let isa = options.isa.map_or_else(Isa::from_env, Ok)?;
-                let rounding = isa.with_bf16().filter(|_| options.precision == Precision::Bf16);
-                Box::new(CpuBackend::new(rounding.unwrap_or(isa), options.threads, options.memory)?)
-            }
-            Device::Reference => Box::new(Reference),
-        };
-        Ok(Self { backend, passes: options.passes, parameters: Parameters::new(), plans: Vec::new() })
+    pub fn new(options: SessionOptions) -> Self {
+        let (arena, parameters) =
+            (Arena::new(options.device.memory().clone()), Parameters::new(options.device.clone()));
+        Self { options, arena, parameters, plans: Vec::new() }
+    }
+
+    /// Where and how it runs.
+    pub fn options(&self) -> &SessionOptions {
+        &self.options
     }
 
     /// The store.
@@ -200,7 +90,7 @@ impl Session {
         &self.parameters
     }
 
-    /// The store, for writing or for replacing whole. Plans stay valid.
+    /// The store, for writing. Plans stay valid.
     pub fn parameters_mut(&mut self) -> &mut Parameters {
         &mut self.parameters
     }
@@ -209,49 +99,70 @@ impl Session {
     ///
     /// If a node fails, updates that come before it in the plan have been applied.
     pub fn run(&mut self, program: &Program, inputs: &[(&str, &Tensor)]) -> Result<&Outputs> {
-        self.bring_to_front(program, inputs)?;
-        let prepared = &mut self.plans[0];
-        prepared.plan.run(inputs, &mut self.parameters, &mut prepared.outputs.tensors)?;
-        Ok(&prepared.outputs)
+        self.compile(program, inputs)?;
+        let (_, plan) = &mut self.plans[0];
+        plan.run(inputs, &mut self.parameters, &self.arena)?;
+        Ok(&plan.outputs)
+    }
+
+    /// Runs a graph that holds for these inputs' values alone. Its plan is not kept, and pushes out none that is.
+    pub fn run_once(
+        &mut self,
+        inputs: &[(&str, &Tensor)],
+        build: impl FnOnce(&Builder, &Inputs) -> Result<()>,
+    ) -> Result<Outputs> {
+        let mut plan = self.plan(graph_of(inputs, build)?, inputs)?;
+        plan.run(inputs, &mut self.parameters, &self.arena)?;
+        Ok(plan.outputs)
+    }
+
+    /// Compiles `program` for inputs of these types, unless that has been done. Gives its steps, if the device has any.
+    pub fn compile(&mut self, program: &Program, inputs: &[(&str, &Tensor)]) -> Result<Option<&Schedule>> {
+        match self.plans.iter().position(|(own, plan)| Arc::ptr_eq(&own.0, &program.0) && plan.takes(inputs)) {
+            Some(found) => self.plans[..=found].rotate_right(1),
+            None => {
+                let plan = self.plan(graph_of(inputs, &*program.0)?, inputs)?;
+                self.plans.truncate(CACHED_PLANS - 1);
+                self.plans.insert(0, (program.clone(), plan));
+            }
+        }
+        Ok(self.plans[0].1.executable.schedule())
     }
 
     /// Compiles `program` for inputs of these types, and puts its parameters in the order that it keeps them in.
     pub fn prepare(&mut self, program: &Program, inputs: &[(&str, &Tensor)]) -> Result<()> {
-        self.bring_to_front(program, inputs)?;
-        self.plans[0].plan.arrange(&mut self.parameters)
+        self.compile(program, inputs)?;
+        for buffer in self.plans[0].1.executable.schedule().into_iter().flat_map(|schedule| &schedule.buffers) {
+            if let Buffer::Parameter { name, ty, packing } = buffer {
+                self.parameters.buffer(name, ty, *packing)?;
+            }
+        }
+        Ok(())
     }
 
     /// What a run of `program` on inputs of these types would take, given so many bytes. This compiles it.
-    pub fn memory(&mut self, program: &Program, inputs: &[(&str, &Tensor)], budget: usize) -> Result<PlanMemory> {
-        self.bring_to_front(program, inputs)?;
-        Ok(self.plans[0].plan.memory(budget))
-    }
-
-    /// Makes the plan for `program` and these inputs the first, compiling it if need be.
-    fn bring_to_front(&mut self, program: &Program, inputs: &[(&str, &Tensor)]) -> Result<()> {
-        if let Some(found) = self.plans.iter().position(|prepared| prepared.serves(program, inputs)) {
-            self.plans[..=found].rotate_right(1);
-            return Ok(());
-        }
-        let inputs: Vec<_> = inputs.iter().map(|&(name, tensor)| (name.to_owned(), tensor.ty())).collect();
-        let graph = optimize(program.graph(&inputs)?, &self.passes)?;
-        self.check_leaves(&graph, &inputs)?;
-        // Placeholders, since the back end may yet refuse the memory that the outputs need.
-        let (names, tensors) = graph.outputs().iter().map(|(name, _)| (name.clone(), Tensor::scalar(false))).unzip();
-        let plan = self.backend.compile(graph, &self.parameters)?;
-        self.plans.truncate(CACHED_PLANS - 1);
-        self.plans.insert(0, Prepared { program: program.clone(), inputs, plan, outputs: Outputs { names, tensors } });
-        Ok(())
+    pub fn footprint(&mut self, program: &Program, inputs: &[(&str, &Tensor)], budget: usize) -> Result<Footprint> {
+        Ok(self.compile(program, inputs)?.map_or(Footprint::default(), |schedule| schedule.footprint(budget)))
     }
 
     /// Gives back the memory that only runs need. A later run takes it again.
     pub fn free_workspace(&mut self) {
-        self.backend.free_workspace();
+        self.arena.free();
     }
 
     /// Where the time went, in the plans that the session still has.
     pub fn profile(&self) -> Profile {
-        Profile(self.plans.iter().flat_map(|prepared| prepared.plan.profile()).collect())
+        Profile(self.plans.iter().flat_map(|(_, plan)| plan.executable.profile()).collect())
+    }
+
+    fn plan(&self, graph: Graph, inputs: &[(&str, &Tensor)]) -> Result<Plan> {
+        let inputs: Vec<_> = inputs.iter().map(|&(name, tensor)| (name.to_owned(), tensor.ty())).collect();
+        let graph = optimize(graph, &self.options.passes)?;
+        self.check_leaves(&graph, &inputs)?;
+        // Placeholders, since the device may yet refuse the memory that the outputs need.
+        let outputs = graph.outputs().iter().map(|(name, _)| (name.clone(), Tensor::scalar(false))).collect();
+        let executable = self.options.device.compile(graph, self.options.precision, &self.parameters)?;
+        Ok(Plan { inputs, executable, outputs })
     }
 
     fn check_leaves(&self, graph: &Graph, given: &[(String, TensorType)]) -> Result<()> {
@@ -262,6 +173,6 @@ impl Session {
         if let Some(name) = declared.next() {
             return Err(onnxfit_graph::Error::Missing { name: name.into() }.into());
         }
-        graph.parameters().try_for_each(|(name, value)| self.parameters.entry(name)?.expect(name, graph.ty(value)))
+        graph.parameters().try_for_each(|(name, value)| self.parameters.check_type(name, graph.ty(value)))
     }
 }

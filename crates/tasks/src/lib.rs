@@ -1,52 +1,32 @@
-//! What a model is trained for: its head, its loss, its metrics and its predictions.
+//! What a model is trained for: its head, its loss, its metrics and its answers.
 //!
-//! A [`Network`] is a model seen through the output that is scored, and a [`Criterion`] compares that output with
-//! targets. [`ModelLearner`] joins the two for the training loop, and [`Scorer`] for evaluation and prediction.
-//! [`detect`] does the same for boxes and masks. Underneath, a [`Trainer`] takes optimizer steps on any loss that a builder can express.
-
+//! Each task is a folder with a [`TaskKind`], which the [`registry`] lists. For a [`Job`], the kind that fits adapts the
+//! network and gives a [`TaskModel`]. [`ModelLearner`] trains any such model, and [`Evaluator`] scores and runs it.
 #![forbid(unsafe_code)]
 
-pub mod class_list;
-mod criterion;
-pub mod detect;
-mod error;
-mod feed;
-mod head;
-mod hidden;
-mod imprint;
-mod input_scaling;
-mod labels;
+mod answer;
+mod classify;
+pub mod defaults;
+mod detect;
+mod evaluator;
+mod job;
 mod learner;
-mod maturity;
 mod metadata;
-mod network;
-mod objective;
-mod parallel;
-mod pooling;
-mod prediction;
-mod scaling;
-mod scorer;
-mod state;
-mod stats;
-mod supervision;
-mod text;
-mod trainer;
-pub mod ultralytics;
+pub mod metrics;
+pub mod registry;
+mod regress;
+mod request;
+mod segment;
+pub mod shared;
+mod task;
 
-pub use criterion::{Criterion, Task};
-pub use error::{Error, Result};
-pub use imprint::imprint;
-pub use input_scaling::InputScaling;
-pub use labels::respelt;
-pub use learner::{Lesson, ModelLearner, ModelSnapshot};
-pub use maturity::looks_trained;
+pub use answer::Answer;
+pub use detect::Detection;
+pub use evaluator::{Evaluator, Inference, LOSSES};
+pub use job::{Job, Purpose};
+pub use learner::{ModelLearner, ModelSnapshot, TrainConfig};
 pub use metadata::Metadata;
-pub use network::{Network, Scored};
-pub use objective::{HeadChoice, Objective, Request};
-pub use pooling::Pooling;
-pub use prediction::Answer;
-pub use scaling::{Moments, Scaling};
-pub use scorer::Scorer;
-pub use stats::Stats;
-pub use text::{TextPipeline, Tokenizer, TokenizerSettings};
-pub use trainer::Trainer;
+use onnxfit_error::{Error, Result};
+pub use request::{Edition, HeadChoice, ImageSize, NoUsableSample, Request, with_precision, word_of};
+pub use shared::network::Network;
+pub use task::{Adapted, Family, Fit, Targets, Task, TaskKind, TaskModel};

@@ -52,6 +52,12 @@ pub enum TensorError {
     DType { expected: DType, got: DType },
 }
 
+impl From<TensorError> for onnxfit_error::Error {
+    fn from(error: TensorError) -> Self {
+        Self::wrapping(onnxfit_error::ErrorKind::Internal, error)
+    }
+}
+
 /// A dense row-major array in host memory. Clones share their elements until one is written to.
 #[derive(Clone, PartialEq)]
 pub struct Tensor {
@@ -112,6 +118,29 @@ impl Tensor {
         let storage = copy!(F32 f32, F64 f64, F16 half::f16, BF16 half::bf16, I8 i8, I16 i16, I32 i32, I64 i64,
             U8 u8, U16 u16, U32 u32, U64 u64);
         Ok(Self { shape: expected.shape, storage })
+    }
+
+    /// A tensor whose little-endian elements `fill` writes. Floats are written in place.
+    #[doc(hidden)]
+    pub fn filled_by<E>(ty: &TensorType, fill: impl FnOnce(&mut [u8]) -> Result<(), E>) -> Result<Self, E> {
+        if ty.dtype == DType::F32 {
+            let mut values = vec![0.0f32; ty.count()];
+            fill(bytemuck::cast_slice_mut(&mut values))?;
+            return Ok(Self { shape: ty.shape.clone(), storage: store(values) });
+        }
+        let mut bytes = vec![0; ty.count() * ty.dtype.size()];
+        fill(&mut bytes)?;
+        Ok(Self::from_bytes(ty.dtype, ty.shape.clone(), &bytes).expect("the bytes were made to measure"))
+    }
+
+    /// The elements as `float32`, with no copy if they are that already and no clone shares them.
+    #[doc(hidden)]
+    pub fn into_floats(self) -> Vec<f32> {
+        match Arc::try_unwrap(self.storage) {
+            Ok(Storage::F32(values)) => values,
+            Ok(other) => Self { shape: self.shape, storage: other.into() }.to_vec(),
+            Err(storage) => Self { shape: self.shape, storage }.to_vec(),
+        }
     }
 
     /// The element type.

@@ -3,6 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use onnxfit_error::ErrorKind;
+
 /// Any error of a learner or a hook.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -69,15 +71,21 @@ impl Error {
         Self::Damaged { path: path.to_owned(), cause: onnxfit_data::redact(&cause.to_string()).into() }
     }
 
+    /// Who or what is at fault.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Data(error) => error.kind(),
+            Self::Worker { is_bad_input: false, .. } => ErrorKind::System,
+            Self::Io { .. } | Self::Workers(_) | Self::TooManyDeaths { .. } => ErrorKind::System,
+            Self::NonFinite { .. } => ErrorKind::Diverged,
+            Self::Other(error) => error.downcast_ref().map_or(ErrorKind::Callback, onnxfit_error::Error::kind),
+            _ => ErrorKind::Input,
+        }
+    }
+
     /// Whether the user's files or options are at fault, rather than the machine or the program.
     pub fn is_bad_input(&self) -> bool {
-        match self {
-            Self::Data(error) => error.is_bad_input(),
-            Self::Worker { is_bad_input, .. } => *is_bad_input,
-            Self::Io { .. } | Self::NonFinite { .. } | Self::Other(_) => false,
-            Self::Workers(_) | Self::TooManyDeaths { .. } => false,
-            _ => true,
-        }
+        self.kind() == ErrorKind::Input
     }
 }
 
@@ -96,5 +104,17 @@ impl From<onnxfit_tensor::TensorError> for Error {
 impl From<crate::EvaluatorError> for Error {
     fn from(error: crate::EvaluatorError) -> Self {
         Self::other(error)
+    }
+}
+
+impl From<Error> for onnxfit_error::Error {
+    fn from(error: Error) -> Self {
+        Self::wrapping(error.kind(), error)
+    }
+}
+
+impl From<onnxfit_error::Error> for Error {
+    fn from(error: onnxfit_error::Error) -> Self {
+        if error.is_bad_input() { Self::input(error) } else { Self::other(error) }
     }
 }

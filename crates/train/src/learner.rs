@@ -9,7 +9,7 @@ use onnxfit_tensor::Tensor;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Details, Goal, Metrics, Result};
+use crate::{Details, Goal, Metrics, MovingAverage, Result};
 
 /// Named tensors, in a layout that is the same on every machine.
 pub type Tensors = BTreeMap<String, Tensor>;
@@ -85,6 +85,27 @@ pub trait Learner: 'static {
         None
     }
 
+    /// Whether all the trained weights are finite.
+    #[doc(hidden)]
+    fn has_finite_weights(&mut self) -> Result<bool> {
+        let mut finite = true;
+        self.visit_parameters(&mut |weights| finite &= are_finite(weights));
+        Ok(finite)
+    }
+
+    /// The learner itself, if it can keep the moving average of its weights.
+    #[doc(hidden)]
+    fn moving_average(&mut self) -> Option<&mut dyn MovingAverage<Self::Snapshot>> {
+        None
+    }
+
+    /// Whether much of a model's file never changes. A checkpoint then holds the best model's
+    /// [`weights`](Snapshot::weights), and a resume writes the file anew. Otherwise it holds a copy of the file.
+    #[doc(hidden)]
+    fn has_frozen_weights(&self) -> bool {
+        false
+    }
+
     /// Gives back the memory that only steps need, to make room for the closing evaluation and the saving. A hook may
     /// still take steps afterwards.
     fn free_workspace(&mut self) {}
@@ -129,6 +150,11 @@ pub trait Statistics: Serialize + DeserializeOwned + Send + 'static {
     fn details(&self) -> Details {
         Details::default()
     }
+}
+
+pub(crate) fn are_finite(values: &[f32]) -> bool {
+    // With no early exit, the loop is vectorised.
+    values.iter().fold(true, |all, value| all & value.is_finite())
 }
 
 pub(crate) fn merge_all<S: Statistics>(all: impl IntoIterator<Item = S>) -> Option<S> {

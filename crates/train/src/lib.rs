@@ -22,6 +22,7 @@ mod runner;
 mod settings;
 mod store;
 
+pub use ema::MovingAverage;
 pub use error::{BoxError, Error, Result};
 pub use evaluator::{AsyncEvaluator, Cancellation, EvaluatorError};
 pub use hook::{Context, Evaluation, Hook, LossReport, MainWorkerOnly, Progress, Score, StopReason, Timing};

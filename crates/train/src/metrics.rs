@@ -35,9 +35,9 @@ impl Metrics {
         self.0.iter().map(|(name, value)| (name.as_str(), *value))
     }
 
-    /// Leaves out COCO's metrics, such as `bbox/APs`, that are -1 because no object is of that size.
+    /// Leaves out the metrics of a group, named `GROUP/NAME`, that are -1, which says that no sample counts for them.
     pub(crate) fn measured(&self) -> impl Iterator<Item = (&str, f64)> {
-        self.iter().filter(|(name, value)| !(name.contains("/A") && *value == -1.0))
+        self.iter().filter(|(name, value)| !(name.contains('/') && *value == -1.0))
     }
 }
 
@@ -111,10 +111,10 @@ pub struct Details {
     pub confusion: Option<ConfusionMatrix>,
     /// The samples with the highest loss, worst first.
     pub worst: Vec<Mistake>,
-    /// How well a detector finds each class.
+    /// The average precision of each class.
     #[doc(hidden)]
     pub classes: Vec<ClassTable>,
-    /// Some images with what was found in them.
+    /// Some images with the model's answers drawn on them.
     #[doc(hidden)]
     pub drawings: Vec<Drawing>,
 }
@@ -124,6 +124,8 @@ pub struct Details {
 pub struct ClassTable {
     /// What is compared, such as `bbox`.
     pub kind: String,
+    /// What follows the title of the curves, such as `, at IoU 0.5`.
+    pub condition: String,
     /// The classes.
     pub classes: Vec<ClassCurve>,
 }

@@ -14,7 +14,7 @@ const LENGTH_BYTES: usize = size_of::<u64>();
 
 /// Where a worker stands in its group.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Seat {
+pub(crate) struct Rank {
     pub index: usize,
     pub count: usize,
 }
@@ -40,7 +40,7 @@ pub(crate) trait Transport {
 /// All workers must call the same collectives in the same order. Dropping the main worker's side of a spawned group
 /// ends the other processes. They also end as soon as the main process does, however it ends.
 pub struct Group {
-    seat: Seat,
+    rank: Rank,
     is_spawned: bool,
     /// The number of workers on this machine.
     neighbours: usize,
@@ -55,12 +55,12 @@ impl Group {
     ///
     /// A process can join only once. Under a launcher, finding no fitting MPI library is an error.
     pub fn join(timeout: Duration) -> Result<Option<Self>> {
-        if let Some((seat, local)) = crate::local::Local::join()? {
-            return Ok(Some(Self::spawned(seat, Box::new(local), timeout)));
+        if let Some((rank, local)) = crate::local::Local::join()? {
+            return Ok(Some(Self::spawned(rank, Box::new(local), timeout)));
         }
         let Some(job) = crate::mpi::Job::of_this_process() else { return Ok(None) };
-        let (seat, transport) = job.join(timeout)?;
-        let mut group = Self { seat, is_spawned: false, neighbours: 1, cores: 1, timeout, transport };
+        let (rank, transport) = job.join(timeout)?;
+        let mut group = Self { rank, is_spawned: false, neighbours: 1, cores: 1, timeout, transport };
         (group.neighbours, group.cores) = crate::cores::share(allowed_cores(), |own| group.exchange(own))?;
         Ok(Some(group))
     }
@@ -76,13 +76,13 @@ impl Group {
 
     /// Starts `count - 1` more processes, each of which must [`join`](Self::join). This one is the main worker.
     pub fn spawn(count: usize, launcher: &Launcher, timeout: Duration) -> Result<Self> {
-        let seat = Seat { index: 0, count: count.max(1) };
-        Ok(Self::spawned(seat, Box::new(crate::local::Local::spawn(seat, launcher)?), timeout))
+        let rank = Rank { index: 0, count: count.max(1) };
+        Ok(Self::spawned(rank, Box::new(crate::local::Local::spawn(rank, launcher)?), timeout))
     }
 
-    fn spawned(seat: Seat, transport: Box<dyn Transport>, timeout: Duration) -> Self {
-        let cores = (allowed_cores() / seat.count).max(1);
-        Self { seat, is_spawned: true, neighbours: seat.count, cores, timeout, transport }
+    fn spawned(rank: Rank, transport: Box<dyn Transport>, timeout: Duration) -> Self {
+        let cores = (allowed_cores() / rank.count).max(1);
+        Self { rank, is_spawned: true, neighbours: rank.count, cores, timeout, transport }
     }
 }
 
@@ -112,12 +112,12 @@ impl Group {
 impl Group {
     /// Which worker this is, from 0.
     pub fn index(&self) -> usize {
-        self.seat.index
+        self.rank.index
     }
 
     /// The number of workers.
     pub fn count(&self) -> usize {
-        self.seat.count
+        self.rank.count
     }
 
     /// Whether the workers are processes of the main one, rather than the ranks of an MPI job.
@@ -143,7 +143,7 @@ impl Group {
     /// The main worker gives up first, so that it can save its work before a launcher ends the job. Spawned workers
     /// leave it to the main one altogether.
     fn patience(&self) -> Duration {
-        match self.seat.index {
+        match self.rank.index {
             0 => self.timeout,
             _ if self.is_spawned => Duration::MAX,
             _ => self.timeout.saturating_add(self.timeout / 2),
@@ -153,7 +153,7 @@ impl Group {
     /// Every worker's message, in order. They may differ in size. No worker returns before all have called.
     pub fn exchange(&mut self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
         let framed = [&(message.len() as u64).to_le_bytes(), message].concat();
-        let mut frames = vec![Vec::new(); self.seat.count];
+        let mut frames = vec![Vec::new(); self.rank.count];
         let (mut sent, mut size) = (0, FIRST_BLOCK_BYTES);
         while size > 0 {
             let mut block = framed[sent.min(framed.len())..(sent + size).min(framed.len())].to_vec();

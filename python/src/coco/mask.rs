@@ -1,7 +1,7 @@
 //! Run-length encoded masks, each as its height, its width and its compressed counts.
 
 use onnxfit::Tensor;
-use onnxfit::coco::{MaskError, Rle, Size, box_iou};
+use onnxfit_coco::{MaskError, Rle, Size, box_iou};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 

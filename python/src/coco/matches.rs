@@ -1,7 +1,7 @@
 //! Who matched whom, as pycocotools keeps it in `ious` and `evalImgs`, and scores from that.
 
 use onnxfit::Tensor;
-use onnxfit::coco::{Annotation, Category, Evaluation, Id, Pair, RangeMatches};
+use onnxfit_coco::{Annotation, Category, Evaluation, Id, Pair, RangeMatches};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};

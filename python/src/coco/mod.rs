@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use onnxfit::Tensor;
-use onnxfit::coco::{self, AreaRange, Dataset, Evaluation, Evaluator, Id, Params, Warning};
-use onnxfit::data::Location;
+use onnxfit_coco::{self as coco, AreaRange, Dataset, Evaluation, Evaluator, Id, Params, Warning};
+use onnxfit_data::Location;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyType};
 use serde::Deserialize;

@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use onnxfit::coco::{Detection, Evaluator, Geometry, Matches, Segmentation, Size};
+use onnxfit_coco::{Detection, Evaluator, Geometry, Matches, Segmentation, Size};
 use pyo3::prelude::*;
 
 use super::mask::Packed;

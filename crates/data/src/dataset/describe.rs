@@ -160,7 +160,7 @@ pub enum Input {
         /// The first image's height, width and channels (1 or 3), if it can be read.
         size: Option<[usize; 3]>,
     },
-    /// The tensors that a [`TextEncoder`](crate::TextEncoder) makes.
+    /// The tensors that a tokenizer makes.
     Text {
         /// The column that holds it.
         column: String,

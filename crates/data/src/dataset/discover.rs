@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::describe::some_of;
 use super::files::Files;
-use super::{Form, Split, lanes, sniff};
+use super::{Form, Split, ordered_map, sniff};
 use crate::format::folder::Folder;
 use crate::format::{self, Opening, Table};
 use crate::images::{IMAGE_EXTENSIONS, is_image, is_image_name};
@@ -240,7 +240,7 @@ fn open_each<T: Table + 'static>(
         Ok(())
     };
     let with_own_spool = || Opening { spool: Spool::default(), ..*opening };
-    lanes::in_order(entries, with_own_spool, |opening, entry| open(&entry.blob, opening), keep)?;
+    ordered_map::in_order(entries, with_own_spool, |opening, entry| open(&entry.blob, opening), keep)?;
     Ok(tables)
 }
 

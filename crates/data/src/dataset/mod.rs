@@ -2,11 +2,12 @@
 
 mod describe;
 mod discover;
+pub(crate) mod fields;
 mod files;
 mod identity;
-pub(crate) mod lanes;
 mod listed;
 mod objects;
+pub(crate) mod ordered_map;
 mod own_outputs;
 mod part;
 mod reader;
@@ -20,11 +21,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use describe::{Column, ColumnKind, Description, Form, Input, Split};
+pub use fields::{FEATURES, IMAGE};
 pub use objects::{BOXES, COUNTS, Fault, MASKS, ObjectSummary, ObjectTarget};
 pub use own_outputs::{DRAWING_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
 pub use part::Part;
 use part::Schema;
-pub use reader::{Encoding, FEATURES, IMAGE, PartReader, Rows, TextEncoder};
+pub use reader::{Encoding, PartReader, Rows};
 use summary::Tally;
 pub use summary::{Class, TargetKind, TargetSummary};
 pub use target::{IGNORED, Target, read_labels, read_text};
@@ -142,7 +144,7 @@ impl Dataset {
 /// Opens a file, a folder, a glob or a URL. The files are indexed and the targets are counted; inputs are not decoded.
 pub fn open(data: impl AsRef<Path>, options: &OpenOptions) -> Result<Dataset> {
     let data = open_path(&data.as_ref().into(), options)?;
-    data.description.target.iter().for_each(TargetSummary::warn_of_twins);
+    data.description.target.iter().for_each(TargetSummary::warn_of_respellings);
     Ok(data)
 }
 

@@ -7,7 +7,7 @@ use super::objects::{ObjectEncoder, Scene, Scenes};
 use super::roles::Finder;
 use super::summary::{name_of, shape_of};
 use super::target::{TargetEncoder, Targets, cell_error};
-use super::{Column, Encoding, Input, PartReader, Target, lanes};
+use super::{Column, Encoding, Input, PartReader, Target, ordered_map};
 use crate::format::{Block, Table, Value};
 use crate::{Error, Fingerprint, Result, Rng};
 
@@ -203,7 +203,7 @@ impl Part {
             Ok(())
         };
         let runs = Vec::from_iter(self.pieces.chunks(PIECES_AT_ONCE));
-        lanes::in_order(&runs, || (), |(), run| run.iter().map(read).collect(), visit_all)
+        ordered_map::in_order(&runs, || (), |(), run| run.iter().map(read).collect(), visit_all)
     }
 
     pub(super) fn read(&self, piece: &Piece, with_target: bool) -> Result<Box<dyn Block>> {

@@ -3,7 +3,7 @@
 use onnxfit_tensor::DType;
 
 use super::describe::some_of;
-use super::reader::raw_image;
+use super::fields::raw_image;
 use super::{Column, ColumnKind, Form, Input, OpenOptions};
 use crate::format::{Table, Value, parse_number};
 use crate::images::{is_image, is_image_name};

@@ -63,11 +63,11 @@ pub struct TargetSummary {
 
 impl TargetSummary {
     /// A name that was typed in two ways makes two classes, which is rarely meant.
-    pub(super) fn warn_of_twins(&self) {
+    pub(super) fn warn_of_respellings(&self) {
         let mut seen = HashMap::new();
-        let mut twins =
+        let mut respellings =
             self.classes.iter().filter_map(|Class { name, .. }| Some((seen.insert(name.to_lowercase(), name)?, name)));
-        if let Some((first, second)) = twins.next() {
+        if let Some((first, second)) = respellings.next() {
             tracing::warn!("{first:?} and {second:?} differ only in letter case, and are taken as two classes");
         }
     }

@@ -37,7 +37,7 @@ impl Portion {
     /// This loader's samples in a batch of `len`.
     pub fn share_of(&self, len: usize) -> Range<usize> {
         let sharers = (len / self.least_share).clamp(1, self.workers);
-        if self.worker < sharers { share(len, self.worker, sharers) } else { len..len }
+        if self.worker < sharers { share(len, sharers, self.worker) } else { len..len }
     }
 }
 

@@ -72,7 +72,7 @@ impl Windows {
     }
 
     fn get(&self, window: usize) -> &[usize] {
-        &self.chunks[share(self.chunks.len(), window, self.count)]
+        &self.chunks[share(self.chunks.len(), self.count, window)]
     }
 
     /// The number of samples that are drawn, if the reader knows its chunks' lengths.
@@ -143,7 +143,7 @@ pub(super) struct Cutter {
 impl Cutter {
     pub fn new(context: Arc<Context>, cursor: Cursor, portion: Portion) -> Result<Self> {
         let windows = Windows::of_epoch(&context, cursor.epoch)?;
-        let announced = share(windows.chunks.len(), cursor.window.min(windows.count), windows.count.max(1)).start;
+        let announced = share(windows.chunks.len(), windows.count.max(1), cursor.window.min(windows.count)).start;
         Ok(Self { context, portion, windows, cursor, window: None, ahead: VecDeque::new(), announced })
     }
 

@@ -2,7 +2,10 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::io::ErrorKind;
 use std::path::{MAIN_SEPARATOR, Path, PathBuf};
+
+use walkdir::WalkDir;
 
 use super::pattern::{Glob, with_slashes};
 use super::{Blob, Location, Spool};
@@ -62,9 +65,8 @@ impl Listing {
     fn local(path: &Path) -> Result<Self> {
         let text = path.to_string_lossy();
         let pattern = with_slashes(&text, MAIN_SEPARATOR);
-        let mut walk = Walk::default();
-        match fs::metadata(path) {
-            Ok(metadata) if metadata.is_dir() => walk.folder(path, "")?,
+        let entries = match fs::metadata(path) {
+            Ok(metadata) if metadata.is_dir() => walk(path, None)?,
             Ok(metadata) if metadata.is_file() => {
                 let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
                 let entry = Entry { path: name, blob: Blob::local(path.into(), Some(&metadata)) };
@@ -73,16 +75,15 @@ impl Listing {
             Ok(_) => return Err(Error::input(text, "it is not a plain file or a folder, so it cannot be read twice")),
             Err(error) => {
                 let glob = Glob::parse(&pattern)?.ok_or_else(|| Error::io(&text, error))?;
-                let root = Path::new(glob.root);
-                walk.glob = Some(glob);
-                walk.folder(root, "")?;
-                if walk.entries.is_empty() {
+                let entries = walk(Path::new(glob.root), Some(&glob))?;
+                if entries.is_empty() {
                     return Err(Error::input(&text, "no file has this name or matches it as a pattern"));
                 }
-                walk.glob.map_or(Ok(()), |glob| glob.check_found(&text, &walk.entries))?;
+                glob.check_found(&text, &entries)?;
+                entries
             }
-        }
-        Ok(Self::of_many(walk.entries))
+        };
+        Ok(Self::of_many(entries))
     }
 
     pub(super) fn of_many(mut entries: Vec<Entry>) -> Self {
@@ -91,49 +92,63 @@ impl Listing {
     }
 }
 
+/// The files below a folder that `glob` covers, or all of them. Links are followed.
+fn walk(root: &Path, glob: Option<&Glob<'_>>) -> Result<Vec<Entry>> {
+    let named = if root.as_os_str().is_empty() { Path::new(".") } else { root };
+    let (mut entries, mut folders) = (Vec::new(), Folders::default());
+    let mut walker = WalkDir::new(named).follow_links(true).into_iter();
+    while let Some(found) = walker.next() {
+        let place = found.as_ref().map_or_else(walkdir::Error::path, |entry| Some(entry.path())).unwrap_or(named);
+        let below = place.strip_prefix(named).unwrap_or(place);
+        let is_wanted = below.file_name().is_none_or(|name| !is_stray(&name.to_string_lossy()));
+        let (file, path) = (root.join(below), with_slashes(&below.to_string_lossy(), MAIN_SEPARATOR).to_string());
+        match found {
+            Ok(entry) if entry.file_type().is_dir() => {
+                let is_in_reach = entry.depth() == 0 || glob.is_none_or(|glob| glob.may_reach_into(&path));
+                if !(is_wanted && is_in_reach && folders.enter(entry.path(), entry.depth())?) {
+                    walker.skip_current_dir();
+                }
+            }
+            Err(error) if error.loop_ancestor().is_some() || !is_wanted => {}
+            Err(error) if error.depth() == 0 || file.is_dir() => {
+                let folder = error.path().unwrap_or(named).display().to_string();
+                return Err(Error::io(folder, error.into_io_error().unwrap_or(ErrorKind::Other.into())));
+            }
+            // A broken link is listed as an empty file, so that reading it fails like any other bad sample.
+            _ if is_wanted && glob.is_none_or(|glob| glob.covers(&path)) => {
+                let metadata = fs::metadata(&file).ok();
+                entries.push(Entry { path, blob: Blob::local(file, metadata.as_ref()) });
+            }
+            _ => {}
+        }
+    }
+    Ok(entries)
+}
+
+/// The limits on where links may lead a walk.
 #[derive(Default)]
-struct Walk<'a> {
-    entries: Vec<Entry>,
-    glob: Option<Glob<'a>>,
-    /// The real paths of the folders being walked, to notice a link that leads back up.
+struct Folders {
+    /// The real paths of the folders being walked. A link to a place above the root comes back to them by plain folders.
     ancestors: Vec<PathBuf>,
     /// By a folder's real path, how often it was entered.
     visits: HashMap<PathBuf, usize>,
 }
 
-impl Walk<'_> {
-    fn folder(&mut self, folder: &Path, prefix: &str) -> Result<()> {
-        let named = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
-        let failed = |error| Error::io(named.display(), error);
-        let real = named.canonicalize().map_err(failed)?;
+impl Folders {
+    /// Whether to walk a folder, at this depth.
+    fn enter(&mut self, folder: &Path, depth: usize) -> Result<bool> {
+        let real = folder.canonicalize().map_err(|error| Error::io(folder.display(), error))?;
+        self.ancestors.truncate(depth);
         if self.ancestors.contains(&real) {
-            return Ok(());
-        }
-        if self.ancestors.len() == MAX_DEPTH {
-            return Err(Error::input(named.display(), format_args!("folders are nested more than {MAX_DEPTH} deep")));
+            return Ok(false);
+        } else if depth == MAX_DEPTH {
+            return Err(Error::input(folder.display(), format_args!("folders are nested more than {MAX_DEPTH} deep")));
         }
         if *self.visits.entry(real.clone()).and_modify(|visits| *visits += 1).or_insert(1) > MAX_PATHS_TO_A_FOLDER {
             let cause = format_args!("links lead to this folder by more than {MAX_PATHS_TO_A_FOLDER} paths");
             return Err(Error::input(real.display(), cause));
         }
         self.ancestors.push(real);
-        for child in fs::read_dir(named).map_err(failed)? {
-            let name = child.map_err(failed)?.file_name();
-            if is_stray(&name.to_string_lossy()) {
-                continue;
-            }
-            let (child, path) = (folder.join(&name), format!("{prefix}{}", name.to_string_lossy()));
-            // A broken link is listed as an empty file, so that reading it fails like any other bad sample.
-            let metadata = fs::metadata(&child).ok();
-            if metadata.as_ref().is_some_and(fs::Metadata::is_dir) {
-                if self.glob.as_ref().is_none_or(|glob| glob.may_reach_into(&path)) {
-                    self.folder(&child, &format!("{path}/"))?;
-                }
-            } else if self.glob.as_ref().is_none_or(|glob| glob.covers(&path)) {
-                self.entries.push(Entry { path, blob: Blob::local(child, metadata.as_ref()) });
-            }
-        }
-        self.ancestors.pop();
-        Ok(())
+        Ok(true)
     }
 }

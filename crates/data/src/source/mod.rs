@@ -13,6 +13,6 @@ pub(crate) use blob::Blob;
 #[cfg(feature = "parquet")]
 pub(crate) use blob::BlobReader;
 pub(crate) use listing::{Entry, Listing, is_stray};
+pub use location::Location;
 pub(crate) use location::is_url;
-pub use location::{Location, redact};
 pub(crate) use spool::Spool;

@@ -3,9 +3,10 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
+use onnxfit_data::fields::{TextEncoder, Tokens};
 use onnxfit_data::{
     Batch, Channels, Dataset, Encoding, Image, ImagePipeline, Input, Loader, LoaderOptions, NamedTensors, OpenOptions,
-    Part, Result, Split, Target, TargetKind, Tensor, TextEncoder, open, read_labels, read_npz, write_npz,
+    Part, Result, Split, Target, TargetKind, Tensor, open, read_labels, read_npz, write_npz,
 };
 use tempfile::TempDir;
 
@@ -181,8 +182,12 @@ fn unlabelled_images_are_all_taken_and_named() {
 fn text_goes_through_the_tokenizer() {
     struct Lengths;
     impl TextEncoder for Lengths {
-        fn encode(&self, texts: &[&str]) -> Result<NamedTensors> {
-            Ok(vec![("length".into(), Tensor::vector(texts.iter().map(|text| text.len() as i64).collect()))])
+        fn encode(&self, text: &str, _: bool) -> Result<Tokens> {
+            Ok(Tokens { ids: text.bytes().map(u32::from).collect(), ..Tokens::default() })
+        }
+
+        fn collate(&self, texts: &[Tokens]) -> NamedTensors {
+            vec![("length".into(), Tensor::vector(texts.iter().map(|text| text.ids.len() as i64).collect()))]
         }
     }
     let folder = folder(&[("a.csv", "text,category\n\"Yes, it is\",a\nNo,b\n")]);

@@ -21,7 +21,7 @@ macro_rules! shorthands {
 impl Builder {
     shorthands!(Unary(x): neg Neg, abs Abs, sign Sign, exp Exp, log Log, sqrt Sqrt, reciprocal Reciprocal, tanh Tanh,
         sigmoid Sigmoid, erf Erf, relu Relu, softplus Softplus, floor Floor, ceil Ceil, round Round, sin Sin, cos Cos,
-        not Not);
+        not Not, is_finite IsFinite);
     shorthands!(Binary(x, y): add Add, sub Sub, mul Mul, div Div, pow Pow, max Max, min Min, and And, or Or);
     shorthands!(Compare(x, y): equal Equal, not_equal NotEqual, less Less, less_or_equal LessOrEqual, greater Greater,
         greater_or_equal GreaterOrEqual);

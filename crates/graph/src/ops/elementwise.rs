@@ -43,6 +43,8 @@ kinds! {
         Round,
         Sin, Cos, Tan, Asin, Acos, Atan, Sinh, Cosh, Asinh, Acosh, Atanh, Expm1, Log1p,
         Not, BitNot, IsNan, IsInf,
+        /// A primitive, since a GPU's compiler may assume that `x - x` is 0 and that `x == x`.
+        IsFinite,
     }
 }
 
@@ -63,7 +65,7 @@ kinds! {
         Fmod,
         And, Or, Xor, BitAnd, BitOr, BitXor, ShiftLeft, ShiftRight,
         /// `(dy, y)`: `dy` where `y > 0`, and zero elsewhere.
-        PassPositive,
+        ReluGrad,
         /// `(dy, x)`: `dy` times the activation's slope at `x`. So are the next three.
         Relu6Grad,
         HardSwishGrad, SiluGrad, GeluGrad,
@@ -74,7 +76,7 @@ impl Unary {
     /// What gives the gradient of an activation in one step.
     pub fn gradient_rule(self) -> Option<Binary> {
         match self {
-            Self::Relu => Some(Binary::PassPositive),
+            Self::Relu => Some(Binary::ReluGrad),
             Self::Relu6 => Some(Binary::Relu6Grad),
             Self::HardSwish => Some(Binary::HardSwishGrad),
             Self::Silu => Some(Binary::SiluGrad),
@@ -104,7 +106,7 @@ pub(super) fn unary_type(kind: Unary, [x]: Operands<1>) -> Checked {
         BitNot => check::integer(x)?,
         _ => check::float(x)?,
     }
-    Ok(TensorType::new(if matches!(kind, IsNan | IsInf) { DType::Bool } else { x.dtype }, x.shape.clone()))
+    Ok(TensorType::new(if matches!(kind, IsNan | IsInf | IsFinite) { DType::Bool } else { x.dtype }, x.shape.clone()))
 }
 
 pub(super) fn unary_gradient(kind: Unary, cx: &Backward) -> Result<Gradients> {
@@ -112,7 +114,7 @@ pub(super) fn unary_gradient(kind: Unary, cx: &Backward) -> Result<Gradients> {
     let (b, x, y, dy) = (cx.b, cx.inputs[0], cx.outputs[0], cx.dy);
     let one_minus = |value| b.sub(b.scalar_like(x, 1.0), value);
     let dx = match kind {
-        Sign | Floor | Ceil | Round | Not | BitNot | IsNan | IsInf => return Ok(Vec::new()),
+        Sign | Floor | Ceil | Round | Not | BitNot | IsNan | IsInf | IsFinite => return Ok(Vec::new()),
         Neg => b.neg(dy),
         Abs => b.mul(dy, b.sign(x)?),
         Exp => b.mul(dy, y),
@@ -124,7 +126,7 @@ pub(super) fn unary_gradient(kind: Unary, cx: &Backward) -> Result<Gradients> {
         Tanh => b.mul(dy, one_minus(b.square(y)?)?),
         Sigmoid => b.mul(dy, b.mul(y, one_minus(y)?)?),
         Erf => b.mul(dy, b.mul_scalar(b.exp(b.neg(b.square(x)?)?)?, FRAC_2_SQRT_PI)?),
-        Relu => b.binary(Binary::PassPositive, dy, y),
+        Relu => b.binary(Binary::ReluGrad, dy, y),
         Relu6 | HardSwish | Silu | Gelu => b.binary(kind.gradient_rule().expect("activations have one"), dy, x),
         Softplus => b.mul(dy, b.sigmoid(x)?),
         Sin => b.mul(dy, b.cos(x)?),
@@ -161,8 +163,8 @@ fn broadcast_type(x: &TensorType, y: &TensorType) -> Checked {
 pub(super) fn binary_gradient(kind: Binary, cx: &Backward) -> Result<Gradients> {
     use Binary::*;
     let (b, left, right, y, dy) = (cx.b, cx.inputs[0], cx.inputs[1], cx.outputs[0], cx.dy);
-    if kind == PassPositive {
-        return Ok(vec![cx.wanted[0].then(|| b.binary(PassPositive, dy, right)).transpose()?]);
+    if kind == ReluGrad {
+        return Ok(vec![cx.wanted[0].then(|| b.binary(ReluGrad, dy, right)).transpose()?]);
     }
     cx.each(|index, x| match (kind, index) {
         (Add, _) | (Sub | Mod | Fmod, 0) => Ok(dy),
@@ -177,7 +179,7 @@ pub(super) fn binary_gradient(kind: Binary, cx: &Backward) -> Result<Gradients> 
         (Mod | Fmod, _) => b.mul(dy, b.round(b.div(b.sub(y, left)?, right)?)?),
         (Relu6Grad | HardSwishGrad | SiluGrad | GeluGrad, 0) => b.binary(kind, dy, right),
         (Relu6Grad | HardSwishGrad | SiluGrad | GeluGrad, _) => b.mul(b.mul(dy, left)?, curvature(b, kind, right)?),
-        (And | Or | Xor | BitAnd | BitOr | BitXor | ShiftLeft | ShiftRight | PassPositive, _) => {
+        (And | Or | Xor | BitAnd | BitOr | BitXor | ShiftLeft | ShiftRight | ReluGrad, _) => {
             Err(b.error(kind.name(), cx.inputs, Problem::NoGradient))
         }
     })

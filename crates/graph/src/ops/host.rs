@@ -29,7 +29,7 @@ impl HostFunction {
     }
 
     pub(crate) fn call(&self, inputs: &[&Tensor]) -> Checked<Vec<Tensor>> {
-        let results = (self.function)(&Vec::from_iter(inputs.iter().copied().cloned())).map_err(Problem::Invalid)?;
+        let results = (self.function)(&Vec::from_iter(inputs.iter().copied().cloned())).map_err(Problem::Refused)?;
         let (got, expected) = (results.len(), self.outputs.len());
         check::require(got == expected, || format!("the function gave {got} results instead of {expected}"))?;
         results.iter().zip(&self.outputs).try_for_each(|(result, ty)| check::same(&result.ty(), ty))?;

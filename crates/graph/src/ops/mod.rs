@@ -186,6 +186,9 @@ pub enum Op {
 
     /// `(weight, gradient, hyper, state...) -> (weight, state...)`. See [`hyper`] for that vector's slots.
     Update(UpdateRule),
+    /// `(rows, since, history, ...state) -> (rows, ...state)`: updates with a gradient of zero. `history` has one
+    /// `hyper` vector for each step, and ends at the first that skips. Each row starts at its int32 step in `since`.
+    CatchUp(UpdateRule),
 
     /// A caller's function of any operands. No gradient flows through it.
     Host(HostFunction),
@@ -207,7 +210,7 @@ impl Op {
         names!(Input Parameter Constant Where Cast StopGradient Reshape Transpose Broadcast Slice SliceGrad Concat
             Gather GatherGrad GatherElements ScatterElements Reduce ArgReduce TopK CumSum MatMul Conv ConvGradInput
             ConvGradWeight MaxPool MaxPoolGrad SumPool SumPoolGrad BatchNorm BatchNormGrad Normalize NormalizeGrad
-            Softmax LogSoftmax CrossEntropy CrossEntropyGrad Random Update Host)
+            Softmax LogSoftmax CrossEntropy CrossEntropyGrad Random Update CatchUp Host)
     }
 
     /// Whether this is an input, a parameter or a constant.
@@ -257,6 +260,7 @@ impl Op {
             Op::CrossEntropyGrad { smoothing } => softmax::cross_entropy_grad_type(*smoothing, operands(inputs)?),
             Op::Random { ty, .. } => random::random_type(ty, operands(inputs)?),
             Op::Update(rule) => return update::update_types(*rule, inputs),
+            Op::CatchUp(rule) => return update::catch_up_types(*rule, inputs),
             Op::Host(function) if function.outputs.is_empty() => Err(Problem::Invalid("it has no result".into())),
             Op::Host(function) => return Ok(function.outputs.clone()),
         };
@@ -303,6 +307,7 @@ impl Op {
             | Op::NormalizeGrad
             | Op::CrossEntropyGrad { .. }
             | Op::Host(_)
+            | Op::CatchUp(_)
             | Op::Update(_) => Err(cx.b.error(self.name(), cx.inputs, Problem::NoGradient)),
         }
     }

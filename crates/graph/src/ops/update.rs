@@ -1,13 +1,13 @@
 //! One step of an optimizer, for one tensor.
 
-use onnxfit_tensor::TensorType;
+use onnxfit_tensor::{DType, TensorType};
 
 use super::check::{self, Checked};
 use crate::Problem;
 
 /// The slots of the `hyper` vector of [`Op::Update`](crate::Op::Update), which may have any floating-point type.
 pub mod hyper {
-    /// The learning rate. NaN skips the step, so that a graph can keep a non-finite loss from spoiling the weights.
+    /// The learning rate.
     pub const LR: usize = 0;
     /// The weight decay.
     pub const WEIGHT_DECAY: usize = 1;
@@ -25,8 +25,10 @@ pub mod hyper {
     pub const ONE_MINUS_BETA1: usize = 7;
     /// `1 - beta2`, rounded once.
     pub const ONE_MINUS_BETA2: usize = 8;
+    /// Unless this is 0, the step changes nothing. So a graph can keep a non-finite loss from spoiling the weights.
+    pub const SKIP: usize = 9;
     /// The number of slots.
-    pub const COUNT: usize = 9;
+    pub const COUNT: usize = 10;
 }
 
 /// PyTorch's update formulas. All but decoupled Adam first add `weight_decay * w` to the gradient `g`.
@@ -76,4 +78,19 @@ pub(super) fn update_types(rule: UpdateRule, inputs: &[&TensorType]) -> Checked<
     check::shape(hyper, &[hyper::COUNT])?;
     inputs[3..].iter().try_for_each(|state| check::same(state, weight))?;
     Ok(vec![weight.clone(); 1 + states])
+}
+
+pub(super) fn catch_up_types(rule: UpdateRule, inputs: &[&TensorType]) -> Checked<Vec<TensorType>> {
+    let states = rule.state_names().len();
+    if inputs.len() != 3 + states {
+        return Err(Problem::Arity { expected: 3 + states, got: inputs.len() });
+    }
+    let (rows, since, history) = (inputs[0], inputs[1], inputs[2]);
+    check::float(rows)?;
+    check::dtype(since, DType::I32)?;
+    check::shape(since, &[rows.shape.first().copied().unwrap_or(1)])?;
+    check::float(history)?;
+    check::shape(history, &[history.count() / hyper::COUNT, hyper::COUNT])?;
+    inputs[3..].iter().try_for_each(|state| check::same(state, rows))?;
+    Ok(vec![rows.clone(); 1 + states])
 }

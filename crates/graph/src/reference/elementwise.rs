@@ -54,6 +54,7 @@ fn float_unary(kind: Unary, x: f64) -> f64 {
         Atanh => x.atanh(),
         IsNan => x.is_nan().into(),
         IsInf => x.is_infinite().into(),
+        IsFinite => x.is_finite().into(),
         Not | BitNot => unreachable!("the shape rule refuses {kind:?} on floats"),
     }
 }
@@ -101,11 +102,11 @@ fn float_binary(kind: Binary, x: f64, y: f64) -> f64 {
         Mod if x % y == 0.0 => 0f64.copysign(y),
         Mod => with_sign_of(x % y, y),
         Fmod => x % y,
-        PassPositive if y > 0.0 => x,
+        ReluGrad if y > 0.0 => x,
         Relu6Grad if y > 0.0 && y < 6.0 => x,
         HardSwishGrad if y >= 3.0 => x,
         HardSwishGrad if y > -3.0 => x * (y / 3.0 + 0.5),
-        PassPositive | Relu6Grad | HardSwishGrad => 0.0,
+        ReluGrad | Relu6Grad | HardSwishGrad => 0.0,
         SiluGrad => {
             let gate = float_unary(Unary::Sigmoid, y);
             x * gate * (1.0 + y * (1.0 - gate))
@@ -138,7 +139,7 @@ fn integer_binary(kind: Binary, x: i128, y: i128) -> Option<i128> {
         Xor | BitXor => x ^ y,
         ShiftLeft => x << shift(),
         ShiftRight => x >> shift(),
-        PassPositive => x * i128::from(y > 0),
+        ReluGrad => x * i128::from(y > 0),
         Relu6Grad | HardSwishGrad | SiluGrad | GeluGrad => unreachable!("the shape rule refuses {kind:?} on integers"),
     })
 }

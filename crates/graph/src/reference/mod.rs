@@ -131,6 +131,7 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], output_types: &[TensorType]) -> Res
             Tensor::from_fn(ty.shape.clone(), |index| stream.uniform(first.wrapping_add(index as u64))).cast(ty.dtype)
         }
         Op::Update(rule) => return Ok(update::update(*rule, inputs)),
+        Op::CatchUp(rule) => return Ok(update::catch_up(*rule, inputs)),
         Op::Host(function) => return function.call(inputs),
     };
     Ok(vec![single])

@@ -8,7 +8,7 @@ use crate::hyper::*;
 
 pub(super) fn update(rule: UpdateRule, inputs: &[&Tensor]) -> Vec<Tensor> {
     let (mut weights, gradients, hyper) = (f64::load(inputs[0]), f64::load(inputs[1]), f64::load(inputs[2]));
-    if hyper[LR].is_nan() {
+    if hyper[SKIP] != 0.0 {
         return inputs[..1].iter().chain(&inputs[3..]).map(|&unchanged| unchanged.clone()).collect();
     }
     let mut states: Vec<Vec<f64>> = inputs[3..].iter().map(|state| f64::load(state)).collect();
@@ -40,4 +40,20 @@ pub(super) fn update(rule: UpdateRule, inputs: &[&Tensor]) -> Vec<Tensor> {
         *weight -= hyper[LR] * direction;
     }
     std::iter::once(&weights).chain(&states).map(|values| f64::store(values, &inputs[0].ty())).collect()
+}
+
+pub(super) fn catch_up(rule: UpdateRule, inputs: &[&Tensor]) -> Vec<Tensor> {
+    let (since, history) = (inputs[1].to_vec::<i64>(), f64::load(inputs[2]));
+    let (ty, zeros) = (inputs[0].ty(), Tensor::zeros(inputs[0].dtype(), inputs[0].shape()));
+    let mut parts = Vec::from_iter(inputs[..1].iter().chain(&inputs[3..]).map(|&part| part.clone()));
+    for (hyper, step) in history.chunks(COUNT).take_while(|hyper| hyper[SKIP] == 0.0).zip(0..) {
+        let hyper = Tensor::vector(hyper.to_vec());
+        let stepped = update(rule, &Vec::from_iter([&parts[0], &zeros, &hyper].into_iter().chain(&parts[1..])));
+        for (part, stepped) in parts.iter_mut().zip(stepped) {
+            let (old, new) = (f64::load(part), f64::load(&stepped));
+            let value = |at: usize| if since[at * since.len() / old.len()] <= step { new[at] } else { old[at] };
+            *part = f64::store(&Vec::from_iter((0..old.len()).map(value)), &ty);
+        }
+    }
+    parts
 }

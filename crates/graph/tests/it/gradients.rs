@@ -59,7 +59,7 @@ impl Checker {
 fn elementwise(c: &mut Checker) {
     for &kind in Unary::ALL {
         let range = match kind {
-            Unary::Not | Unary::BitNot | Unary::IsNan | Unary::IsInf => continue,
+            Unary::Not | Unary::BitNot | Unary::IsNan | Unary::IsInf | Unary::IsFinite => continue,
             Unary::Log | Unary::Sqrt | Unary::Log1p | Unary::Reciprocal => [0.2, 3.0],
             Unary::Asin | Unary::Acos | Unary::Atanh | Unary::Tan => [-0.9, 0.9],
             Unary::Acosh => [1.2, 3.0],
@@ -206,7 +206,7 @@ fn every_rule_matches_finite_differences() {
         // No gradient flows through these.
         Input Parameter Constant Compare StopGradient ArgReduce TopK Random
         // Differentiating these is an error.
-        MaxPoolGrad BatchNormGrad NormalizeGrad CrossEntropyGrad Update Host
+        MaxPoolGrad BatchNormGrad NormalizeGrad CrossEntropyGrad Update CatchUp Host
     );
     let unchecked: Vec<_> = wanted.iter().filter(|name| !checker.seen.contains(*name)).collect();
     assert!(unchecked.is_empty(), "no case covers {unchecked:?}");

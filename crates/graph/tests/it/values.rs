@@ -71,16 +71,18 @@ fn clipping_scales_to_the_joint_norm() {
 }
 
 #[test]
-fn adams_first_step_is_the_rate_and_a_nan_rate_skips_it() {
-    let step = |lr| {
-        let optimizer = Optimizer::new(UpdateRule::Adam { decoupled: false }, lr);
+fn adams_first_step_is_the_rate_and_a_loss_that_is_not_finite_skips_it() {
+    let step = |loss: f64| {
+        let (optimizer, b) = (Optimizer::new(UpdateRule::Adam { decoupled: false }, 0.25), Builder::new());
+        let [hyper, loss] = [optimizer.hyper(0, DType::F64), Tensor::scalar(loss)].map(|tensor| b.constant(tensor));
+        let hyper = b.constant_value(onnxfit_graph::skip_unless_finite(&b, hyper, loss).unwrap()).unwrap();
         let [weight, gradient, zero] = [1.0, 50.0, 0.0].map(Tensor::scalar);
-        let operands = [&weight, &gradient, &optimizer.hyper(0, DType::F64), &zero, &zero];
+        let operands = [&weight, &gradient, &hyper, &zero, &zero];
         let results = reference::evaluate(&onnxfit_graph::Op::Update(optimizer.rule), &operands, &vec![zero.ty(); 3]);
         results.unwrap().iter().map(|result| result.to_vec::<f32>()[0]).collect::<Vec<_>>()
     };
-    assert_eq!(step(0.25), [0.75, 5.0, 2.5]);
-    assert_eq!(step(f64::NAN), [1.0, 0.0, 0.0]);
+    assert_eq!(step(7.0), [0.75, 5.0, 2.5]);
+    assert_eq!([f64::NAN, f64::NEG_INFINITY].map(step), [[1.0, 0.0, 0.0]; 2]);
 }
 
 #[test]

@@ -6,9 +6,9 @@
 use std::ops::Range;
 
 use crate::buffer::Shared;
-use crate::pool::share;
 use crate::simd::{Vector, each_vector, multiversion, prefetch};
 use crate::{Convolution, Cpu, Direction, Epilogue, GRAIN, Reducer, Reduction, WindowAxis};
+use onnxfit_threads::nth_part;
 
 /// The results that slide together. With the widest row of weights, they fit 16 registers.
 const SPAN: usize = 7;
@@ -81,7 +81,7 @@ impl Sliding {
         partial.fill(0.0);
         let sums = Shared::new(partial);
         cpu.run(splits * strips, |task, _| {
-            let (rows, strip) = (share(self.rows(), splits, task / strips), self.strip(task % strips));
+            let (rows, strip) = (nth_part(self.rows(), splits, task / strips), self.strip(task % strips));
             for rows in rows.clone().step_by(pass).map(|first| first..rows.end.min(first + pass)) {
                 // SAFETY: the lengths were checked, and each task has its own channels of its own split's sums.
                 unsafe {

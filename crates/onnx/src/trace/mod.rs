@@ -1,7 +1,7 @@
 //! Replaying a model on a graph builder.
 
-mod bridge;
 mod call;
+mod dynamic_region;
 mod frontier;
 mod options;
 mod scope;

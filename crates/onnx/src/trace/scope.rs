@@ -141,11 +141,11 @@ impl<'a> Scope<'a> {
             return self.copy_of(stored);
         }
         let ty = stored.checked_type().map_err(|reason| self.invalid(reason))?;
-        let Some(raw) = stored.raw_data.as_ref().filter(|raw| raw.len() >= MIN_SHARED_BYTES) else {
+        let Some(raw) = stored.raw_elements().filter(|raw| raw.len() >= MIN_SHARED_BYTES) else {
             self.spend(ty.count() * ty.dtype.size())?;
             return self.copy_of(stored);
         };
-        Ok(match self.shared.inner_constants.borrow_mut().entry((raw.as_ptr().addr(), ty)) {
+        Ok(match self.shared.inner_constants.borrow_mut().entry((raw.address(), ty)) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(place) => *place.insert(self.copy_of(stored)?),
         })

@@ -21,7 +21,7 @@ fn linear(dtype: DType) -> Editor {
 
 fn refusal(path: &Path) -> String {
     let error = Model::load(path).unwrap_err();
-    assert!(error.is_bad_input());
+    assert_eq!(error.kind(), onnxfit_error::ErrorKind::Input);
     error.to_string()
 }
 

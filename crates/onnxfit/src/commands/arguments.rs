@@ -3,8 +3,8 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 
-use onnxfit::data::Location;
 use onnxfit::runner::Launcher;
+use onnxfit_data::Location;
 
 /// The argument with masks for the credentials of its URL, which may follow `--option=`.
 pub fn masked(argument: &OsStr) -> OsString {

@@ -61,27 +61,21 @@ pub struct Args {
 }
 
 /// An error of the evaluator, with the option that mends it.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}{hint}", hint = self.hint())]
-pub struct Error(#[from] coco::Error);
-
-impl Error {
-    /// Whether the exit code is that for bad usage or input.
-    pub fn is_bad_input(&self) -> bool {
-        self.0.is_bad_input()
-    }
-
-    fn hint(&self) -> &'static str {
-        match self.0 {
-            coco::Error::UnknownImages { .. } => ". To leave them out, pass --drop-unknown-images",
-            coco::Error::Sigmas { .. } => ". Pass one for each keypoint, as in --sigmas 0.05,0.05,0.08",
-            _ => "",
-        }
-    }
+fn with_hint(error: coco::Error) -> onnxfit::Error {
+    let hint = match error {
+        coco::Error::UnknownImages { .. } => ". To leave them out, pass --drop-unknown-images",
+        coco::Error::Sigmas { .. } => ". Pass one for each keypoint, as in --sigmas 0.05,0.05,0.08",
+        _ => "",
+    };
+    onnxfit::Error::new(error.kind(), format_args!("{error}{hint}")).with_source(error)
 }
 
 /// Returns what goes to standard output. Warnings go to standard error.
-pub fn run(args: &Args) -> Result<String, Error> {
+pub fn run(args: &Args) -> onnxfit::Result<String> {
+    score(args).map_err(with_hint)
+}
+
+fn score(args: &Args) -> coco::Result<String> {
     let truth = Arc::new(Dataset::parse_with_threads(&Document::read(&args.truth)?, args.threads)?);
     let results = Document::read(&args.results)?;
     let mut evaluations = Vec::new();

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use onnxfit::EvalOptions;
 
-use super::{Failure, print};
+use super::print;
+use crate::Result;
 
 /// The arguments of `onnxfit eval`.
 #[derive(clap::Args)]
@@ -23,7 +24,7 @@ pub struct Args {
     options: EvalOptions,
 }
 
-pub fn run(args: &Args) -> Result<(), Failure> {
+pub fn run(args: &Args) -> Result<()> {
     let metrics = match &args.results {
         Some(results) => onnxfit::evaluate_with_results(&args.model, &args.data, results, &args.options)?,
         None => onnxfit::evaluate(&args.model, &args.data, &args.options)?,

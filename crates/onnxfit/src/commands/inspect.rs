@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use onnxfit::EvalOptions;
 
-use super::{Failure, print};
+use super::print;
+use crate::Result;
 
 /// The arguments of `onnxfit inspect`.
 #[derive(clap::Args)]
@@ -29,7 +30,7 @@ pub struct Args {
     text: Option<String>,
 }
 
-pub fn run(args: Args) -> Result<(), Failure> {
+pub fn run(args: Args) -> Result<()> {
     let options = args.target.into_iter().fold(EvalOptions::new().columns(args.columns), EvalOptions::target);
     let options = args.images.into_iter().fold(options, EvalOptions::images);
     let options = args.text.into_iter().fold(options, EvalOptions::text);

@@ -1,47 +1,59 @@
 //! Showing the library's notes and warnings.
 
-use std::fmt::{self, Write as _};
+use std::io::{self, Write};
 
 use onnxfit::runner::Workers;
-use tracing::field::Field;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Level, Metadata, Subscriber};
+use onnxfit_data::redact;
+use tracing::{Level, Metadata};
+use tracing_subscriber::Layer;
+use tracing_subscriber::filter::dynamic_filter_fn;
+use tracing_subscriber::fmt::MakeWriter;
+use tracing_subscriber::fmt::format::debug_fn;
+use tracing_subscriber::layer::SubscriberExt;
 
 /// Gives `show` each note and warning of onnxfit as one line, after whether it is a warning.
 pub fn log_to(show: fn(bool, &str)) {
+    let message = debug_fn(|line, _, value| write!(line, "{value:?}"));
+    let lines =
+        tracing_subscriber::fmt::layer().without_time().with_level(false).with_target(false).fmt_fields(message);
+    let lines =
+        lines.with_writer(Line { show, is_warning: false }).with_filter(dynamic_filter_fn(|event, _| is_shown(event)));
     // This fails only if there is a subscriber already, and that one may as well have the lines.
-    let _ = tracing::subscriber::set_global_default(Lines(show));
+    let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(lines));
 }
 
-struct Lines(fn(bool, &str));
+fn is_shown(event: &Metadata<'_>) -> bool {
+    // The main worker has all the same things to say, but for the bad samples in another's share.
+    let source = if Workers::is_other_worker() { "onnxfit_data::loader" } else { "onnxfit" };
+    event.is_event() && *event.level() <= Level::INFO && event.target().starts_with(source)
+}
 
-impl Subscriber for Lines {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && *metadata.level() <= Level::INFO && metadata.target().starts_with("onnxfit")
+/// Takes one event, which the formatter writes in one piece.
+#[derive(Clone, Copy)]
+struct Line {
+    show: fn(bool, &str),
+    is_warning: bool,
+}
+
+impl MakeWriter<'_> for Line {
+    type Writer = Self;
+
+    fn make_writer(&self) -> Self {
+        *self
     }
 
-    fn event(&self, event: &Event<'_>) {
-        // The main worker has all the same things to say, but for the bad samples in another's share.
-        if Workers::is_other_worker() && !event.metadata().target().starts_with("onnxfit_data::loader") {
-            return;
-        }
-        let mut line = String::new();
-        event.record(&mut |_: &Field, value: &dyn fmt::Debug| {
-            let _ = write!(line, "{value:?}");
-        });
-        self.0(*event.metadata().level() != Level::INFO, &onnxfit::data::redact(&line));
+    fn make_writer_for(&self, event: &Metadata<'_>) -> Self {
+        Self { is_warning: *event.level() != Level::INFO, ..*self }
+    }
+}
+
+impl Write for Line {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        (self.show)(self.is_warning, &redact(String::from_utf8_lossy(line).trim_end_matches('\n')));
+        Ok(line.len())
     }
 
-    // No span is enabled, so these have nothing to keep.
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-
-    fn enter(&self, _: &Id) {}
-
-    fn exit(&self, _: &Id) {}
 }

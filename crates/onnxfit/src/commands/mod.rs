@@ -11,11 +11,11 @@ mod train;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
-use onnxfit::data::redact;
 use onnxfit::runner::Launcher;
+use onnxfit::runner::hooks::print_above_progress;
+use onnxfit::{Error, ErrorKind, Result};
 
 pub use log::log_to;
 pub use onnxfit_runtime::memory::Allocator;
@@ -51,7 +51,7 @@ enum Command {
     Coco(coco::Args),
 }
 
-fn execute(command: Command, launcher: Launcher) -> Result<u8, Failure> {
+fn execute(command: Command, launcher: Launcher) -> Result<u8> {
     match command {
         Command::Train(args) => return train::run(*args, launcher),
         Command::Eval(args) => eval::run(&args)?,
@@ -68,56 +68,37 @@ fn execute(command: Command, launcher: Launcher) -> Result<u8, Failure> {
 /// `program` is what starts this command again, for workers.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, program: &[OsString]) -> u8 {
     Allocator::exit_on_failure();
-    // With standard error closed, the exit code is all that is left to say.
-    log_to(|is_warning, line| _ = writeln!(io::stderr(), "{}{line}", if is_warning { "warning: " } else { "" }));
+    log_to(|is_warning, line| {
+        print_above_progress(format!("{}{line}\n", if is_warning { "warning: " } else { "" }).as_bytes())
+    });
     let arguments = arguments::restored(arguments);
     // The parser quotes what it refuses, so it words its error from arguments that have no credentials.
     let masked = arguments.iter().map(|argument| arguments::masked(argument));
     let cli = Cli::try_parse_from(&arguments)
         .unwrap_or_else(|error| Cli::try_parse_from(masked).err().unwrap_or(error).exit());
-    execute(cli.command, arguments::launcher(program, &arguments)).unwrap_or_else(|failure| {
-        let _ = writeln!(io::stderr(), "error: {}", redact(&arguments::masked_in(failure.to_string(), &arguments)));
-        failure.exit_code()
+    execute(cli.command, arguments::launcher(program, &arguments)).unwrap_or_else(|error| {
+        let message = arguments::masked_in(error.to_string(), &arguments);
+        let note =
+            if error.kind() == ErrorKind::Internal { "\nThis is a bug in onnxfit. Please report it." } else { "" };
+        // With standard error closed, the exit code is all that is left to say.
+        let _ = writeln!(io::stderr(), "error: {message}{note}");
+        if error.is_bad_input() { 2 } else { 1 }
     })
 }
 
-/// Why a command failed.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Failure {
-    #[error(transparent)]
-    Library(#[from] onnxfit::Error),
-    #[error(transparent)]
-    Coco(#[from] coco::Error),
-    #[error("cannot write {}: {}", .0.display(), .1)]
-    File(PathBuf, io::Error),
-    #[error("cannot write to standard output: {0}")]
-    Output(io::Error),
-}
-
-impl Failure {
-    /// 2 for bad usage or input, and 1 for anything else.
-    pub fn exit_code(&self) -> u8 {
-        use io::ErrorKind::{AlreadyExists, NotADirectory, PermissionDenied};
-        let is_bad_input = match self {
-            Self::Library(error) => error.is_bad_input(),
-            Self::Coco(error) => error.is_bad_input(),
-            Self::File(_, error) => matches!(error.kind(), AlreadyExists | NotADirectory | PermissionDenied),
-            Self::Output(_) => false,
-        };
-        if is_bad_input { 2 } else { 1 }
-    }
-}
-
 /// Writes to standard output. A reader that has left, as `head` does, is no failure.
-fn print(text: &str) -> Result<(), Failure> {
+fn print(text: &str) -> Result<()> {
     print_if_read(text).map(drop)
 }
 
 /// As [`print`], and says whether the reader is still there.
-fn print_if_read(text: &str) -> Result<bool, Failure> {
+fn print_if_read(text: &str) -> Result<bool> {
     let mut out = io::stdout().lock();
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Failure::Output(error)),
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::new(ErrorKind::System, format_args!("cannot write to standard output: {error}"))
+                .with_source(error))
+        }
         written => Ok(written.is_ok()),
     }
 }

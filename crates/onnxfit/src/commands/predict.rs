@@ -5,12 +5,13 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use onnxfit::data::{DRAWING_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
 use onnxfit::runner::Workers;
 use onnxfit::{EvalOptions, Prediction};
+use onnxfit_data::{DRAWING_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
 
-use super::{Failure, print_if_read};
-use crate::opening::{refuse_overwriting, refuse_url};
+use super::print_if_read;
+use crate::paths::{refuse_overwriting, refuse_url};
+use crate::{Error, Result};
 
 /// The arguments of `onnxfit predict`.
 #[derive(clap::Args)]
@@ -35,7 +36,7 @@ fn score(text: &str) -> Result<f64, &'static str> {
 }
 
 /// Writes `<name>.drawn.png`, with a number in it if an earlier image has `taken` that name.
-fn draw(prediction: &Prediction, folder: &Path, taken: &mut HashSet<PathBuf>) -> Result<(), Failure> {
+fn draw(prediction: &Prediction, folder: &Path, taken: &mut HashSet<PathBuf>) -> Result<()> {
     let drawn = prediction.draw().inspect_err(|error| tracing::warn!("no image is drawn: {error}"));
     let Ok(Some(image)) = drawn else { return Ok(()) };
     let stem = Path::new(&prediction.input).file_stem().unwrap_or_default().to_string_lossy();
@@ -45,7 +46,7 @@ fn draw(prediction: &Prediction, folder: &Path, taken: &mut HashSet<PathBuf>) ->
         number += 1;
         path = folder.join(format!("{stem}-{number}{DRAWING_SUFFIX}"));
     }
-    fs::write(&path, image.to_png()).map_err(|error| Failure::File(path, error))
+    fs::write(&path, image.to_png()).map_err(|error| Error::write(&path, error))
 }
 
 /// The inputs, less the files of an earlier run in `--out`, which a shell's `*` names along with the rest.
@@ -74,10 +75,10 @@ fn inputs(args: &Args) -> onnxfit::Result<Vec<&Path>> {
     Ok(inputs)
 }
 
-pub fn run(args: &Args) -> Result<(), Failure> {
+pub fn run(args: &Args) -> Result<()> {
     // Under an MPI launcher, the first of the ranks that were given the same work does it.
     let work = format!("{:?}", (std::env::current_dir().ok(), Vec::from_iter(std::env::args_os().skip(1))));
-    if Workers::is_repeating(work.as_bytes()).map_err(onnxfit::Error::from)? {
+    if Workers::is_repeating(work.as_bytes())? {
         tracing::info!("an earlier rank has the same arguments, and gives the predictions");
         return Ok(());
     }
@@ -91,7 +92,7 @@ pub fn run(args: &Args) -> Result<(), Failure> {
             let path = folder.join(PREDICTIONS_FILE);
             let file = copy.take().map_or_else(|| fs::create_dir_all(folder).and_then(|()| File::create(&path)), Ok);
             file.and_then(|file| copy.insert(file).write_all(row.as_bytes()))
-                .map_err(|error| Failure::File(path, error))?;
+                .map_err(|error| Error::write(&path, error))?;
             draw(&prediction, folder, &mut taken)?;
         }
         if !print_if_read(&row)? && args.out.is_none() {

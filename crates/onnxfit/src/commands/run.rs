@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use onnxfit::EvalOptions;
-use onnxfit::data::{read_npz, write_npz};
+use onnxfit_data::{read_npz, write_npz};
 
-use crate::opening::refuse_overwriting;
+use crate::paths::refuse_overwriting;
 
 /// The arguments of `onnxfit run`.
 #[derive(clap::Args)]

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use onnxfit::runner::{Interrupt, Launcher, StopReason};
 use onnxfit::{Outcome, TrainOptions, Training};
 
-use super::{Failure, print};
+use super::print;
+use crate::Result;
 
 /// The arguments of `onnxfit train`.
 #[derive(clap::Args)]
@@ -21,9 +22,9 @@ pub struct Args {
     options: TrainOptions,
 }
 
-pub fn run(args: Args, launcher: Launcher) -> Result<u8, Failure> {
+pub fn run(args: Args, launcher: Launcher) -> Result<u8> {
     let configured = args.config.map(TrainOptions::from_file).transpose()?.unwrap_or_default();
-    let interrupt = Interrupt::on_signals().map_err(onnxfit::Error::from)?;
+    let interrupt = Interrupt::on_signals()?;
     let training = Training::new(args.model, args.data, args.options.or(configured));
     let outcome = training.interrupt(interrupt).launcher(launcher).progress(true).run()?;
     if let (StopReason::Signal(_) | StopReason::TimeLimit, Some(folder)) =

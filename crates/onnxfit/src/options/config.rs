@@ -4,12 +4,13 @@ use std::path::Path;
 
 use clap::{Args, Command, FromArgMatches};
 use onnxfit_data::Location;
+use onnxfit_tasks::Edition;
 use onnxfit_train::{OnResume, Settings};
 use serde::{Deserialize, Deserializer};
 use toml::{Table, Value};
 
-use super::{Edition, EvalOptions, TrainOptions, edition};
-use crate::opening::refuse_url;
+use super::{EvalOptions, TrainOptions, rules};
+use crate::paths::refuse_url;
 use crate::{Error, Result};
 
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
@@ -17,9 +18,8 @@ const MAX_CONFIG_BYTES: u64 = 16 << 20;
 const RECORDS: [&str; 5] = ["model", "data", "model-checksum", "labels-checksum", FACTS];
 /// The checksum of what the files beside the model gave, and no option spells out.
 const FACTS: &str = "facts-checksum";
-/// Options that belong to one process, and that a resume therefore does not inherit.
-const OF_ONE_PROCESS: [&str; 8] =
-    ["threads", "loader-threads", "cache-size", "memory-limit", "time-limit", "workers", "worker-timeout", "profile"];
+/// Runs of the first edition have no such key.
+const EDITION: &str = "edition";
 
 /// What tells a resume that it starts from the same model, read in the same way.
 #[derive(Clone, Copy, Default)]
@@ -56,7 +56,7 @@ impl TrainOptions {
     }
 
     fn from_table(mut table: Table) -> Result<Self, String> {
-        table.retain(|key, _| !RECORDS.contains(&key) && key != edition::KEY);
+        table.retain(|key, _| !RECORDS.contains(&key) && key != EDITION);
         let hooks = table.remove("hooks").map(Value::try_into).transpose();
         Ok(Self { hooks: hooks.map_err(|_| "`hooks` must be [[hooks]] tables")?, ..parsed(table)? })
     }
@@ -65,9 +65,13 @@ impl TrainOptions {
     pub(crate) fn resumed(mut self) -> Result<Self> {
         let Some(folder) = self.out.clone().filter(|_| self.resume == Some(true)) else { return Ok(self) };
         let Some(mut stored) = Settings::stored(&folder)? else { return Ok(self) };
-        stored.retain(|key, _| !OF_ONE_PROCESS.contains(&key));
+        rules().iter().filter(|rule| !rule.is_inherited).for_each(|rule| _ = stored.remove(&rule.name));
         let refuse = |cause| Error::input(format!("{}/config.toml: {cause}", folder.display()));
-        self.common.edition = Edition::of(&stored).map_err(refuse)?;
+        self.common.edition = match stored.get(EDITION) {
+            None => Edition::First,
+            Some(Value::Integer(2)) => Edition::Second,
+            Some(other) => return Err(refuse(format!("its `{EDITION}` is {other}, which needs a later onnxfit"))),
+        };
         let given = serde_json::to_value(&self).unwrap_or_default();
         let mut inherited = stored.iter().filter(|(key, _)| given[key].is_null() && !RECORDS.contains(&key.as_str()));
         if let Some((key, url)) = inherited.find_map(|(key, value)| Some((key, masked_url(value)?))) {
@@ -120,15 +124,13 @@ impl TrainOptions {
             (self.common.edition > Edition::First).then(|| format!("{:08x}", checksums.facts)),
         ];
         table.extend(RECORDS.into_iter().zip(records).filter_map(|(key, record)| Some((key.into(), record?.into()))));
-        self.common.edition.record(&mut table);
-        Ok(Settings::new(table)
-            .allow(OnResume::Free, OF_ONE_PROCESS)
-            // The checksums and the loaders' fingerprints notice changed contents, so the files may move.
-            .allow(OnResume::Free, ["model", "data", "val", "labels", "checkpoint-every", "keep-checkpoints"])
-            // Up to the first bad sample, both choices give the same run.
-            .allow(OnResume::Free, ["on-bad-sample"])
-            .allow(OnResume::ChangesBits, ["precision"])
-            .allow(OnResume::MayRise, ["epochs", "steps"]))
+        if self.common.edition > Edition::First {
+            table.insert(EDITION.into(), (self.common.edition as i64).into());
+        }
+        // The checksums and the loaders' fingerprints notice changed contents, so the files may move.
+        let settings = Settings::new(table).allow(OnResume::Free, ["model", "data"]);
+        let allowed = rules().into_iter().filter_map(|rule| Some((rule.on_resume?, rule.name)));
+        Ok(allowed.fold(settings, |settings, (rule, name)| settings.allow(rule, [name])))
     }
 }
 

@@ -1,8 +1,13 @@
-//! The options. Each is declared once, and is then a flag, a key of a configuration file and a builder method.
+//! The options. Each is declared once, with its range, its default and its rule for a resume. It is then a flag, a key
+//! of a configuration file and a builder method.
 
 mod check;
 mod config;
-mod edition;
+mod declare;
+mod memory;
+mod request;
+mod resolved;
+mod rules;
 mod values;
 
 use std::path::PathBuf;
@@ -10,101 +15,29 @@ use std::path::PathBuf;
 use onnxfit_data::{Channels, Layout, Location, Normalize, OnBadSample, Resize};
 use onnxfit_repair::RepairKind;
 use onnxfit_runtime::Precision;
-use onnxfit_runtime::memory::MemoryLimit;
-use onnxfit_tasks::{HeadChoice, Task};
+use onnxfit_tasks::defaults::{Augmentation, OptimizerKind};
+use onnxfit_tasks::{HeadChoice, ImageSize, Task};
+use onnxfit_train::OnResume::{ChangesBits, Free, MayRise};
 use onnxfit_train::{Parallel, Schedule};
-use serde::Serialize;
 
-pub(crate) use check::MAX_THREADS;
 pub(crate) use config::Checksums;
-pub(crate) use edition::Edition;
-pub use values::{Augmentation, BatchNorm, ImageSize, OptimizerKind};
-use values::{Switch, list, seconds, word};
-pub(crate) use values::{byte_count, word_of};
+use declare::options;
+pub(crate) use memory::SLACK_BYTES;
+pub(crate) use resolved::Resolved;
+pub(crate) use rules::Rule;
+use rules::{count, duration, fraction, memory_size, non_negative, positive_count, up_to};
+pub use values::BatchNorm;
+pub(crate) use values::byte_count;
+use values::{Switch, list, seconds, task_help, word};
 
-/// A field is `name(what its setter takes): what it holds`, with `by list` before the colon if it holds several values.
-/// `None` leaves the choice to a default.
-macro_rules! options {
-    (
-        both { $($(#[doc = $doc:literal])* #[arg($($arg:tt)*)] $name:ident($given:ty) $(by $list:ident)?: $ty:ty,)* }
-        train { $($(#[doc = $t_doc:literal])* #[arg($($t_arg:tt)*)] $t_name:ident($t_given:ty) $(by $t_list:ident)?: $t_ty:ty,)* }
-    ) => {
-        /// The options of [`evaluate`](crate::evaluate) and [`predict`](crate::predict).
-        #[derive(Clone, Debug, Default, clap::Args, Serialize)]
-        #[serde(rename_all = "kebab-case")]
-        #[non_exhaustive]
-        #[must_use]
-        pub struct EvalOptions {
-            $($(#[doc = $doc])* #[arg(long, $($arg)*)] pub(crate) $name: Option<$ty>,)*
-            /// The latest, unless a run is resumed that began in an earlier one.
-            #[arg(skip)]
-            #[serde(skip)]
-            pub(crate) edition: Edition,
-            /// The memory limit of a training run, which its workers on this machine share.
-            #[arg(skip)]
-            #[serde(skip)]
-            pub(crate) shared_limit: Option<MemoryLimit>,
-        }
-
-        /// The options of [`train`](crate::train). What is not set follows from the model and the data.
-        #[derive(Clone, Debug, Default, clap::Args, Serialize)]
-        #[serde(rename_all = "kebab-case")]
-        #[non_exhaustive]
-        #[must_use]
-        pub struct TrainOptions {
-            #[command(flatten)]
-            #[serde(flatten)]
-            pub(crate) common: EvalOptions,
-            $($(#[doc = $t_doc])* #[arg(long, $($t_arg)*)] pub(crate) $t_name: Option<$t_ty>,)*
-            /// The `[[hooks]]` tables of a configuration file.
-            #[arg(skip)]
-            pub(crate) hooks: Option<Vec<toml::Table>>,
-        }
-
-        impl EvalOptions {
-            /// No option is set.
-            pub fn new() -> Self {
-                Self::default()
-            }
-
-            $($(#[doc = $doc])* pub fn $name(mut self, value: $given) -> Self {
-                $(let value: $ty = $list(value);)?
-                self.$name = Some(value.into());
-                self
-            })*
-        }
-
-        impl TrainOptions {
-            /// No option is set.
-            pub fn new() -> Self {
-                Self::default()
-            }
-
-            $($(#[doc = $t_doc])* pub fn $t_name(mut self, value: $t_given) -> Self {
-                $(let value: $t_ty = $t_list(value);)?
-                self.$t_name = Some(value.into());
-                self
-            })*
-
-            $($(#[doc = $doc])* pub fn $name(mut self, value: $given) -> Self {
-                $(let value: $ty = $list(value);)?
-                self.common.$name = Some(value.into());
-                self
-            })*
-
-            fn fill_from(&mut self, other: Self) {
-                $(self.$t_name = self.$t_name.take().or(other.$t_name);)*
-                $(self.common.$name = self.common.$name.take().or(other.common.$name);)*
-                self.hooks = self.hooks.take().or(other.hooks);
-            }
-        }
-    };
-}
+pub(crate) const MAX_THREADS: usize = 1024;
+const MAX_WORKERS: usize = 1024;
+const MAX_BATCH_SIZE: usize = 1 << 24;
 
 options! {
     both {
-        /// classify, regress, detect or segment (default: inferred)
-        #[arg(help_heading = "Task", value_parser = word::<Task>)]
+        /// What the model learns to do (default: inferred)
+        #[arg(help_heading = "Task", help = task_help(), value_parser = word::<Task>)]
         task(Task): Task,
         /// The output that is scored (default: the first that holds scores)
         #[arg(help_heading = "Task", value_name = "NAME")]
@@ -118,6 +51,7 @@ options! {
         images(impl Into<Location>): Location,
         /// The names of the classes in order, one on each line, or a config.json (default: the model's own)
         #[arg(help_heading = "Data", value_name = "FILE")]
+        #[rule(on_resume(Free))]
         labels(impl Into<PathBuf>): PathBuf,
         /// The target's column, or several joined by commas (default: inferred)
         #[arg(help_heading = "Data", value_name = "COLUMN")]
@@ -127,9 +61,11 @@ options! {
         columns(impl IntoIterator<Item = impl Into<String>>) by list: Vec<String>,
         /// fail or skip (default: fail)
         #[arg(help_heading = "Data", value_name = "ACTION", value_parser = word::<OnBadSample>)]
+        #[rule(on_resume(Free))]
         on_bad_sample(OnBadSample): OnBadSample,
         /// Samples in each batch, and so in each update (default: follows from the data)
         #[arg(help_heading = "Data", value_name = "N")]
+        #[range(up_to(MAX_BATCH_SIZE))]
         batch_size(usize): usize,
 
         /// The column of texts (default: inferred)
@@ -170,35 +106,54 @@ options! {
 
         /// Threads that compute, in each worker (default: a share of the cores)
         #[arg(help_heading = "Machine", value_name = "N")]
+        #[range(up_to(MAX_THREADS))]
+        #[rule(of_one_process())]
         threads(usize): usize,
         /// f32 or bf16: what products and convolutions multiply; sums and weights stay f32 (default: f32)
         #[arg(help_heading = "Machine", value_name = "TYPE", value_parser = word::<Precision>)]
+        #[rule(on_resume(ChangesBits))]
         precision(Precision): Precision,
         /// Threads that read and decode data ahead (default: one for every 4 cores)
         #[arg(help_heading = "Machine", value_name = "N")]
+        #[rule(of_one_process())]
         loader_threads(usize): usize,
         /// Memory for data that is read ahead or kept decoded, such as 2GiB (default: 512MiB, or an eighth of the limit)
         #[arg(help_heading = "Machine", value_name = "BYTES", value_parser = byte_count)]
+        #[rule(of_one_process())]
         cache_size(usize): usize,
         /// The most memory for this process and its local workers, such as 8GiB (default: what is free)
         #[arg(help_heading = "Machine", value_name = "SIZE", value_parser = byte_count)]
+        #[range(memory_size)]
+        #[rule(of_one_process())]
         memory_limit(usize): usize,
     }
     train {
         /// Passes over the data (default: follows from its size)
         #[arg(help_heading = "Length", value_name = "N")]
+        #[range(positive_count)]
+        #[rule(of_runner().on_resume(MayRise))]
         epochs(u64): u64,
         /// Updates; with --epochs too, the run ends at whichever comes first
         #[arg(help_heading = "Length", value_name = "N")]
+        #[range(positive_count)]
+        #[rule(of_runner().on_resume(MayRise))]
         steps(u64): u64,
         /// Cut each batch into this many parts, to save memory
         #[arg(help_heading = "Length", value_name = "N")]
+        #[range(positive_count)]
+        #[default(1)]
+        #[rule(of_runner())]
         accumulate(usize): usize,
         /// Stop after this many evaluations in a row with no new best
         #[arg(help_heading = "Length", value_name = "N")]
+        #[range(count)]
+        #[default(0)]
+        #[rule(of_hook("patience"))]
         patience(u64): u64,
         /// Stop after this many seconds, or a time such as 20m or 1h30m
         #[arg(help_heading = "Length", value_name = "TIME", value_parser = seconds)]
+        #[range(duration)]
+        #[rule(of_hook("time-limit").of_one_process())]
         time_limit(f64): f64,
 
         /// adamw, adam, sgd, nesterov, adagrad or rmsprop, plain as in PyTorch (default: adamw, tuned to the task)
@@ -206,69 +161,101 @@ options! {
         optimizer(OptimizerKind): OptimizerKind,
         /// The highest learning rate (default: follows from the model)
         #[arg(help_heading = "Update", value_name = "X")]
+        #[range(non_negative)]
+        #[rule(of_hook("schedule"))]
         lr(f64): f64,
         /// What a new head's learning rate is multiplied by (default: 30 for DETR, 10 for RT-DETR, and else 1)
         #[arg(help_heading = "Update", value_name = "X")]
+        #[range(non_negative)]
         head_lr_factor(f64): f64,
         /// SGD's momentum, or Adam's first beta
         #[arg(help_heading = "Update", value_name = "X")]
+        #[range(fraction)]
         momentum(f64): f64,
         /// Weight decay, on every trained weight
         #[arg(help_heading = "Update", value_name = "X")]
+        #[range(non_negative)]
         weight_decay(f64): f64,
         /// constant, step, cosine, one-cycle or plateau (default: one-cycle, or cosine for boxes and masks)
         #[arg(help_heading = "Update", value_name = "NAME", value_parser = word::<Schedule>)]
+        #[rule(of_hook("schedule"))]
         schedule(Schedule): Schedule,
         /// Steps over which the rate rises from 0
         #[arg(help_heading = "Update", value_name = "STEPS")]
+        #[range(count)]
+        #[rule(of_hook("schedule"))]
         warmup(u64): u64,
         /// The most that the gradients' joint norm may be
         #[arg(help_heading = "Update", value_name = "X")]
+        #[range(non_negative)]
         clip_norm(f64): f64,
         /// Score and save a moving average of the weights, such as 0.999
         #[arg(help_heading = "Update", value_name = "DECAY")]
+        #[range(fraction)]
+        #[default(0.0)]
+        #[rule(of_runner())]
         ema(f64): f64,
         /// The share of each label's probability that is spread over all classes
         #[arg(help_heading = "Update", value_name = "X")]
+        #[range(fraction)]
         label_smoothing(f64): f64,
         /// The seed of the order, the held-out tenth, augmentation, dropout and a new head (default: 0)
         #[arg(help_heading = "Update", value_name = "N")]
+        #[range(count)]
+        #[default(0)]
         seed(u64): u64,
 
         /// The run folder (default: runs/<the data's name>)
         #[arg(help_heading = "Run", value_name = "DIR")]
+        #[rule(of_runner())]
         out(impl Into<PathBuf>): PathBuf,
         /// Go on with the run in --out, or start one if there is none
         #[arg(help_heading = "Run", switch())]
+        #[rule(of_runner())]
         resume(bool): bool,
         /// Steps between evaluations; 0 is only at the end (default: each epoch)
         #[arg(help_heading = "Run", value_name = "STEPS")]
+        #[range(count)]
+        #[rule(of_hook("evaluate"))]
         eval_every(u64): u64,
         /// The metric that picks best.onnx (default: accuracy, the AP of masks or boxes, or else loss)
         #[arg(help_heading = "Run", value_name = "METRIC")]
+        #[rule(of_runner())]
         best_by(impl Into<String>): String,
         /// Steps between checkpoints; 0 is only at the end (default: each epoch, or every 10 minutes)
         #[arg(help_heading = "Run", value_name = "STEPS")]
+        #[range(count)]
+        #[rule(of_hook("checkpoints").on_resume(Free))]
         checkpoint_every(u64): u64,
         /// Checkpoints to keep; 0 keeps all (default: 2)
         #[arg(help_heading = "Run", value_name = "N")]
+        #[range(count)]
+        #[default(2)]
+        #[rule(of_runner().on_resume(Free))]
         keep_checkpoints(usize): usize,
 
         /// Processes on this machine that train together (default: 1)
         #[arg(help_heading = "Machine", value_name = "N")]
+        #[range(up_to(MAX_WORKERS))]
+        #[rule(of_runner().of_one_process())]
         workers(usize): usize,
         /// sync, where workers share each batch, or hogwild, where they update shared weights without locks (default: sync)
         #[arg(help_heading = "Machine", value_name = "HOW", value_parser = word::<Parallel>)]
+        #[rule(of_runner().on_resume(Free))]
         parallel(Parallel): Parallel,
         /// How long to wait for a silent worker or rank, such as 90s; 0 is for ever (default: 5m)
         #[arg(help_heading = "Machine", value_name = "TIME", value_parser = seconds)]
+        #[range(duration)]
+        #[rule(of_runner().of_one_process())]
         worker_timeout(f64): f64,
         /// Print the time and GFLOP/s of the steps at the end, by kind of kernel and by node
         #[arg(help_heading = "Machine", switch())]
+        #[rule(of_one_process())]
         profile(bool): bool,
 
         /// auto, new or keep: whether the last layer is replaced (default: auto)
         #[arg(help_heading = "Model", value_name = "HOW", value_parser = word::<HeadChoice>)]
+        #[default(HeadChoice::Auto)]
         head(HeadChoice): HeadChoice,
         /// Do not train the weights that match, by their own name or their node's; repeats
         #[arg(help_heading = "Model", value_name = "GLOB")]
@@ -278,13 +265,16 @@ options! {
         unfreeze(impl IntoIterator<Item = impl Into<String>>) by list: Vec<String>,
         /// auto, restore (put folded layers back), keep (train as the graph stands) or freeze (use the stored statistics)
         #[arg(help_heading = "Model", value_name = "HOW", value_parser = word::<BatchNorm>)]
+        #[default(BatchNorm::Auto)]
         batchnorm(BatchNorm): BatchNorm,
 
         /// Validation data, or none; repeats (default: the data's own split, or else a seeded tenth)
         #[arg(help_heading = "Data", value_name = "DATA|none")]
+        #[rule(on_resume(Free))]
         val(impl IntoIterator<Item = impl Into<Location>>) by list: Vec<Location>,
         /// Take the samples in the order of the files
         #[arg(help_heading = "Data", switch())]
+        #[default(false)]
         no_shuffle(bool): bool,
         /// Leave out each epoch's last batch if it is short
         #[arg(help_heading = "Data", switch())]

@@ -7,6 +7,7 @@ use onnxfit_onnx::proto::{GraphProto, OperatorSetIdProto, ValueInfoProto};
 use onnxfit_onnx::{AttributeValue, Dim, Editor, Model, ValueSpec};
 use onnxfit_repair::{RepairKind, Repaired};
 
+use super::SessionOptions;
 use super::{Attribute, Op, Tensors, unknown_name};
 use crate::{DType, Error, Result, Tensor};
 
@@ -69,13 +70,13 @@ impl Builder {
         if model.check_operators().is_err() {
             return Ok(Self::editing(model.with_aliases_split()?.edit()));
         }
-        Ok(Self::editing(Repaired::new(model, &[RepairKind::Batch], &Default::default())?.model.edit()))
+        Ok(Self::editing(Repaired::new(model, &[RepairKind::Batch], &SessionOptions::new().runtime()?)?.model.edit()))
     }
 
     /// Lets a loaded model take any number of samples, where its exporter baked in one batch size. Call this before
     /// adding to the graph. It fails, and says why, if a sample's outputs would change.
     pub fn free_batch_axis(&mut self) -> Result<()> {
-        let freed = Repaired::for_inference(&self.editor.clone().finish()?, &[], &Default::default())?;
+        let freed = Repaired::for_inference(&self.editor.clone().finish()?, &[], &SessionOptions::new().runtime()?)?;
         if let Some(failed) = freed.repairs.into_iter().find(|repair| !repair.applied) {
             return Err(Error::input(failed.summary));
         }

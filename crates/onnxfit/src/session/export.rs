@@ -2,13 +2,12 @@
 
 use std::path::Path;
 
+use onnxfit_engine::needs_stages;
 use onnxfit_onnx::{Dim, Model, TraceOptions, ValueSpec};
-use onnxfit_runtime::BoxedError;
 
 use super::Builder;
 use super::builder::{computing, is_used};
 use super::shorthands::CROSS_ENTROPY;
-use super::tracer::is_data_dependent;
 use crate::{DType, Error, Result, Tensor, TensorType};
 
 /// Two sets of sizes for free axes: of a first axis, and of any other. An output's axis that differs is free too.
@@ -54,17 +53,17 @@ fn output_specs(model: &Model) -> Result<Vec<ValueSpec>> {
     if untyped.is_empty() {
         return Ok(untyped);
     }
-    let trials = |on_zeros| -> Result<Vec<_>, BoxedError> {
+    let trials = |on_zeros| -> Result<Vec<_>> {
         TRIAL_SIZES.iter().map(|&sizes| trial(model, &untyped, sizes, on_zeros)).collect()
     };
     let (found, are_sizes_known) = match trials(false) {
-        Err(error) if is_data_dependent(&error) => (trials(true), false),
+        Err(error) if needs_stages(&error) => (trials(true), false),
         found => (found, true),
     };
     let found = match found {
         Ok(found) => found,
         Err(error) if are_sizes_known && model.inputs().iter().all(is_fixed) => {
-            return Err(onnxfit_runtime::Error::Program(error).into());
+            return Err(error);
         }
         // The graph may well be right for other sizes or data than those tried.
         Err(error) => {
@@ -80,16 +79,12 @@ fn output_specs(model: &Model) -> Result<Vec<ValueSpec>> {
 }
 
 /// The types of `outputs` with free axes of these sizes. With `on_zeros`, branches and shapes may depend on the data.
-fn trial(
-    model: &Model,
-    outputs: &[ValueSpec],
-    sizes: [usize; 2],
-    on_zeros: bool,
-) -> Result<Vec<TensorType>, BoxedError> {
+fn trial(model: &Model, outputs: &[ValueSpec], sizes: [usize; 2], on_zeros: bool) -> Result<Vec<TensorType>> {
     let b = onnxfit_graph::Builder::new();
     let mut inputs = Vec::new();
     for input in model.inputs() {
-        let (dtype, dims) = input.dtype.zip(input.shape).ok_or_else(|| format!("`{}` has no type", input.name))?;
+        let (dtype, dims) =
+            input.dtype.zip(input.shape).ok_or_else(|| Error::input(format!("`{}` has no type", input.name)))?;
         let shape =
             Vec::from_iter(dims.iter().enumerate().map(|(axis, dim)| dim.fixed().unwrap_or(sizes[axis.min(1)])));
         let value = b.input(&input.name, TensorType::new(dtype, shape.clone()))?;
@@ -100,7 +95,7 @@ fn trial(
     }
     let zero = b.scalar(DType::I64, 0.0);
     let trace = model.trace(&b, inputs, &TraceOptions::new().random(zero, zero))?;
-    let ty = |output: &ValueSpec| -> Result<TensorType, BoxedError> {
+    let ty = |output: &ValueSpec| -> Result<TensorType> {
         let ty = b.ty(trace.value(&output.name)?);
         let narrow = narrow_float(model, &output.name).filter(|_| ty.dtype == DType::F32);
         Ok(TensorType::new(narrow.unwrap_or(ty.dtype), ty.shape))

@@ -2,7 +2,7 @@
 
 use onnxfit_data::NamedTensors;
 
-use super::running::Purpose;
+use super::steps::Purpose;
 use super::tracer::output_name;
 use super::weights::Weights;
 use super::{Builder, Device, Optimizer, PassLevel, Return, Session, SessionOptions, gradient_of};
@@ -55,7 +55,7 @@ impl ExactLoss {
     fn set(&mut self, name: &str, value: Tensor) -> Result<()> {
         match self.inputs.iter_mut().find(|(input, _)| input == name) {
             Some((_, data)) => *data = value,
-            None => self.session.engine.parameters_mut().insert(name, &value)?,
+            None => self.session.engine.parameters_mut()?.insert(name, &value)?,
         }
         Ok(())
     }

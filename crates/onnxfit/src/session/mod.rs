@@ -35,19 +35,19 @@ mod harness;
 mod operator;
 mod optimizer;
 mod options;
-mod running;
 mod shorthands;
+mod steps;
 mod tracer;
 mod weights;
 
+pub use crate::device::Device;
 pub use anchors::{Return, gradient_of};
 pub use builder::Builder;
 pub use harness::Harness;
-pub use onnxfit_runtime::Device;
 pub use operator::{Attribute, Op};
 pub use optimizer::Optimizer;
 pub use options::{Pass, PassLevel, SessionOptions};
-pub use running::Session;
+pub use steps::Session;
 
 /// Tensors by name.
 pub type Tensors = std::collections::BTreeMap<String, crate::Tensor>;

@@ -1,8 +1,9 @@
 //! The settings of a session.
 
+use onnxfit_tasks::with_precision;
+
 use super::{Device, Return};
 use crate::Precision;
-use crate::opening::available;
 use crate::options::MAX_THREADS;
 use crate::{Error, Result};
 
@@ -173,12 +174,8 @@ impl SessionOptions {
         onnxfit_graph::Pass::PIPELINE.iter().copied().filter(is_on).collect()
     }
 
-    pub(super) fn runtime(&self) -> onnxfit_runtime::SessionOptions {
-        let options = onnxfit_runtime::SessionOptions::default()
-            .device(self.device)
-            .precision(available(self.precision))
-            .passes(&self.pipeline());
-        self.threads.into_iter().fold(options, onnxfit_runtime::SessionOptions::threads)
+    pub(super) fn runtime(&self) -> Result<onnxfit_runtime::SessionOptions> {
+        Ok(with_precision(self.device.open(self.threads, Default::default())?, self.precision).passes(&self.pipeline()))
     }
 }
 

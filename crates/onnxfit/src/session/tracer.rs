@@ -3,36 +3,19 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use onnxfit_data::NamedTensors;
+use onnxfit_engine::Scope;
 use onnxfit_graph::{Value, gradients};
 use onnxfit_onnx::proto::NodeProto;
 use onnxfit_onnx::{Mode, Model, Trace, TraceOptions};
-use onnxfit_repair::Stages;
-use onnxfit_runtime::BoxedError;
 
+use super::Builder;
 use super::anchors::differentiated;
 use super::builder::computing;
-use super::{Builder, Tensors};
 use crate::{Error, Result};
 
 /// The name of the graph's output for the anchor at this position.
 pub(super) fn output_name(position: usize) -> String {
     format!("anchor {position}")
-}
-
-/// Whether a trace failed only for want of the data's values.
-pub(super) fn is_data_dependent(error: &BoxedError) -> bool {
-    matches!(error.downcast_ref(), Some(onnxfit_onnx::Error::DataDependent { .. }))
-}
-
-/// What is known ahead of one micro-batch's plan.
-#[derive(Clone)]
-pub(super) struct Known {
-    pub inputs: Tensors,
-    /// The inner values that shapes and branches follow from, each after those that it depends on.
-    pub values: NamedTensors,
-    /// Empty unless a loop or a branch decides on what it computes with them.
-    pub weights: Tensors,
 }
 
 enum Anchored {
@@ -115,17 +98,8 @@ impl Tracer {
     }
 
     /// The values that the anchors are, or are the gradients of, and then any loss.
-    pub fn wanted(&self) -> Vec<String> {
+    fn wanted(&self) -> Vec<String> {
         self.anchors.iter().map(Anchored::value).chain(self.loss.as_deref()).map(str::to_owned).collect()
-    }
-
-    pub fn has_loss(&self) -> bool {
-        self.loss.is_some()
-    }
-
-    /// Counts a micro-batch that was planned in stages.
-    pub fn count_trace(&self) {
-        self.traces.fetch_add(1, Ordering::Relaxed);
     }
 
     /// How many traces have succeeded.
@@ -134,35 +108,20 @@ impl Tracer {
     }
 
     /// Adds the graph with an output for each anchor, and gives the loss, which in inference is zero.
-    pub fn trace(
-        &self,
-        b: &onnxfit_graph::Builder,
-        inputs: &[(&str, Value)],
-        known: Option<&Known>,
-    ) -> Result<Value, BoxedError> {
-        if let Some(known) = known {
-            inputs.iter().try_for_each(|&(name, value)| b.assume(value, known.inputs[name].clone()))?;
-            for (name, weight) in &known.weights {
-                b.assume(b.parameter(name, weight.ty())?, weight.clone())?;
-            }
-        }
-        let (inputs, random) = inputs.split_at(inputs.len() - Stages::RANDOM_INPUTS.len());
-        let trace =
-            self.model.trace(b, inputs.iter().copied(), &self.options.clone().random(random[0].1, random[1].1))?;
-        for (name, value) in known.iter().flat_map(|known| &known.values) {
-            b.assume(trace.value(name)?, value.clone())?;
-        }
+    pub fn trace(&self, scope: &Scope) -> Result<Value> {
+        let (b, inputs) = (scope.b, Vec::from_iter(scope.model_inputs()));
+        let trace = scope.trace(&self.model, &inputs, self.options.clone(), &self.wanted())?;
         self.check_types(b, &trace)?;
         let loss = match &self.loss {
             Some(name) => b.sum_all(floats(b, &trace, name, "be a loss")?)?,
             None => b.scalar(crate::DType::F32, 0.0),
         };
         self.add_anchors(b, &trace, loss)?;
-        self.count_trace();
+        self.traces.fetch_add(1, Ordering::Relaxed);
         Ok(loss)
     }
 
-    fn check_types(&self, b: &onnxfit_graph::Builder, trace: &Trace) -> Result<(), BoxedError> {
+    fn check_types(&self, b: &onnxfit_graph::Builder, trace: &Trace) -> Result<()> {
         for anchor in &self.anchors {
             if let Anchored::Gradient { of, .. } = anchor {
                 floats(b, trace, of, "have a gradient")?;
@@ -171,16 +130,15 @@ impl Tracer {
         for [prediction, target] in &self.compared {
             let (left, right) = (b.ty(trace.value(prediction)?), b.ty(trace.value(target)?));
             if left != right {
-                return Err(format!(
+                return Err(Error::input(format!(
                     "a loss compares `{prediction}`, which is {left}, with `{target}`, which is {right}"
-                )
-                .into());
+                )));
             }
         }
         Ok(())
     }
 
-    fn add_anchors(&self, b: &onnxfit_graph::Builder, trace: &Trace, loss: Value) -> Result<(), BoxedError> {
+    fn add_anchors(&self, b: &onnxfit_graph::Builder, trace: &Trace, loss: Value) -> Result<()> {
         let outputs: HashMap<String, Value> = trace.outputs()?.into_iter().collect();
         let (mut positions, mut sources) = (Vec::new(), Vec::new());
         for (position, anchor) in self.anchors.iter().enumerate() {
@@ -200,10 +158,10 @@ impl Tracer {
     }
 }
 
-fn floats(b: &onnxfit_graph::Builder, trace: &Trace, name: &str, purpose: &str) -> Result<Value, BoxedError> {
+fn floats(b: &onnxfit_graph::Builder, trace: &Trace, name: &str, purpose: &str) -> Result<Value> {
     let value = trace.value(name)?;
     if !b.dtype(value).is_float() {
-        return Err(format!("`{name}` is {}, and only floats can {purpose}", b.ty(value)).into());
+        return Err(Error::input(format!("`{name}` is {}, and only floats can {purpose}", b.ty(value))));
     }
     Ok(value)
 }

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, HashSet};
 
 use glob::Pattern;
 use onnxfit_onnx::{Weight, WeightKind};
-use onnxfit_tasks::Network;
+use onnxfit_tasks::shared::opened::Opened;
+use onnxfit_tasks::{Adapted, Network};
 
-use crate::opening::Opened;
+use crate::options::Resolved;
 use crate::{BatchNorm, Error, Result, TrainOptions};
 
 /// With fewer samples than this, a batch's statistics are a worse guide than trained ones.
@@ -62,14 +63,14 @@ fn matching<'a>(
     Ok(found)
 }
 
-/// The means of the BatchNormalization nodes that keep their stored statistics, given samples per forward pass.
+/// The means of the BatchNormalization nodes that keep their stored statistics.
 pub(super) fn frozen_norms(
-    network: &Network,
-    options: &TrainOptions,
-    (trainable, new_weights): (&[String], &[String]),
-    part_size: usize,
+    adapted: &Adapted,
+    resolved: &Resolved,
+    trainable: &[String],
     is_trained: bool,
 ) -> Vec<String> {
+    let (Adapted { network, new_weights, .. }, part_size) = (adapted, resolved.part_size());
     let samples = network.fixed_batch().map_or(part_size, |fixed| fixed.min(part_size));
     let is_too_few = samples < if is_trained { STEADY_BATCH } else { 2 };
     let trainable: HashSet<&String> = trainable.iter().collect();
@@ -77,7 +78,7 @@ pub(super) fn frozen_norms(
     let frozen = Vec::from_iter(norms.filter_map(|node| {
         let [_, scale, _, mean, _] = &node.input[..] else { return None };
         let is_computed = network.model().producer(mean).is_some_and(|node| node.is("ReduceMean"));
-        let is_frozen = match options.batchnorm.unwrap_or_default() {
+        let is_frozen = match resolved.general.batchnorm {
             // These have no statistics to keep.
             _ if is_computed || new_weights.contains(scale) => false,
             BatchNorm::Auto => is_too_few || !trainable.contains(scale),

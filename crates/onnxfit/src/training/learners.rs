@@ -6,30 +6,8 @@ use onnxfit_data::Loader;
 use onnxfit_train::{Interrupt, Launcher, Learner, Replica, Runner, Schedule};
 
 use super::{run_options, workers};
-use crate::options::Checksums;
+use crate::options::{Checksums, General, rules};
 use crate::{Error, Result, TrainOptions};
-
-/// The options that the runner itself carries out.
-const OF_THE_RUNNER: [&str; 18] = [
-    "out",
-    "resume",
-    "eval-every",
-    "best-by",
-    "checkpoint-every",
-    "keep-checkpoints",
-    "epochs",
-    "steps",
-    "accumulate",
-    "patience",
-    "time-limit",
-    "lr",
-    "schedule",
-    "warmup",
-    "ema",
-    "workers",
-    "parallel",
-    "worker-timeout",
-];
 
 impl TrainOptions {
     /// The standard run of a learner of your own, with these options for its length, its rate, its folder and its
@@ -46,17 +24,21 @@ impl TrainOptions {
         let options = self.check().and_then(|()| self.resumed());
         let mut workers = workers::start(options.as_ref().ok(), launcher)?;
         let prepared = options.and_then(|mut options| {
+            let of_runner = Vec::from_iter(rules().into_iter().filter(|rule| rule.is_of_runner).map(|rule| rule.name));
             let given = serde_json::to_value(&options).unwrap_or_default();
             let mut names = given.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-            if let Some((name, _)) = names.find(|(name, _)| !OF_THE_RUNNER.contains(&name.as_str())) {
+            if let Some((name, _)) = names.find(|(name, _)| !of_runner.contains(name)) {
                 return Err(Error::input(format!(
                     "--{name} is for ONNX models; a learner takes {}",
-                    OF_THE_RUNNER.join(", ")
+                    of_runner.join(", ")
                 )));
             } else if options.lr.is_none() || options.epochs.or(options.steps).is_none() {
                 return Err(Error::input("a learner needs --lr, and --epochs or --steps"));
             }
+            let General { accumulate, patience, ema, keep_checkpoints, .. } = options.general();
             options.schedule.get_or_insert(Schedule::Constant);
+            options.warmup.get_or_insert(0);
+            let options = options.accumulate(accumulate).patience(patience).ema(ema).keep_checkpoints(keep_checkpoints);
             run_options(options, &learner, (Path::new("learner"), &"loader".into()), Checksums::default())
         });
         let mut run = prepared.inspect_err(|error| workers::fail(&mut workers, error))?;

@@ -7,10 +7,10 @@ use onnxfit_data::{Batch, Loader};
 use onnxfit_runtime::memory::{
     Bytes, MemoryLimit, addressable_bytes, available_bytes, release_free_pages, resident_bytes,
 };
-use onnxfit_train::{Launcher, Parallel, Workers};
+use onnxfit_train::{Launcher, Learner, Parallel, Workers};
 
 use super::setup::Setup;
-use crate::memory::SLACK_BYTES;
+use crate::options::SLACK_BYTES;
 use crate::{Result, Tensor, TrainOptions};
 
 /// How the main worker tells those that it starts what was free before any of them took its share.
@@ -34,17 +34,20 @@ pub(super) fn share(options: &mut TrainOptions, workers: &Workers, free: usize) 
 }
 
 /// The copies of the weights that come with the first steps, besides what the process holds already.
-fn copies(setup: &Setup, options: &TrainOptions, accumulates: bool) -> usize {
+fn copies(setup: &Setup, accumulates: bool) -> usize {
     let (sizes, is_scored) = (setup.learner.footprint(), !setup.validation.is_empty());
-    let has_ema = options.ema.is_some_and(|decay| decay > 0.0);
     // The last good model, the one that is on trial, and one that is being scored.
     let snapshots = 2 + usize::from(is_scored);
-    // Gradients' sums; the average and its snapshot; Hogwild's shared weights and each worker's older copy.
-    let others = usize::from(accumulates)
-        + 2 * usize::from(has_ema)
-        + 2 * usize::from(options.parallel == Some(Parallel::Hogwild));
-    let checkpoint = sizes.optimizer + sizes.changing;
-    sizes.optimizer + (snapshots + others) * sizes.changing + checkpoint + usize::from(is_scored) * sizes.weights
+    // The learner's own, once it writes them; gradients' sums; the average and its snapshot; Hogwild's shared weights
+    // and each worker's older copy.
+    let others = 1
+        + usize::from(accumulates)
+        + 2 * usize::from(setup.resolved.general.ema > 0.0)
+        + 2 * usize::from(setup.resolved.parallel == Parallel::Hogwild);
+    // With frozen weights, it holds the best model's too.
+    let checkpoint =
+        sizes.optimizer + (1 + usize::from(is_scored && setup.learner.has_frozen_weights())) * sizes.changing;
+    sizes.optimizer + (snapshots + others) * sizes.changing + checkpoint
 }
 
 /// `part`, or for texts a stand-in that is as long as any batch will be.
@@ -70,12 +73,11 @@ fn longest(setup: &mut Setup, part: Batch, accumulates: bool, room: usize) -> Re
 }
 
 /// Settles the run's budget, or refuses the run. `part` is what a worker learns from in one pass.
-pub(super) fn fit(setup: &mut Setup, options: &TrainOptions, part: Batch) -> Result<()> {
-    let (limit, parts, workers) =
-        (options.common.limit(), options.accumulate.unwrap_or(1), options.workers.unwrap_or(1));
-    let is_synchronous = workers > 1 && options.parallel != Some(Parallel::Hogwild);
+pub(super) fn fit(setup: &mut Setup, part: Batch) -> Result<()> {
+    let (limit, parts) = (setup.spelt_out.common.limit(), setup.resolved.general.accumulate);
+    let is_synchronous = setup.resolved.sharers() > 1;
     let accumulates = parts > 1 || is_synchronous || setup.learner.must_accumulate(part.len());
-    let copies = copies(setup, options, accumulates);
+    let copies = copies(setup, accumulates);
     let part = longest(setup, part, accumulates, limit.share().saturating_sub(resident_bytes() + copies))?;
     let plain = setup.learner.step_memory(&part, accumulates, usize::MAX)?;
     let part_bytes: usize = part.tensors().iter().map(|(_, tensor)| tensor.bytes().len()).sum();
@@ -97,7 +99,7 @@ pub(super) fn fit(setup: &mut Setup, options: &TrainOptions, part: Batch) -> Res
             .map(|(_, data)| data.held_bytes(sample_bytes, part_bytes, setup.decoding_bytes) + kept);
         let loaders =
             setup.loader.held_bytes(sample_bytes, batch_bytes, setup.decoding_bytes) + of_validation.sum::<usize>();
-        let (budget, scoring) = (room.saturating_sub(loaders), sizes.changing + passing);
+        let (budget, scoring) = (room.saturating_sub(loaders), passing);
         let step =
             if plain.bytes <= budget / 2 { plain } else { setup.learner.step_memory(&part, accumulates, budget)? };
         let evaluation = if setup.validation.is_empty() { 0 } else { scoring + step.forward_bytes };

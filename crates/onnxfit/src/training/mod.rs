@@ -1,7 +1,5 @@
 //! A whole training run, from two paths and some options.
 
-mod defaults;
-mod detecting;
 mod freezing;
 mod learners;
 mod memory;
@@ -15,13 +13,11 @@ use std::time::Duration;
 
 use onnxfit_data::Location;
 use onnxfit_tasks::ModelLearner;
-use onnxfit_train::{
-    Hook, HookRegistry, Interrupt, Launcher, Learner, OnResume, RunOptions, Runner, Statistics, Workers,
-};
+use onnxfit_train::{Hook, HookRegistry, Interrupt, Launcher, Learner, RunOptions, Runner, Statistics, Workers};
 use serde::de::DeserializeOwned;
 
-use crate::opening::check_order;
-use crate::options::Checksums;
+use crate::options::{Checksums, General, rules};
+use crate::paths::check_order;
 use crate::{Result, TrainOptions};
 use setup::Setup;
 
@@ -143,10 +139,10 @@ impl Training {
         warn_of_replaced_options(&self.options, &configured);
         workers::fill(&mut options, workers);
         memory::share(&mut options, workers, free_memory);
-        let mut setup = Setup::new(&self.model, &self.data, &mut options)?;
-        let part = workers::share_out(&options, workers, &mut setup);
-        memory::fit(&mut setup, &options, part)?;
-        let mut run = run_options(options, &setup.learner, (&self.model, &self.data), setup.checksums)?;
+        let (mut setup, sample) = Setup::new(&self.model, &self.data, options)?;
+        let part = workers::share_out(&mut setup, sample);
+        memory::fit(&mut setup, part)?;
+        let mut run = run_options(setup.spelt_out.clone(), &setup.learner, (&self.model, &self.data), setup.checksums)?;
         (run.interrupt, run.progress) = (self.interrupt.clone(), self.progress);
         Ok((setup, run, configured))
     }
@@ -165,14 +161,11 @@ fn run_options(
     let mut run = RunOptions::new(options.lr.unwrap_or_default());
     (run.epochs, run.steps) = (options.epochs, options.steps);
     (run.eval_every, run.checkpoint_every) = (options.eval_every, options.checkpoint_every);
-    run.accumulate = *options.accumulate.get_or_insert(run.accumulate);
-    run.patience = *options.patience.get_or_insert(run.patience);
-    run.schedule = *options.schedule.get_or_insert(run.schedule);
-    run.warmup = *options.warmup.get_or_insert(run.warmup);
-    run.ema = *options.ema.get_or_insert(run.ema);
-    run.keep_checkpoints = *options.keep_checkpoints.get_or_insert(run.keep_checkpoints);
+    let General { accumulate, patience, ema, keep_checkpoints, .. } = options.general();
+    (run.accumulate, run.patience, run.ema, run.keep_checkpoints) = (accumulate, patience, ema, keep_checkpoints);
+    (run.schedule, run.warmup) = (options.schedule.unwrap_or(run.schedule), options.warmup.unwrap_or(run.warmup));
     run.time_limit = options.time_limit.filter(|&seconds| seconds > 0.0).map(Duration::from_secs_f64);
-    run.settings = options.settings(model, data, checksums)?.allow(OnResume::Free, ["parallel"]);
+    run.settings = options.settings(model, data, checksums)?;
     run.best_by = options.best_by;
     run.resume = options.resume.unwrap_or(false);
     run.out = Some(options.out.unwrap_or_else(|| free_folder(data)));
@@ -181,18 +174,10 @@ fn run_options(
 
 /// A `[[hooks]]` table takes the place of the standard hook of its name, and so of that one's options.
 fn warn_of_replaced_options(given: &TrainOptions, configured: &Hooks) {
-    let options = [
-        ("schedule", "lr", given.lr.is_some()),
-        ("schedule", "schedule", given.schedule.is_some()),
-        ("schedule", "warmup", given.warmup.is_some()),
-        ("evaluate", "eval-every", given.eval_every.is_some()),
-        ("checkpoints", "checkpoint-every", given.checkpoint_every.is_some()),
-        ("patience", "patience", given.patience.is_some()),
-        ("time-limit", "time-limit", given.time_limit.is_some()),
-    ];
-    for (name, option, is_given) in options {
-        if is_given && configured.iter().any(|hook| hook.name() == name) {
-            tracing::warn!("--{option} has no effect, since the [[hooks]] table `{name}` takes its place");
+    let given = serde_json::to_value(given).unwrap_or_default();
+    for rule in rules().into_iter().filter(|rule| !given[&rule.name].is_null()) {
+        if let Some(name) = rule.hook.filter(|&name| configured.iter().any(|hook| hook.name() == name)) {
+            tracing::warn!("--{} has no effect, since the [[hooks]] table `{name}` takes its place", rule.name);
         }
     }
 }

@@ -2,40 +2,38 @@
 
 use std::collections::HashSet;
 
-use onnxfit_data::{Encoding, Loader, NamedTensors, Part};
+use onnxfit_data::{Loader, NamedTensors};
 use onnxfit_onnx::WeightKind;
 use onnxfit_repair::{FoldedNorms, RepairKind, Search};
-use onnxfit_tasks::Network;
-use onnxfit_tasks::detect::{Form, body, head_weights};
+use onnxfit_tasks::{Adapted, Job, Network, registry};
 
 use super::freezing::STEADY_BATCH;
-use crate::{BatchNorm, Result, Task, TrainOptions};
+use crate::{BatchNorm, Result};
 
 const CALIBRATION_BATCH_SIZE: usize = 16;
-const CALIBRATION_BATCHES: usize = 16;
-/// A detector's images are large, so each shows a channel at many places.
-const DETECTOR_CALIBRATION_BATCHES: usize = 2;
 
-/// The layers to restore, if there are any and it would help.
+/// The layers to restore, if there are any and it would help with so many samples in each part of a batch.
 pub(super) fn folded_norms(
+    job: &Job,
     network: &Network,
     trainable: &[String],
-    options: &TrainOptions,
-    batch_size: usize,
+    choice: BatchNorm,
+    part_size: usize,
 ) -> Option<FoldedNorms> {
-    let samples = batch_size.div_ceil(options.accumulate.unwrap_or(1)).min(network.fixed_batch().unwrap_or(usize::MAX));
-    let search = match options.batchnorm.unwrap_or_default() {
-        _ if options.common.skipped_repairs().contains(&RepairKind::Batchnorm) => return None,
+    let samples = part_size.min(network.fixed_batch().unwrap_or(usize::MAX));
+    let search = match choice {
+        _ if job.request.no_repair.contains(&RepairKind::Batchnorm) => return None,
         BatchNorm::Auto if samples >= STEADY_BATCH => Search::Likely,
         BatchNorm::Restore => Search::Eager,
         _ => return None,
     };
     let (model, mut trainable) = (network.model(), HashSet::<&str>::from_iter(trainable.iter().map(String::as_str)));
-    head_weights(model).iter().for_each(|name| _ = trainable.remove(name.as_str()));
-    let skipped = options.common.repairs_left_out();
+    let (head_weights, backbone) =
+        registry::family(model).map(|family| (family.head_weights, family.backbone)).unwrap_or_default();
+    head_weights.iter().for_each(|name| _ = trainable.remove(name.as_str()));
+    let skipped = job.request.repairs_left_out();
     let find = |model, search| FoldedNorms::find(model, search, &skipped, |name| trainable.contains(name));
-    // A pyramid's own BatchNorm layers say nothing about the backbone under it.
-    let backbone = body(model).ok().filter(|_| Form::of(model) == Some(Form::Pyramid));
+    // The BatchNorm layers of a head that onnxfit made say nothing about the backbone under it.
     let is_backbone_folded = backbone.as_ref().is_some_and(|backbone| find(backbone, search).repair().is_some());
     let norms = find(model, if is_backbone_folded { Search::Eager } else { search });
     let Some(repair) = norms.repair() else {
@@ -48,24 +46,12 @@ pub(super) fn folded_norms(
     Some(norms)
 }
 
-/// The inputs of the forward passes over which channels are measured. A fresh detector has none, and gets
-/// new layers: its signal dies out long before its head.
-pub(super) fn calibration(
-    network: &Network,
-    train: &Part,
-    encoding: &Encoding,
-    options: &TrainOptions,
-    is_trained: bool,
-) -> Result<Vec<NamedTensors>> {
-    let batches = match options.common.task.is_some_and(Task::finds_objects) {
-        false => CALIBRATION_BATCHES,
-        true if is_trained => DETECTOR_CALIBRATION_BATCHES,
-        true => 0,
-    };
-    let order = options.common.loader(CALIBRATION_BATCH_SIZE).shuffle(true).threads(0).cache_size(0);
-    let mut passes = Vec::new();
-    for batch in Loader::new(train.reader(encoding)?, order)?.batches().take(batches) {
-        passes.extend(network.passes(&batch?)?);
+/// The inputs of the forward passes over which channels are measured.
+pub(super) fn calibration(job: &Job, adapted: &Adapted) -> Result<Vec<NamedTensors>> {
+    let order = job.request.loader(CALIBRATION_BATCH_SIZE).shuffle(true).threads(0).cache_size(0);
+    let (mut loader, mut passes) = (Loader::new(job.part.reader(&adapted.encoding)?, order)?, Vec::new());
+    for batch in loader.batches().take(adapted.model.calibration_batches(job.is_trained)) {
+        passes.extend(adapted.network.passes(&batch?)?);
     }
     Ok(passes)
 }

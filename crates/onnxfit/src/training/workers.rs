@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use onnxfit_data::Batch;
+use onnxfit_tasks::Edition;
 use onnxfit_train::{Launcher, Parallel, WorkerOptions, Workers};
 
 use super::freezing::STEADY_BATCH;
 use super::setup::Setup;
-use crate::options::Edition;
+use crate::options::Resolved;
 use crate::{BatchNorm, Error, Result, TrainOptions};
 
 /// With no options, this only joins the workers that the process was started as one of.
@@ -25,8 +26,7 @@ pub(super) fn start(options: Option<&TrainOptions>, launcher: Launcher) -> Resul
 }
 
 pub(super) fn fail(workers: &mut Workers, error: &Error) {
-    let of_its_kind = if error.is_bad_input() { onnxfit_train::Error::input } else { onnxfit_train::Error::other };
-    workers.fail(&of_its_kind(error.to_string()));
+    workers.fail(&Error::new(error.kind(), error).into());
 }
 
 /// Gives each of many workers its share of the machine.
@@ -39,34 +39,29 @@ pub(super) fn fill(options: &mut TrainOptions, workers: &Workers) {
     }
 }
 
-/// The workers among which each batch is divided.
-fn sharers(options: &TrainOptions) -> usize {
-    options.workers.filter(|_| options.parallel != Some(Parallel::Hogwild)).unwrap_or(1)
-}
-
 /// The most samples that one worker learns from in one pass, if shares are `kept_steady` for BatchNorm.
-pub(super) fn largest_part(options: &TrainOptions, kept_steady: bool) -> usize {
-    let part = options.common.batch_size.unwrap_or(1).div_ceil(options.accumulate.unwrap_or(1));
+pub(super) fn largest_part(resolved: &Resolved, kept_steady: bool) -> usize {
+    let part = resolved.part_size();
     // A batch that is just too small for two steady shares goes to one worker whole.
-    part.div_ceil(sharers(options)).max(if kept_steady { part.min(2 * STEADY_BATCH) } else { 1 })
+    part.div_ceil(resolved.sharers()).max(if kept_steady { part.min(2 * STEADY_BATCH) } else { 1 })
 }
 
 /// Divides the batches among the workers, and gives samples for one worker's largest pass.
 ///
 /// BatchNorm sees only a worker's own share. On a sample or two it would normalise away what tells them apart, so a
 /// small batch goes to fewer workers.
-pub(super) fn share_out(options: &TrainOptions, workers: &Workers, setup: &mut Setup) -> Batch {
-    let (count, batch_size) = (workers.count(), options.common.batch_size.unwrap_or_default());
-    let steady_share = STEADY_BATCH.saturating_mul(options.accumulate.unwrap_or(1));
-    let has_norms = sharers(options) > 1 && setup.learner.has_batch_statistics();
-    let kept_steady =
-        has_norms && options.common.edition > Edition::First && options.batchnorm != Some(BatchNorm::Keep);
+pub(super) fn share_out(setup: &mut Setup, sample: Batch) -> Batch {
+    let resolved = setup.resolved;
+    let (count, batch_size) = (resolved.workers, resolved.hyperparameters.batch_size);
+    let steady_share = STEADY_BATCH.saturating_mul(resolved.general.accumulate);
+    let has_norms = resolved.sharers() > 1 && setup.learner.has_batch_statistics();
+    let kept_steady = has_norms && resolved.edition > Edition::First && resolved.general.batchnorm != BatchNorm::Keep;
     if kept_steady {
         setup.loader.set_least_share(steady_share);
     }
-    if let Some(threads) = options.common.threads.filter(|_| count > 1) {
-        let how = match options.parallel {
-            Some(Parallel::Hogwild) => "updating shared weights (Hogwild)".into(),
+    if let Some(threads) = setup.spelt_out.common.threads.filter(|_| count > 1) {
+        let how = match resolved.parallel {
+            Parallel::Hogwild => "updating shared weights (Hogwild)".into(),
             _ => format!("sharing each batch of {batch_size}"),
         };
         tracing::info!("workers: {count}, with --threads {threads} each, {how}");
@@ -78,13 +73,13 @@ pub(super) fn share_out(options: &TrainOptions, workers: &Workers, setup: &mut S
             "only {busy} of the {count} workers learn from each batch, since BatchNorm needs {STEADY_BATCH} samples \
              at a time; --batch-size {enough} would use them all"
         );
-    } else if batch_size < sharers(options) {
+    } else if batch_size < resolved.sharers() {
         tracing::warn!("{} workers have nothing to learn from; raise --batch-size", count - batch_size);
     } else if has_norms && is_thin {
         tracing::warn!(
             "BatchNorm sees only {} samples at a time on each worker; raise --batch-size, or pass --batchnorm freeze",
-            batch_size / count / options.accumulate.unwrap_or(1)
+            batch_size / count / resolved.general.accumulate
         );
     }
-    setup.sample.take().expect("a setup has a sample").slice(0..largest_part(options, kept_steady))
+    sample.slice(0..largest_part(&resolved, kept_steady))
 }

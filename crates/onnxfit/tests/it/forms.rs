@@ -3,20 +3,20 @@
 use onnxfit::Tensor;
 use onnxfit::data::{Rng, read_npz};
 
-use crate::support::{Desk, band, blobs, cnn, mlp};
+use crate::support::{Workspace, band, blobs, cnn, mlp};
 
 #[test]
 fn arrays_train_with_no_options() {
-    let desk = Desk::with_blobs(&mlp(4, 3).finish(&[3]), 3);
-    assert!(desk.ok("train model.onnx data.npz").contains("runs/data/best.onnx"));
+    let workspace = Workspace::with_blobs(&mlp(4, 3).finish(&[3]), 3);
+    assert!(workspace.ok("train model.onnx data.npz").contains("runs/data/best.onnx"));
     for file in ["last.onnx", "config.toml", "metrics.jsonl", "report.html", "checkpoints", "tensorboard"] {
-        assert!(desk.path("runs/data").join(file).exists(), "{file}");
+        assert!(workspace.path("runs/data").join(file).exists(), "{file}");
     }
-    assert_eq!(desk.metric("runs/data/best.onnx", "data.npz", "accuracy"), 1.0);
-    let rows = desk.rows("predict runs/data/best.onnx data.npz --out answers");
+    assert_eq!(workspace.metric("runs/data/best.onnx", "data.npz", "accuracy"), 1.0);
+    let rows = workspace.rows("predict runs/data/best.onnx data.npz --out answers");
     assert!(rows.len() == 90 && rows.iter().enumerate().all(|(at, row)| row["label"] == at % 3));
-    assert_eq!(std::fs::read_to_string(desk.path("answers/predictions.jsonl")).unwrap().lines().count(), 90);
-    assert!(desk.ok("train model.onnx data.npz --steps 1").contains("runs/data-2/best.onnx"));
+    assert_eq!(std::fs::read_to_string(workspace.path("answers/predictions.jsonl")).unwrap().lines().count(), 90);
+    assert!(workspace.ok("train model.onnx data.npz --steps 1").contains("runs/data-2/best.onnx"));
 }
 
 /// Columns of very different sizes, of which the two small ones tell the class.
@@ -31,52 +31,53 @@ fn raw_table() -> (String, Tensor) {
 
 #[test]
 fn a_raw_table_gives_a_model_that_takes_raw_columns() {
-    let (desk, (table, x)) = (Desk::new(&mlp(4, 2).finish(&[2])), raw_table());
-    desk.write("table.csv", &table);
-    desk.ok("train model.onnx table.csv --epochs 30 --out run");
-    assert_eq!(desk.metric("run/last.onnx", "table.csv", "accuracy"), 1.0);
-    assert_eq!(desk.model("run/last.onnx").graph().node, desk.model("model.onnx").graph().node);
+    let (workspace, (table, x)) = (Workspace::new(&mlp(4, 2).finish(&[2])), raw_table());
+    workspace.write("table.csv", &table);
+    workspace.ok("train model.onnx table.csv --epochs 30 --out run");
+    assert_eq!(workspace.metric("run/last.onnx", "table.csv", "accuracy"), 1.0);
+    assert_eq!(workspace.model("run/last.onnx").graph().node, workspace.model("model.onnx").graph().node);
 
-    desk.arrays("in.npz", &[("x", x)]);
-    desk.ok("run run/last.onnx --inputs in.npz --outputs out.npz");
-    let logits = read_npz(desk.path("out.npz")).unwrap()[0].1.to_vec::<f32>();
+    workspace.arrays("in.npz", &[("x", x)]);
+    workspace.ok("run run/last.onnx --inputs in.npz --outputs out.npz");
+    let logits = read_npz(workspace.path("out.npz")).unwrap()[0].1.to_vec::<f32>();
     assert!(logits.chunks(2).enumerate().all(|(at, pair)| pair[at % 2] > pair[1 - at % 2]));
 
-    desk.write("new.csv", "d,c,b,a,note\n2000,50000,0.52,0,first\n2000,50000,0.5,0.002,second\n");
-    let rows = desk.rows("predict run/last.onnx new.csv");
+    workspace.write("new.csv", "d,c,b,a,note\n2000,50000,0.52,0,first\n2000,50000,0.5,0.002,second\n");
+    let rows = workspace.rows("predict run/last.onnx new.csv");
     assert_eq!([&rows[0]["label"], &rows[1]["label"]], ["yes", "no"]);
 
     // Going on from a trained model starts from what it has learnt.
-    desk.ok("train run/last.onnx table.csv --steps 1 --lr 0 --out again");
-    assert_eq!(desk.metric("again/last.onnx", "table.csv", "accuracy"), 1.0);
+    workspace.ok("train run/last.onnx table.csv --steps 1 --lr 0 --out again");
+    assert_eq!(workspace.metric("again/last.onnx", "table.csv", "accuracy"), 1.0);
 }
 
 #[test]
 fn a_folder_of_images() {
-    let desk = Desk::new(&cnn(3));
-    desk.images("photos", &["top", "upper", "lower"], 20);
-    desk.ok("train model.onnx photos --epochs 10 --normalize symmetric --out run");
-    assert_eq!(desk.metric("run/last.onnx", "photos", "accuracy"), 1.0);
-    let rows = desk.rows("predict run/last.onnx photos/lower/3.png photos/top");
+    let workspace = Workspace::new(&cnn(3));
+    workspace.images("photos", &["top", "upper", "lower"], 20);
+    workspace.ok("train model.onnx photos --epochs 10 --normalize symmetric --out run");
+    assert_eq!(workspace.metric("run/last.onnx", "photos", "accuracy"), 1.0);
+    let rows = workspace.rows("predict run/last.onnx photos/lower/3.png photos/top");
     assert_eq!((rows.len(), &rows[0]["input"], &rows[0]["label"]), (21, &"photos/lower/3.png".into(), &"lower".into()));
     assert!(rows[1..].iter().all(|row| row["label"] == "top" && row["score"].as_f64().unwrap() > 0.5));
-    let metadata = &desk.rows("inspect run/last.onnx --json")[0]["metadata"];
+    let metadata = &workspace.rows("inspect run/last.onnx --json")[0]["metadata"];
     assert_eq!((&metadata["version"], &metadata["image"]["mean"][0]), (&1.into(), &0.5.into()));
-    assert_eq!(desk.rows("inspect photos --json")[0]["samples"], 60);
+    assert_eq!(workspace.rows("inspect photos --json")[0]["samples"], 60);
 }
 
 #[test]
 fn idx_files_feed_a_flat_input() {
-    let desk = Desk::new(&mlp(64, 4).finish(&[4]));
+    let workspace = Workspace::new(&mlp(64, 4).finish(&[4]));
     let mut rng = Rng::keyed(&[2]);
     for (split, samples) in [("train", 80u8), ("t10k", 12)] {
         let labels = Vec::from_iter((0..samples).map(|sample| sample % 4));
         let pixels = Vec::from_iter(labels.iter().flat_map(|&class| band(class.into(), &mut rng)));
         let header = [0, 0, 8, 3, 0, 0, 0, samples, 0, 0, 0, 8, 0, 0, 0, 8];
-        desk.write(&format!("idx/{split}-images-idx3-ubyte"), [&header[..], &pixels].concat());
-        desk.write(&format!("idx/{split}-labels-idx1-ubyte"), [&[0, 0, 8, 1, 0, 0, 0, samples][..], &labels].concat());
+        workspace.write(&format!("idx/{split}-images-idx3-ubyte"), [&header[..], &pixels].concat());
+        workspace
+            .write(&format!("idx/{split}-labels-idx1-ubyte"), [&[0, 0, 8, 1, 0, 0, 0, samples][..], &labels].concat());
     }
-    desk.ok("train model.onnx idx --epochs 10 --out run");
-    assert_eq!(desk.metric("run/last.onnx", "idx", "accuracy"), 1.0);
-    assert_eq!(desk.rows("predict run/last.onnx idx").len(), 92);
+    workspace.ok("train model.onnx idx --epochs 10 --out run");
+    assert_eq!(workspace.metric("run/last.onnx", "idx", "accuracy"), 1.0);
+    assert_eq!(workspace.rows("predict run/last.onnx idx").len(), 92);
 }

@@ -4,6 +4,7 @@ mod bad_input;
 mod effects;
 mod forms;
 mod heads;
+mod new_task;
 mod options;
 mod released;
 mod sessions;

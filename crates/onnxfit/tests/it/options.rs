@@ -5,42 +5,42 @@ use std::fs;
 use onnxfit::runner::{Context, Hook, StopReason};
 use onnxfit::{EvalOptions, ModelLearner, TrainOptions, Training};
 
-use crate::support::{Desk, cnn, mlp};
+use crate::support::{Workspace, cnn, mlp};
 
-fn same_files(desk: &Desk, first: &str, second: &str) -> bool {
-    fs::read(desk.path(first)).unwrap() == fs::read(desk.path(second)).unwrap()
+fn same_files(workspace: &Workspace, first: &str, second: &str) -> bool {
+    fs::read(workspace.path(first)).unwrap() == fs::read(workspace.path(second)).unwrap()
 }
 
 #[test]
 fn a_runs_own_configuration_repeats_it() {
-    let desk = Desk::new(&cnn(5));
-    desk.images("photos", &["a", "b"], 10);
-    desk.write(
+    let workspace = Workspace::new(&cnn(5));
+    workspace.images("photos", &["a", "b"], 10);
+    workspace.write(
         "mine.toml",
         "epochs = 9\nbatch_size = 4\nlabel-smoothing = 0.1\nfreeze = 'body.bias'\nimage-size = 8\n",
     );
-    desk.ok("train model.onnx photos --config mine.toml --epochs 2 --threads 1 --out first");
-    let config = fs::read_to_string(desk.path("first/config.toml")).unwrap();
+    workspace.ok("train model.onnx photos --config mine.toml --epochs 2 --threads 1 --out first");
+    let config = fs::read_to_string(workspace.path("first/config.toml")).unwrap();
     assert!(
         ["epochs = 2", "batch-size = 4", "optimizer = \"adamw\""].iter().all(|line| config.contains(line)),
         "{config}"
     );
-    desk.ok("train model.onnx photos --config first/config.toml --threads 3 --out second");
-    assert!(same_files(&desk, "first/last.onnx", "second/last.onnx"));
+    workspace.ok("train model.onnx photos --config first/config.toml --threads 3 --out second");
+    assert!(same_files(&workspace, "first/last.onnx", "second/last.onnx"));
 }
 
 #[test]
 fn a_resumed_run_ends_as_an_unbroken_one() {
-    let desk = Desk::new(&cnn(2));
-    desk.images("photos", &["a", "b"], 10);
+    let workspace = Workspace::new(&cnn(2));
+    workspace.images("photos", &["a", "b"], 10);
     let train = "train model.onnx photos --schedule constant --batch-size 4 --ema 0.9 --resume";
-    desk.ok(&format!("{train} --steps 12 --out whole"));
-    desk.ok(&format!("{train} --steps 7 --out broken"));
-    desk.ok("train model.onnx photos --resume --steps 12 --out broken");
-    assert!(same_files(&desk, "whole/last.onnx", "broken/last.onnx"));
-    desk.refuses("train model.onnx photos --resume --lr 0.5 --out broken", &["`lr`"]);
-    desk.refuses("train whole/last.onnx photos --resume --out broken", &["`model-checksum`"]);
-    desk.refuses("train model.onnx photos --out broken", &["--resume"]);
+    workspace.ok(&format!("{train} --steps 12 --out whole"));
+    workspace.ok(&format!("{train} --steps 7 --out broken"));
+    workspace.ok("train model.onnx photos --resume --steps 12 --out broken");
+    assert!(same_files(&workspace, "whole/last.onnx", "broken/last.onnx"));
+    workspace.refuses("train model.onnx photos --resume --lr 0.5 --out broken", &["`lr`"]);
+    workspace.refuses("train whole/last.onnx photos --resume --out broken", &["`model-checksum`"]);
+    workspace.refuses("train model.onnx photos --out broken", &["--resume"]);
 }
 
 #[derive(serde::Deserialize)]
@@ -63,17 +63,17 @@ impl Hook<ModelLearner> for StopAt {
 
 #[test]
 fn the_library_takes_hooks_in_code_and_by_name() {
-    let desk = Desk::with_blobs(&mlp(4, 3).finish(&[3]), 3);
-    let (model, data) = (desk.path("model.onnx"), desk.path("data.npz"));
-    let options = TrainOptions::new().val(vec![data.clone()]).out(desk.path("first"));
+    let workspace = Workspace::with_blobs(&mlp(4, 3).finish(&[3]), 3);
+    let (model, data) = (workspace.path("model.onnx"), workspace.path("data.npz"));
+    let options = TrainOptions::new().val(vec![data.clone()]).out(workspace.path("first"));
     let outcome = Training::new(&model, &data, options).hook(StopAt { step: 5 }).run().unwrap();
     assert_eq!(outcome.progress.step, 5);
     let (last, options) = (outcome.last_model.unwrap(), EvalOptions::new().batch_size(16));
     assert_eq!(onnxfit::evaluate(&last, &data, &options).unwrap(), outcome.metrics[0].1);
     assert_eq!(onnxfit::predict(&last, [&data], &options).unwrap().map(Result::unwrap).count(), 90);
 
-    desk.write("hooks.toml", "[[hooks]]\nname = 'stop-at'\nstep = 3\n");
-    let options = TrainOptions::from_file(desk.path("hooks.toml")).unwrap().out(desk.path("second"));
+    workspace.write("hooks.toml", "[[hooks]]\nname = 'stop-at'\nstep = 3\n");
+    let options = TrainOptions::from_file(workspace.path("hooks.toml")).unwrap().out(workspace.path("second"));
     let outcome = Training::new(&model, &data, options).register("stop-at", |hook: StopAt| hook).run().unwrap();
     assert_eq!(outcome.progress.step, 3);
 }

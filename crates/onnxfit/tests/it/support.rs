@@ -111,21 +111,21 @@ pub fn band(class: usize, rng: &mut Rng) -> Vec<u8> {
 }
 
 /// A temporary folder, which the command runs in.
-pub struct Desk(tempfile::TempDir);
+pub struct Workspace(tempfile::TempDir);
 
-impl Desk {
+impl Workspace {
     /// A folder that holds `model.onnx`.
     pub fn new(model: &Model) -> Self {
-        let desk = Self(tempfile::tempdir().unwrap());
-        model.save(desk.path("model.onnx")).unwrap();
-        desk
+        let workspace = Self(tempfile::tempdir().unwrap());
+        model.save(workspace.path("model.onnx")).unwrap();
+        workspace
     }
 
     /// A folder that also holds [`blobs`] as `data.npz`.
     pub fn with_blobs(model: &Model, classes: usize) -> Self {
-        let (desk, (x, target)) = (Self::new(model), blobs(90, classes));
-        desk.arrays("data.npz", &[("x", x), ("target", target)]);
-        desk
+        let (workspace, (x, target)) = (Self::new(model), blobs(90, classes));
+        workspace.arrays("data.npz", &[("x", x), ("target", target)]);
+        workspace
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -7,11 +7,12 @@ mod check;
 mod rules;
 mod walk;
 
+use onnxfit_error::ErrorKind;
 use onnxfit_onnx::{Dim, Model, ValueSpec};
 use onnxfit_runtime::SessionOptions;
 
 use crate::shapes::{Inputs, Shapes, example_inputs, forget_computed_shapes};
-use crate::{Error, Repair, RepairKind, Result};
+use crate::{Repair, RepairKind, Result};
 use walk::Walk;
 
 const AXIS_NAME: &str = "batch";
@@ -46,11 +47,11 @@ pub(crate) fn free(model: &Model, session: &SessionOptions) -> Result<Option<(Mo
             let summary = format!("the batch size was fixed at {baked} and is now free, with the same results");
             Ok(Some((freed, Repair::applied(RepairKind::Batch, summary, patched))))
         }
-        Err(error) if !error.is_bad_input() => Err(error),
+        Err(error) if error.kind() == ErrorKind::System => Err(error),
         // The sizes that were tried for its other free axes may not suit it, so the model is taken at its word.
         Err(_) if declared.is_none() => Ok(None),
         Err(error) => {
-            let summary = format!("the batch size stays fixed at {baked}, because {}", error.cause());
+            let summary = format!("the batch size stays fixed at {baked}, because {}", error.reason());
             Ok(Some((model.clone(), Repair::failed(RepairKind::Batch, summary))))
         }
     }
@@ -68,9 +69,9 @@ fn takes_any_batch(model: &Model, size: usize) -> bool {
 /// The freed model, and the labels of the nodes that were changed.
 fn attempt(model: &Model, sizes: Sizes, session: &SessionOptions) -> Result<(Model, Vec<String>)> {
     let inputs = example_inputs(model, sizes.baked)
-        .ok_or_else(|| Error::refused(model, "an input does not declare its type and shape"))?;
+        .ok_or_else(|| model.refusal("an input does not declare its type and shape"))?;
     if inputs.iter().any(|(_, ty)| ty.checked_bytes().is_none_or(|bytes| bytes > MAX_TRIED_BYTES)) {
-        return Err(Error::refused(model, format!("an input is over the {MAX_TRIED_BYTES} bytes that are tried")));
+        return Err(model.refusal(format!("an input is over the {MAX_TRIED_BYTES} bytes that are tried")));
     }
     let mut walk = Walk::new(model, &inputs, &resized(model, &inputs, sizes)?, sizes)?;
     let mut editor = model.edit();
@@ -97,7 +98,7 @@ fn attempt(model: &Model, sizes: Sizes, session: &SessionOptions) -> Result<(Mod
         Some(output) => {
             let suspect =
                 walk.first_loss.map_or(String::new(), |node| format!(" (node `{node}` drops the batch axis)"));
-            Err(Error::refused(model, format!("a sample's `{output}` changes when others join it{suspect}")))
+            Err(model.refusal(format!("a sample's `{output}` changes when others join it{suspect}")))
         }
     }
 }
@@ -107,7 +108,7 @@ fn resized(model: &Model, inputs: &Inputs, sizes: Sizes) -> Result<Inputs> {
     for (name, ty) in &mut inputs {
         match ty.shape.first_mut() {
             Some(size) if *size == sizes.baked => *size = sizes.tried,
-            Some(_) => return Err(Error::refused(model, format!("the input `{name}` does not start with that size"))),
+            Some(_) => return Err(model.refusal(format!("the input `{name}` does not start with that size"))),
             None => {}
         }
     }

@@ -6,9 +6,9 @@ use onnxfit_onnx::proto::NodeProto;
 use onnxfit_onnx::{Editor, Model};
 
 use super::Sizes;
+use crate::Result;
 use crate::patch::Patch;
 use crate::shapes::{Inputs, Shapes};
-use crate::{Error, Result};
 
 /// Where a value holds the batch. The axis may hold more, as in `time * batch` or `batch * heads`.
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +42,7 @@ impl<'a> Walk<'a> {
         Ok(Self {
             old: Shapes::of(model, old)?,
             new: Shapes::new(model, new)?,
-            batched_input: batched.clone().next().ok_or_else(|| Error::refused(model, "no input has an axis"))?,
+            batched_input: batched.clone().next().ok_or_else(|| model.refusal("no input has an axis"))?,
             axes: batched.map(|name| (name, Axis { index: 0, per_sample: 1, outer: 1 })).collect(),
             positional: HashSet::new(),
             first_loss: None,
@@ -84,7 +84,7 @@ impl<'a> Walk<'a> {
         }
         let index = self.grown_axis(output).ok_or_else(|| {
             let (label, Sizes { tried, .. }, new) = (node.label(), self.sizes, &new.shape);
-            Error::refused(self.model, format!("node `{label}` gives {new:?} for {tried} samples, and gave {old:?}"))
+            self.model.refusal(format!("node `{label}` gives {new:?} for {tried} samples, and gave {old:?}"))
         })?;
         let per_sample = new.shape[index] / self.sizes.tried;
         let outer = if node.is("Reshape") || node.is("Flatten") {

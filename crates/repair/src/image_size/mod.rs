@@ -8,9 +8,9 @@ use onnxfit_onnx::proto::NodeProto;
 use onnxfit_onnx::{Dim, Editor, Model, ValueSpec};
 use onnxfit_tensor::Tensor;
 
+use crate::Result;
 use crate::patch::Patch;
 use crate::shapes::{Shapes, example_inputs, forget_computed_shapes};
-use crate::{Error, Result};
 use grids::Level;
 
 const MAX_STEPS_FROM_MAP: usize = 4;
@@ -28,15 +28,15 @@ pub fn with_input_shape(model: &Model, sample: &[usize]) -> Result<Model> {
         return Ok(model.clone());
     }
     resize(model, sample).map_err(|error| {
-        let (old, cause) = (Vec::from_iter(dims.iter().map(Dim::to_string)).join(", "), error.cause());
+        let (old, cause) = (Vec::from_iter(dims.iter().map(Dim::to_string)).join(", "), error.reason());
         let new = Vec::from_iter(sample.iter().map(usize::to_string)).join(", ");
-        Error::refused(model, format!("its input `{name}` is [{old}], and cannot be made [N, {new}]: {cause}"))
+        model.refusal(format!("its input `{name}` is [{old}], and cannot be made [N, {new}]: {cause}"))
     })
 }
 
 fn resize(model: &Model, sample: &[usize]) -> Result<Model> {
-    let mut inputs = example_inputs(model, 1)
-        .ok_or_else(|| Error::refused(model, "an input does not declare its type and shape"))?;
+    let mut inputs =
+        example_inputs(model, 1).ok_or_else(|| model.refusal("an input does not declare its type and shape"))?;
     let old = Shapes::of(model, &inputs)?;
     inputs[0].1.shape[1..].copy_from_slice(sample);
     let mut walk = Walk { model, old, new: Shapes::new(model, &inputs)?, maps: HashMap::new(), pyramids: Vec::new() };

@@ -1,5 +1,6 @@
 //! Testing whether an axis runs over samples: a change to one slice along it must reach one slice of each output.
 
+use onnxfit_error::ErrorKind;
 use onnxfit_graph::RandomStream;
 use onnxfit_onnx::{Dim, Model, ValueSpec, WeightKind};
 use onnxfit_runtime::SessionOptions;
@@ -49,8 +50,7 @@ impl Probe {
         // A matrix of zeros, as some new layers have, would hide what flows through it.
         let mut noisy = Vec::new();
         for weight in model.weights().into_iter().filter(|w| w.kind == WeightKind::Trainable && w.ty.shape.len() > 1) {
-            let stored = model.stored(&weight.name).and_then(|stored| stored.raw_data.as_deref());
-            if stored.is_some_and(|bytes| bytes.iter().all(|&byte| byte == 0)) {
+            if model.stored(&weight.name).and_then(|stored| stored.uniform_value()) == Some(0.0) {
                 noisy.push((weight.name, Tensor::from_fn(weight.ty.shape, |at| noise(0, at) - 0.5)));
             }
         }
@@ -78,7 +78,7 @@ impl Probe {
                 break;
             }
             match self.compare(&types, axes, count) {
-                Err(error) if error.is_bad_input() => tried = types,
+                Err(error) if error.kind() != ErrorKind::System => tried = types,
                 outputs => return outputs.map(Some),
             }
         }

@@ -1,13 +1,14 @@
 //! The room that a limit leaves for arenas and other passing needs, in which threads take turns if they must.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
-use onnxfit_kernels::Buffer;
+use onnxfit_error::Result;
+use onnxfit_schedule::{MemoryPlan, Schedule};
 
 use super::{MemoryLimit, release_free_pages, resident_bytes};
-use crate::Result;
 
 /// With no limit given, a plan of up to this size is not worth asking the system about.
 const NEGLIGIBLE_BYTES: usize = 16 << 20;
@@ -29,11 +30,19 @@ struct State {
     growth: usize,
     /// Once it is settled: the bytes outside the budget, and those in it.
     split: Option<(usize, usize)>,
-    /// Arenas between runs, each with the number of the session that had it last.
-    idle: Vec<(usize, Buffer)>,
+    /// Arenas between runs.
+    idle: Vec<Block>,
     lent: Vec<(ThreadId, usize)>,
     waiting: VecDeque<ThreadId>,
     sessions: usize,
+}
+
+/// An arena's memory, in whatever type the device gave it.
+struct Block {
+    /// The number of the session that had it last.
+    session: usize,
+    bytes: usize,
+    memory: Box<dyn Any + Send>,
 }
 
 impl State {
@@ -42,7 +51,7 @@ impl State {
     }
 
     fn held_bytes(&self) -> usize {
-        self.lent_bytes() + self.idle.iter().map(|(_, buffer)| buffer.len()).sum::<usize>()
+        self.lent_bytes() + self.idle.iter().map(|block| block.bytes).sum::<usize>()
     }
 
     fn room(&self) -> usize {
@@ -120,13 +129,13 @@ pub struct Reservation {
     budget: MemoryBudget,
     loan: (ThreadId, usize),
     is_on_heap: bool,
-    arena: Option<(usize, Buffer)>,
+    arena: Option<Block>,
 }
 
 impl Reservation {
     /// The arena, if that is what was reserved.
-    pub(crate) fn bytes(&mut self) -> &mut [u8] {
-        self.arena.as_mut().map_or(&mut [], |(_, buffer)| buffer)
+    pub fn memory<T: Any>(&mut self) -> Option<&mut T> {
+        self.arena.as_mut()?.memory.downcast_mut()
     }
 }
 
@@ -145,13 +154,13 @@ impl Drop for Reservation {
 }
 
 /// A session's claim to an arena. That is as large as its largest plan has needed, and holds nothing between runs.
-pub(crate) struct Arena {
+pub struct Arena {
     budget: MemoryBudget,
     session: usize,
 }
 
 impl Arena {
-    pub fn new(budget: MemoryBudget) -> Self {
+    pub(crate) fn new(budget: MemoryBudget) -> Self {
         let mut state = budget.state();
         state.sessions += 1;
         let session = state.sessions;
@@ -159,11 +168,13 @@ impl Arena {
         Self { budget, session }
     }
 
-    /// Has `schedule` shrink a plan of `bytes` to the room that there is. It gives the plan's new size.
-    pub fn fit(&self, bytes: usize, input_bytes: usize, schedule: impl FnOnce(usize) -> usize) -> Result<()> {
+    /// The memory plan that fits the room that there is, beside inputs of so many bytes.
+    pub fn plan(&self, schedule: &Schedule, input_bytes: usize) -> Result<MemoryPlan> {
+        let (plain, copies) = (schedule.plan_memory(usize::MAX), schedule.copied_bytes());
+        let bytes = plain.bytes + copies;
         let state = self.budget.state();
         let Some(limit) = state.limit.filter(|limit| limit.bytes.is_some() || bytes > NEGLIGIBLE_BYTES) else {
-            return Ok(());
+            return Ok(plain);
         };
         let (outside, room) = state.split.unwrap_or_else(|| {
             // The next inputs may be read while these are in use.
@@ -171,33 +182,31 @@ impl Arena {
             (outside, limit.share().saturating_sub(outside))
         });
         drop(state);
-        match if bytes > room { schedule(room) } else { bytes } {
-            least if least > room => Err(limit.refusal(outside + least, "")),
-            _ => Ok(()),
-        }
+        let plan = if bytes > room { schedule.plan_memory(room.saturating_sub(copies)) } else { plain };
+        if plan.bytes + copies > room { Err(limit.refusal(outside + plan.bytes + copies, "")) } else { Ok(plan) }
     }
 
-    /// At least so many bytes, for one run.
-    pub fn lease(&self, bytes: usize) -> Result<Reservation> {
-        let mut state = self.budget.wait_for(bytes);
-        state.idle.retain(|(session, buffer)| *session != self.session || buffer.len() >= bytes);
+    /// At least so many bytes, for one run. `allocate` is called if no idle arena has them.
+    pub fn lease<T: Any + Send>(&self, bytes: usize, allocate: impl FnOnce() -> Result<T>) -> Result<Reservation> {
+        let (mut state, session) = (self.budget.wait_for(bytes), self.session);
+        state.idle.retain(|block| block.session != session || block.bytes >= bytes);
         let is_tight = state.held_bytes().saturating_add(bytes) > state.room();
-        let own = state.idle.iter().position(|(session, _)| *session == self.session);
-        let other = state.idle.iter().position(|(_, buffer)| is_tight && buffer.len() >= bytes);
-        let buffer = match own.or(other) {
-            Some(index) => state.idle.swap_remove(index).1,
+        let own = state.idle.iter().position(|block| block.session == session);
+        let other = state.idle.iter().position(|block| is_tight && block.bytes >= bytes);
+        let block = match own.or(other) {
+            Some(index) => Block { session, ..state.idle.swap_remove(index) },
             None => {
                 state.make_room(bytes);
-                Buffer::zeroed(bytes)?
+                Block { session, bytes, memory: Box::new(allocate()?) }
             }
         };
-        let mut lease = self.budget.lend(&mut state, buffer.len(), false);
-        lease.arena = Some((self.session, buffer));
+        let mut lease = self.budget.lend(&mut state, block.bytes, false);
+        lease.arena = Some(block);
         Ok(lease)
     }
 
-    pub fn free(&self) {
-        self.budget.state().idle.retain(|(session, _)| *session != self.session);
+    pub(crate) fn free(&self) {
+        self.budget.state().idle.retain(|block| block.session != self.session);
     }
 }
 
@@ -219,8 +228,8 @@ mod tests {
             let arena = Arena::new(budget.clone());
             for _ in 0..300 {
                 let _batch = (reserved > 0).then(|| budget.reserve(reserved));
-                let mut lease = arena.lease(bytes).unwrap();
-                assert!(lease.bytes().len() >= bytes && budget.state().held_bytes() <= 1000);
+                let mut lease = arena.lease(bytes, || Ok(vec![0u8; bytes])).unwrap();
+                assert!(lease.memory::<Vec<u8>>().unwrap().len() >= bytes && budget.state().held_bytes() <= 1000);
                 thread::yield_now();
             }
         };

@@ -6,9 +6,11 @@ mod system;
 
 use std::fmt;
 
+use onnxfit_error::Error;
+pub use onnxfit_schedule::Footprint;
+
 pub use allocator::{Allocator, release_free_pages};
-pub(crate) use budget::Arena;
-pub use budget::{MemoryBudget, Reservation};
+pub use budget::{Arena, MemoryBudget, Reservation};
 pub use system::{addressable_bytes, available_bytes, resident_bytes};
 
 /// The most memory that some processes, with equal shares, may take together.
@@ -32,13 +34,11 @@ impl MemoryLimit {
     }
 
     /// The error for a process that needs so many bytes, which `detail` may explain.
-    pub fn refusal(&self, bytes: usize, detail: &str) -> crate::Error {
+    pub fn refusal(&self, bytes: usize, detail: &str) -> Error {
         let (need, limit) = (bytes.saturating_mul(self.processes), self.share() * self.processes);
         let workers = if self.processes > 1 { format!(" for {} workers", self.processes) } else { String::new() };
         let (need, limit, advice) = (Bytes(need), Bytes(limit), self.advice);
-        crate::Error::MemoryLimit(format!(
-            "this needs {need} of memory{workers}{detail}, but the limit is {limit}; {advice}"
-        ))
+        Error::input(format!("this needs {need} of memory{workers}{detail}, but the limit is {limit}; {advice}"))
     }
 }
 
@@ -50,17 +50,4 @@ impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} MiB", self.0.div_ceil(1 << 20))
     }
-}
-
-/// What one run of a plan takes, besides its inputs and the parameters.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct PlanMemory {
-    /// The arena within the budget that was asked about, or the smallest if none fits.
-    pub bytes: usize,
-    /// The arena with no recomputation.
-    pub plain_bytes: usize,
-    /// The arena for the outputs alone, with no gradients or updates.
-    pub forward_bytes: usize,
-    /// The estimated cost of recomputation, as a share of a run without it.
-    pub overhead: f64,
 }

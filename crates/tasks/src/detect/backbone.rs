@@ -6,12 +6,11 @@ use onnxfit_data::{ImagePipeline, Layout};
 use onnxfit_graph::Builder;
 use onnxfit_objects::Level;
 use onnxfit_onnx::proto::NodeProto;
-use onnxfit_onnx::{Dim, Mode, Model, Trace, TraceOptions};
+use onnxfit_onnx::{Dim, Model, Trace};
 use onnxfit_tensor::{DType, TensorType};
 
 use super::pyramid;
 use super::surgery::keep_only;
-use crate::network::refusal;
 use crate::{Network, Result};
 
 /// A side at which the deepest map of a model that takes any size still has several cells.
@@ -39,7 +38,7 @@ pub(super) fn probe<R>(
     let shape = [&[network.fixed_batch().unwrap_or(1)], &pipeline.shape()[..]].concat();
     let dtype = input.dtype.filter(|dtype| !dtype.is_float()).unwrap_or(DType::F32);
     let images = b.input(&input.name, TensorType::new(dtype, shape))?;
-    look(&b, &network.trace(&b, &[(&input.name, images)], TraceOptions::new().mode(Mode::Inference))?)
+    look(&b, &network.probe(&b, &[(&input.name, images)])?)
 }
 
 /// The positions of the height and the width among the axes of a batch.
@@ -52,7 +51,7 @@ pub(super) fn feature_maps(network: &Network, pipeline: &ImagePipeline) -> Resul
     let (model, mut pipeline) = (network.model(), pipeline.clone());
     let input = &model.inputs()[0];
     let Some(dims @ [_, _, _, _]) = input.shape.as_deref() else {
-        return Err(refusal(model, &format!("its input `{}` is {input}, and not a batch of images", input.name)));
+        return Err(model.refusal(format!("its input `{}` is {input}, and not a batch of images", input.name)));
     };
     let size = side_axes(pipeline.layout).map(|axis| Dim::fixed(&dims[axis]).unwrap_or(PROBED_SIDE));
     [pipeline.height, pipeline.width] = size;

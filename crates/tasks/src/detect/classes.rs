@@ -9,7 +9,7 @@ use onnxfit_tensor::Tensor;
 
 use super::{Parts, yolo};
 use crate::Result;
-use crate::head::Slot;
+use crate::shared::head::Slot;
 
 /// The weights of a new output layer start within this of zero.
 pub(super) const OUTPUT_BOUND: f64 = 0.01;

@@ -5,11 +5,11 @@ use onnxfit_objects::Grid;
 use onnxfit_tensor::Tensor;
 
 use super::boxes::{around, halves};
-use super::{Guesses, MaskGuesses};
+use super::{MaskPredictions, RawPredictions};
 use crate::Result;
-use crate::head::Layer;
+use crate::shared::head::Layer;
 
-/// The side of the box that a cell of a new pyramid guesses, in cells. It decides which level first learns which size.
+/// The side of the box that a cell of a new pyramid predicts, in cells. It decides which level first learns which size.
 pub(super) const PRIOR_SIDE: f32 = 4.0;
 /// The most that the logarithm of a side may exceed the prior's, which keeps areas finite.
 pub(super) const MOST_GROWTH: f32 = 6.0;
@@ -39,9 +39,9 @@ pub(super) struct MaskMaps {
     pub prototypes: String,
 }
 
-/// A dense head's guesses, with what its loss needs besides.
+/// A dense head's predictions, with what its loss needs besides.
 pub(super) struct Cells {
-    pub guesses: Guesses,
+    pub predictions: RawPredictions,
     pub grid: Grid,
     /// `[A, 2]` and `[A, 1]`.
     pub centres: Value,
@@ -108,14 +108,20 @@ impl Dense {
             }
         };
         let masks = self.masks.as_ref().filter(|_| with_masks).map(|maps| -> Result<_> {
-            Ok(MaskGuesses { coefficients: joined(&maps.coefficients)?, prototypes: value(&maps.prototypes)? })
+            Ok(MaskPredictions { coefficients: joined(&maps.coefficients)?, prototypes: value(&maps.prototypes)? })
         });
-        Ok(Cells { guesses: Guesses { logits, boxes, masks: masks.transpose()? }, grid, centres, strides, bins })
+        Ok(Cells {
+            predictions: RawPredictions { logits, boxes, masks: masks.transpose()? },
+            grid,
+            centres,
+            strides,
+            bins,
+        })
     }
 }
 
 /// A map's height and width.
-pub(super) fn sides(b: &Builder, map: Value) -> [usize; 2] {
+pub(crate) fn sides(b: &Builder, map: Value) -> [usize; 2] {
     b.shape(map).last_chunk().copied().unwrap_or_default()
 }
 

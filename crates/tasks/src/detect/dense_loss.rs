@@ -6,8 +6,8 @@ use onnxfit_tensor::{DType, Tensor, TensorType};
 
 use super::boxes::{halves, overlap_loss};
 use super::dense::{Cells, bin_places};
-use super::mask_loss::{self, Slots};
 use super::{Targets, objects_of, rows};
+use crate::segment::mask_loss::{self, Slots};
 
 /// The class loss is a sum over all cells, in which an object's add up to a quality of about 5.
 const CLASS_WEIGHT: f64 = 0.2;
@@ -18,9 +18,9 @@ const BIN_WEIGHT: f64 = 0.15;
 
 /// The sum of the loss over the objects of a batch.
 pub(super) fn sum(b: &Builder, cells: &Cells, targets: Targets, size: [usize; 2]) -> Result<Value> {
-    let (logits, boxes) = (cells.guesses.logits, cells.guesses.boxes);
-    let masks = cells.guesses.masks.zip(targets.masks);
-    let slots = masks.map(|(guesses, truth)| Slots::new(b, guesses, truth, size));
+    let (logits, boxes) = (cells.predictions.logits, cells.predictions.boxes);
+    let masks = cells.predictions.masks.zip(targets.masks);
+    let slots = masks.map(|(predictions, truth)| Slots::new(b, predictions, truth, size));
     let inputs = Vec::from_iter([logits, boxes, targets.classes, targets.boxes].into_iter().chain(targets.masks));
     let mut types = vec![b.ty(logits), b.ty(boxes), TensorType::new(DType::F32, [&b.shape(boxes)[..2], &[1]].concat())];
     types.extend(slots.iter().flat_map(Slots::types));
@@ -36,7 +36,7 @@ pub(super) fn sum(b: &Builder, cells: &Cells, targets: Targets, size: [usize; 2]
     };
     let box_losses = b.add(b.mul_scalar(overlap_loss(b, boxes, true_boxes)?, OVERLAP_WEIGHT)?, distances)?;
     let total = b.add(class_loss, b.sum_all(b.mul(box_losses, shares)?)?)?;
-    masks.map_or(Ok(total), |(guesses, _)| b.add(total, mask_loss::sum(b, guesses, &assigned[3..])?))
+    masks.map_or(Ok(total), |(predictions, _)| b.add(total, mask_loss::sum(b, predictions, &assigned[3..])?))
 }
 
 /// For each cell, the scores and the box that it should give and that box's weight; then what masks need.
@@ -62,7 +62,7 @@ fn wanted(grid: &Grid, slots: Option<Slots>, inputs: &[Tensor], types: &[TensorT
 /// How far a box's centre is off as a share of its sides, and its sides as logarithms. The overlap alone hardly pulls
 /// on a guess that is much larger than its object, so small objects would be learnt last.
 fn offset_loss(b: &Builder, cells: &Cells, true_boxes: Value) -> Result<Value> {
-    let ([low, high], [true_low, true_high]) = (halves(b, cells.guesses.boxes)?, halves(b, true_boxes)?);
+    let ([low, high], [true_low, true_high]) = (halves(b, cells.predictions.boxes)?, halves(b, true_boxes)?);
     // The added pixel keeps the logarithm and the share of a sliver finite.
     let sides = |low: Value, high: Value| b.add_scalar(b.sub(high, low)?, 1.0);
     let true_sides = sides(true_low, true_high)?;

@@ -4,13 +4,13 @@ use std::collections::{BTreeSet, HashSet};
 
 use onnxfit_graph::Builder;
 use onnxfit_onnx::proto::NodeProto;
-use onnxfit_onnx::{Dim, Mode, Model, TraceOptions, ValueSpec};
+use onnxfit_onnx::{Dim, Model, ValueSpec};
 use onnxfit_tensor::{DType, TensorType};
 
 use super::Form;
-use crate::hidden::last_layers;
-use crate::network::refusal;
-use crate::{Error, Network, Result, ultralytics};
+use crate::shared::hidden::last_layers;
+use crate::shared::ultralytics;
+use crate::{Error, Network, Result};
 
 /// A side at which every level of a model that takes any size has several cells.
 const PROBED_SIDE: usize = 256;
@@ -73,7 +73,7 @@ pub fn refuse_as_backbone(network: &Network) -> Result<()> {
 fn unsupported(model: &Model, family: &str) -> Error {
     let known =
         "YOLOv8, YOLO11 and YOLOv10 with their raw output, DETR and RT-DETR from transformers, and any classifier";
-    refusal(model, &format!("it is {family}, which onnxfit cannot train or score yet. For boxes it takes {known}"))
+    model.refusal(format!("it is {family}, which onnxfit cannot train or score yet. For boxes it takes {known}"))
 }
 
 fn ultralytics_family(model: &Model) -> Option<String> {
@@ -147,7 +147,7 @@ fn prediction_maps(network: &Network) -> (Vec<Map>, usize) {
     let dtype = input.dtype.filter(|dtype| !dtype.is_float()).unwrap_or(DType::F32);
     let maps = || {
         let images = b.input(&input.name, TensorType::new(dtype, shape)).ok()?;
-        let trace = network.trace(&b, &[(&input.name, images)], TraceOptions::new().mode(Mode::Inference)).ok()?;
+        let trace = network.probe(&b, &[(&input.name, images)]).ok()?;
         let map = |&(output, conv): &(usize, &NodeProto)| match b.shape(trace.value(conv.output.first()?).ok()?)[..] {
             [_, channels, rows, columns] => Some(Map { channels, cells: rows * columns, output }),
             _ => None,

@@ -4,8 +4,7 @@ use onnxfit_objects::Patch;
 use onnxfit_onnx::Model;
 use onnxfit_tensor::{DType, Tensor};
 
-use super::found::Sighting;
-use crate::network::refusal;
+use super::detection::RawDetection;
 use crate::{Error, Result};
 
 /// The positions of the outputs. Only their types and ranks tell them apart, since exports name them freely.
@@ -35,13 +34,13 @@ pub(super) fn find(model: &Model) -> Option<bool> {
 }
 
 pub(super) fn cannot_train(model: &Model) -> Error {
-    let reason = "it gives final detections, from which the guesses that a loss needs cannot be told. `eval` and \
+    let reason = "it gives final detections, from which the predictions that a loss needs cannot be told. `eval` and \
                   `predict` take it; to train, start from a classifier, a YOLO or a DETR";
-    refusal(model, reason)
+    model.refusal(reason)
 }
 
 /// The detections in the outputs for one image of `size`.
-pub(super) fn read(model: &Model, outputs: &[Tensor], size: [usize; 2], with_masks: bool) -> Result<Vec<Sighting>> {
+pub(super) fn read(model: &Model, outputs: &[Tensor], size: [usize; 2], with_masks: bool) -> Result<Vec<RawDetection>> {
     let fits = |roles: &Roles| {
         let count = outputs[roles.labels].count();
         let masks = roles.masks.filter(|_| with_masks).map(|masks| (masks, size[0] * size[1]));
@@ -53,14 +52,14 @@ pub(super) fn read(model: &Model, outputs: &[Tensor], size: [usize; 2], with_mas
     let found = Vec::from_iter(outputs.iter().map(|output| (output.dtype(), output.shape().len())));
     let Some(roles) = Roles::of(&found).filter(fits) else {
         let types = Vec::from_iter(outputs.iter().map(|output| output.ty().to_string())).join(", ");
-        return Err(refusal(model, &format!("its outputs are {types}, which are not boxes, labels, scores and masks")));
+        return Err(model.refusal(format!("its outputs are {types}, which are not boxes, labels, scores and masks")));
     };
     let [boxes, scores] = [roles.boxes, roles.scores].map(|at| outputs[at].to_vec::<f32>());
     let masks = roles.masks.filter(|_| with_masks).map(|at| outputs[at].to_vec::<f32>());
-    let sighting = |(row, label): (usize, i64)| {
+    let detection = |(row, label): (usize, i64)| {
         let (class, area) = (label.try_into().ok().filter(|_| scores[row] > 0.0)?, size[0] * size[1]);
         let patch = masks.as_ref().map(|masks| Patch::whole(masks[row * area..][..area].to_vec(), size));
-        Some(Sighting { class, score: scores[row], corners: boxes.as_chunks().0[row], patch })
+        Some(RawDetection { class, score: scores[row], corners: boxes.as_chunks().0[row], patch })
     };
-    Ok(outputs[roles.labels].to_vec::<i64>().into_iter().enumerate().filter_map(sighting).collect())
+    Ok(outputs[roles.labels].to_vec::<i64>().into_iter().enumerate().filter_map(detection).collect())
 }

@@ -2,17 +2,27 @@
 
 use std::collections::HashSet;
 
-use onnxfit_data::{ImagePipeline, ObjectSummary};
+use std::sync::Arc;
+
+use onnxfit_coco::Category;
+use onnxfit_data::{ImagePipeline, ObjectSummary, ObjectTarget, Target};
 use onnxfit_onnx::Model;
 use onnxfit_repair::with_input_shape;
+use serde::Deserialize;
 
 use super::backbone::feature_maps;
+use super::detector::Detector;
+use super::model::DetectionModel;
 use super::surgery::keep_only;
-use super::{Classes, Convention, Form, MASK_STRIDE, Parts, classes, decoding, finished, pyramid, yolo};
-use crate::labels::{numbered, respelt};
-use crate::network::refusal;
-use crate::{Criterion, Error, HeadChoice, Metadata, Network, Objective, Request, Result, Scored, Task};
+use super::{Classes, Convention, Criterion, Form, Parts, classes, decoding, finished, images, pyramid, yolo};
+use crate::segment::MASK_STRIDE;
+use crate::shared::labels::{numbered, respelt};
+use crate::shared::network::Scored;
+use crate::shared::preprocessing::Preprocessing;
+use crate::{Adapted, Edition, Error, HeadChoice, Job, Metadata, Network, Purpose, Request, Result, Task};
 
+/// Each number of objects that a batch is padded to needs a plan of its own, so there are few such numbers.
+const MOST_PADDING: usize = 32;
 /// The most detections in an image, as COCO counts them, and the most that YOLO's tools and a crowded set get.
 const USUAL_LIMIT: usize = 100;
 const HIGH_LIMIT: usize = 300;
@@ -37,24 +47,22 @@ struct Known {
 impl Known {
     fn of(model: &Model, stored: Option<&Metadata>) -> Option<Self> {
         let (form, parts) = Parts::find(model)?;
-        let (labels, limit) = match stored {
-            Some(Metadata { criterion: Criterion::Detection(convention), labels, .. }) => {
-                (labels.clone(), Some(convention.limit))
-            }
-            _ => (Vec::new(), None),
-        };
+        let recorded = stored.and_then(|stored| Some((stored, Criterion::deserialize(&stored.criterion).ok()?)));
+        let (labels, limit) = recorded.map_or((Vec::new(), None), |(stored, Criterion::Detection(convention))| {
+            (stored.labels.clone(), Some(convention.limit))
+        });
         let labels = if parts.classes().is_none_or(|count| count == labels.len()) { labels } else { Vec::new() };
         Some(Self { form, parts, labels, limit })
     }
 
     /// With the names that came with the model, unless it records its own.
-    fn named(mut self, classes: Option<&Classes>, request: &Request) -> Self {
-        let count = self.parts.classes().or(request.own_labels.as_ref().map(|(names, _)| names.len()));
-        let Some(own) = count.filter(|_| self.labels.is_empty()).and_then(|count| request.own_labels(count)) else {
+    fn named(mut self, classes: Option<&Classes>, job: &Job) -> Self {
+        let own = job.own_labels.as_ref().filter(|_| self.labels.is_empty() && job.request.labels.is_none());
+        let Some(own) = own.and_then(|own| own.for_classes(self.parts.classes().unwrap_or(own.names.len()))) else {
             return self;
         };
-        self.labels =
-            classes.filter(|_| !request.trusts_output).map_or(own.to_vec(), |classes| respelt(own, &classes.names()));
+        let classes = classes.filter(|_| job.request.edition > Edition::First);
+        self.labels = classes.map_or(own.to_vec(), |classes| respelt(own, &classes.names()));
         // DETR calls each of COCO's unused ids "N/A".
         let mut seen = HashSet::new();
         for (class, label) in self.labels.iter_mut().enumerate().filter(|(_, label)| !seen.insert(label.to_string())) {
@@ -67,7 +75,7 @@ impl Known {
     fn forced(&self, model: &Model, classes: Option<&Classes>, request: &Request) -> Result<Vec<String>> {
         let count = self.parts.classes();
         let refuse = |others: usize, whose: &str, advice: &str| {
-            refusal(model, &format!("it has {} classes, but {whose} {others}{advice}", count.unwrap_or_default()))
+            model.refusal(format!("it has {} classes, but {whose} {others}{advice}", count.unwrap_or_default()))
         };
         match (&request.labels, classes) {
             (Some(given), _) if count.is_some_and(|count| count != given.len()) => {
@@ -88,19 +96,6 @@ impl Known {
         }
     }
 
-    /// Whether masks are on. Unless the task is given, they are where the model can have them and the data has.
-    fn masks(&self, model: &Model, task: Option<Task>, data_has_masks: bool, can_add: bool) -> Result<bool> {
-        let can_have = self.parts.has_masks() || can_add;
-        match task {
-            Some(Task::Segment) if !can_have => Err(refusal(model, "it gives no masks; try --task detect")),
-            Some(task @ (Task::Classify | Task::Regress)) => {
-                Err(Error::Mismatch(format!("--task {task} does not go with boxes; try --task detect")))
-            }
-            Some(task) => Ok(task == Task::Segment),
-            None => Ok(can_have && data_has_masks),
-        }
-    }
-
     fn usual_limit(&self, model: &Model) -> usize {
         match &self.parts {
             Parts::Queries(queries) => queries.count(model).unwrap_or(HIGH_LIMIT),
@@ -110,13 +105,82 @@ impl Known {
     }
 }
 
-fn objective(model: Model, convention: Convention, labels: Vec<String>, pipeline: &ImagePipeline) -> Result<Objective> {
-    let network = Network::new(model, &Scored::FirstOutput)?;
-    let task = if convention.masks { Task::Segment } else { Task::Detect };
+/// A model that has been made to fit.
+struct Fitted {
+    model: Model,
+    convention: Convention,
+    labels: Vec<String>,
+    new_weights: Vec<String>,
+}
+
+/// A detector for the job's images, with or without `masks`.
+pub(crate) fn adapt(job: &Job, task: Task, masks: bool) -> Result<Adapted> {
+    let Job { opened, request, purpose, .. } = *job;
+    let objects = job.description().objects.as_ref().filter(|_| purpose != Purpose::Predict);
+    if purpose == Purpose::Train && objects.is_none_or(|objects| objects.objects == 0) {
+        return Err(Error::input("the data has no objects to learn from; crowds and `difficult` objects do not count"));
+    }
+    let pipeline = images::pipeline(&opened.network, opened.stored.as_ref(), request, objects)?;
+    let classes = objects.map(|_| data_classes(job)).transpose()?;
+    let Fitted { model, convention, labels, new_weights } = match classes.as_ref().zip(objects) {
+        Some(data) if purpose == Purpose::Train => for_training(job, data, &pipeline, masks)?,
+        _ => as_it_is(job, classes.as_ref(), &pipeline, masks)?,
+    };
+    let network = Network::new(model, &Scored::FirstOutput, request.session.clone())?;
     let output = if convention.form == Form::Pyramid { decoding::BOXES } else { network.output() };
     let mut metadata = Metadata::new(task, output, Criterion::Detection(convention));
-    (metadata.labels, metadata.image) = (labels, Some(pipeline.clone()));
-    Ok(Objective::of(network, metadata))
+    metadata.labels.clone_from(&labels);
+
+    let present = job.description().target.iter().flat_map(|target| &target.classes).filter(|class| class.count > 0);
+    let present = Vec::from_iter(present.map(|class| class.name.clone()));
+    let unknown_classes = if purpose == Purpose::Score { unknown_classes(&present, &labels)? } else { Vec::new() };
+    let has_loss = unknown_classes.is_empty() && convention.form != Form::Finished;
+    let target = objects.filter(|_| has_loss).map_or(Target::None, |objects| {
+        let padding = objects.most_in_an_image.next_power_of_two().min(MOST_PADDING);
+        let target = ObjectTarget::new(labels.clone()).pad_to(padding);
+        Target::Objects(if masks { target.masks(MASK_STRIDE) } else { target })
+    });
+    let preprocessing = Preprocessing::of_images(pipeline.clone());
+    let encoding = preprocessing.encoding(target.clone());
+    let encoding = if purpose == Purpose::Train { encoding } else { encoding.placements() };
+    let model = Arc::new(DetectionModel {
+        detector: Detector::new(network.model(), convention, pipeline, labels)?.into(),
+        purpose,
+        present_classes: present.len(),
+        unknown_classes,
+        written_classes: classes.filter(|_| request.keeps_results).map_or(Vec::new(), |classes| classes.names()),
+    });
+    Ok(Adapted { network, metadata, new_weights, preprocessing, target, encoding, model })
+}
+
+/// The data's classes. For a head that stays, their ids are read from the annotations. Otherwise they are positions.
+fn data_classes(job: &Job) -> Result<Classes> {
+    let data = job.description();
+    let names = data.target.as_ref().map(|target| target.labels()).unwrap_or_default();
+    let categories = match job.request.head {
+        HeadChoice::Keep => job.part.truth(&names)?.categories().to_vec(),
+        _ => names.into_iter().zip(0..).map(|(name, position)| Category::new(position, name)).collect(),
+    };
+    Ok(Classes { categories, is_ordered: data.form == onnxfit_data::Form::Yolo })
+}
+
+/// Those of the classes `present` in the data that the model lacks. It is an error if it has none of them.
+fn unknown_classes(present: &[String], labels: &[String]) -> Result<Vec<String>> {
+    let unknown = Vec::from_iter(present.iter().filter(|name| !labels.contains(name)).cloned());
+    let listed = |names: &[String]| {
+        let more = if names.len() > 5 { ", ..." } else { "" };
+        format!("`{}`{more}", names[..names.len().min(5)].join("`, `"))
+    };
+    if !unknown.is_empty() {
+        if unknown.len() == present.len() {
+            let (unknown, labels) = (listed(&unknown), listed(labels));
+            return Err(Error::input(format!(
+                "the data's classes are {unknown}, but the model's are {labels}; --labels renames the model's"
+            )));
+        }
+        tracing::warn!("the model has no class {}, so those objects count as missed", listed(&unknown));
+    }
+    Ok(unknown)
 }
 
 /// A classifier's feature maps at the pipeline's size, under a new pyramid.
@@ -129,72 +193,57 @@ fn with_pyramid(network: &Network, pipeline: &ImagePipeline, classes: usize, see
     pyramid::attach(&with_input_shape(&backbone, &pipeline.shape())?, &maps, classes, seed)
 }
 
-impl Objective {
-    /// A detector as it is, for images of a pipeline. `data` is what it will be scored on, if anything.
-    pub fn of_detector(
-        network: &Network,
-        stored: Option<&Metadata>,
-        data: Option<(&Classes, &ObjectSummary)>,
-        pipeline: &ImagePipeline,
-        request: &Request,
-    ) -> Result<Self> {
-        let model = network.model();
-        let known = Known::of(model, stored).ok_or_else(|| {
-            refusal(model, "it is not a detector of a known form; `onnxfit train` makes one of a classifier")
-        })?;
-        let known = known.named(data.map(|(classes, _)| classes), request);
-        let labels = known.forced(model, data.map(|(classes, _)| classes), request)?;
-        let learnt_masks = stored.is_none_or(|stored| stored.task != Task::Detect);
-        let wants_masks = learnt_masks && data.is_none_or(|(_, objects)| objects.has_masks);
-        let masks = known.masks(model, request.task, wants_masks, false)?;
-        let convention = Convention { form: known.form, masks, limit: known.limit.unwrap_or(known.usual_limit(model)) };
-        objective(with_input_shape(model, &pipeline.shape())?, convention, labels, pipeline)
-    }
+/// A detector as it is. `classes` are those of the data that it will be scored on, if any.
+fn as_it_is(job: &Job, classes: Option<&Classes>, pipeline: &ImagePipeline, masks: bool) -> Result<Fitted> {
+    let model = job.opened.network.model();
+    let known = Known::of(model, job.opened.stored.as_ref()).ok_or_else(|| model.refusal("it is not a detector"))?;
+    let known = known.named(classes, job);
+    let convention = Convention { form: known.form, masks, limit: known.limit.unwrap_or(known.usual_limit(model)) };
+    let labels = known.forced(model, classes, job.request)?;
+    Ok(Fitted { model: with_input_shape(model, &pipeline.shape())?, convention, labels, new_weights: Vec::new() })
+}
 
-    /// A detector that can learn a data set's objects, made from a classifier or from another detector.
-    pub fn for_objects(
-        network: &Network,
-        stored: Option<&Metadata>,
-        (classes, objects): (&Classes, &ObjectSummary),
-        pipeline: &ImagePipeline,
-        request: &Request,
-    ) -> Result<Self> {
-        let original = network.model();
-        let mut labels = request.labels.clone().unwrap_or_else(|| classes.for_new_layer());
-        let (mut model, mut new_weights) = match Known::of(original, stored) {
-            Some(Known { form: Form::Finished, .. }) => return Err(finished::cannot_train(original)),
-            Some(known) => {
-                let resized = with_input_shape(original, &pipeline.shape())?;
-                with_classes(resized, &known.named(Some(classes), request), classes, request, &mut labels)?
-            }
-            None if request.head == HeadChoice::Keep => {
-                return Err(refusal(original, "it is not a detector of a known form, so it has no head to keep"));
-            }
-            None => (with_pyramid(network, pipeline, labels.len(), request.seed)?, Vec::new()),
-        };
-        let known = Known::of(&model, None).ok_or_else(|| refusal(&model, "it is no longer a detector"))?;
-        let masks = known.masks(&model, request.task, objects.has_masks, known.form == Form::Pyramid)?;
-        if masks && !objects.has_masks {
-            tracing::warn!("most objects have no mask, so their boxes stand in for masks");
+/// A detector that can learn a data set's objects, made from a classifier or from another detector.
+fn for_training(
+    job: &Job,
+    (classes, objects): (&Classes, &ObjectSummary),
+    pipeline: &ImagePipeline,
+    masks: bool,
+) -> Result<Fitted> {
+    let (network, request) = (&job.opened.network, job.request);
+    let original = network.model();
+    let mut labels = request.labels.clone().unwrap_or_else(|| classes.for_new_layer());
+    let (mut model, mut new_weights) = match Known::of(original, job.opened.stored.as_ref()) {
+        Some(Known { form: Form::Finished, .. }) => return Err(finished::cannot_train(original)),
+        Some(known) => {
+            let resized = with_input_shape(original, &pipeline.shape())?;
+            with_classes(resized, &known.named(Some(classes), job), classes, request, &mut labels)?
         }
-        if let (Form::Pyramid, Parts::Dense(head)) = (known.form, &known.parts) {
-            model = if masks && head.masks.is_none() {
-                let maps = feature_maps(&Network::new(model.clone(), &Scored::FirstOutput)?, pipeline)?;
-                pyramid::add_masks(&model, head, maps.iter().rfind(|map| map.stride <= MASK_STRIDE), request.seed)?
-            } else {
-                keep_only(model.edit(), head.maps(masks))?
-            };
-            new_weights.extend(head_weights(&model).into_iter().filter(|name| original.stored(name).is_none()));
+        None if request.head == HeadChoice::Keep => {
+            return Err(original.refusal("it is not a detector of a known form, so it has no head to keep"));
         }
-        if let Parts::Queries(queries) = &known.parts {
-            model = queries.exposing_proposals(&model)?;
-        }
-        let is_crowded = known.form == Form::Pyramid && objects.most_in_an_image > USUAL_LIMIT;
-        let limit = if is_crowded { HIGH_LIMIT } else { known.usual_limit(&model) };
-        let mut objective = objective(model, Convention { form: known.form, masks, limit }, labels, pipeline)?;
-        objective.new_weights = new_weights;
-        Ok(objective)
+        None => (with_pyramid(network, pipeline, labels.len(), request.seed)?, Vec::new()),
+    };
+    let known = Known::of(&model, None).ok_or_else(|| model.refusal("it is no longer a detector"))?;
+    if masks && !objects.has_masks {
+        tracing::warn!("most objects have no mask, so their boxes stand in for masks");
     }
+    if let (Form::Pyramid, Parts::Dense(head)) = (known.form, &known.parts) {
+        model = if masks && head.masks.is_none() {
+            let maps =
+                feature_maps(&Network::new(model.clone(), &Scored::FirstOutput, request.session.clone())?, pipeline)?;
+            pyramid::add_masks(&model, head, maps.iter().rfind(|map| map.stride <= MASK_STRIDE), request.seed)?
+        } else {
+            keep_only(model.edit(), head.maps(masks))?
+        };
+        new_weights.extend(head_weights(&model).into_iter().filter(|name| original.stored(name).is_none()));
+    }
+    if let Parts::Queries(queries) = &known.parts {
+        model = queries.exposing_proposals(&model)?;
+    }
+    let is_crowded = known.form == Form::Pyramid && objects.most_in_an_image > USUAL_LIMIT;
+    let limit = if is_crowded { HIGH_LIMIT } else { known.usual_limit(&model) };
+    Ok(Fitted { model, convention: Convention { form: known.form, masks, limit }, labels, new_weights })
 }
 
 /// A detector for the data's classes, and the names of any new weights. `labels` are those for new layers, and become

@@ -4,11 +4,10 @@ use onnxfit_onnx::{Editor, Model};
 use onnxfit_tensor::DType;
 
 use crate::Result;
-use crate::network::refusal;
 
 /// Starts to edit a model whose floats have this type.
 pub(super) fn edit(model: &Model, float: DType) -> Result<Editor> {
     model.edit_from_opset_11(float)?.ok_or_else(|| {
-        refusal(model, &format!("it has opset {}; convert it to 11 or later to detect with it", model.opset()))
+        model.refusal(format!("it has opset {}; convert it to 11 or later to detect with it", model.opset()))
     })
 }

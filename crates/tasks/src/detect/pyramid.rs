@@ -11,11 +11,11 @@ use onnxfit_tensor::{DType, Tensor};
 use super::backbone::FeatureMap;
 use super::classes::{OUTPUT_BOUND, prior_logit};
 use super::dense::{Coding, Dense, MaskMaps};
+use super::opset;
 use super::surgery::{Nodes, keep_only};
-use super::{MASK_STRIDE, opset};
 use crate::Result;
-use crate::head::Layer;
-use crate::network::refusal;
+use crate::segment::MASK_STRIDE;
+use crate::shared::head::Layer;
 
 /// How the names of the head's weights start.
 pub(super) const WEIGHTS: &str = "detector.";
@@ -55,7 +55,7 @@ pub(super) fn usable(model: &Model, mut maps: Vec<FeatureMap>) -> Result<Vec<Fea
     if maps.len() < 2 || maps[0].stride >= STRIDES[1] {
         let reason = "it is neither a detector of a known form nor a convolutional network with feature maps of \
                       several sizes, so it cannot learn boxes";
-        return Err(refusal(model, reason));
+        return Err(model.refusal(reason));
     }
     maps.retain(|map| map.stride <= STRIDES[2]);
     let finer = maps.iter().rposition(|map| map.stride <= MASK_STRIDE).unwrap_or(0);
@@ -198,7 +198,7 @@ pub(super) fn add_masks(model: &Model, head: &Dense, fine: Option<&FeatureMap>, 
     let mut layers = Layers::new(model, [seed, 1])?;
     let input_of = |name: &str| {
         let input = model.producer(name).and_then(|node| node.input.first());
-        input.ok_or_else(|| refusal(model, &format!("its pyramid has no value `{name}`")))
+        input.ok_or_else(|| model.refusal(format!("its pyramid has no value `{name}`")))
     };
     let wide = head.class_layers[0].inputs();
     let narrow = (wide / 2).max(WIDTHS.0);

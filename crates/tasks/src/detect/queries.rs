@@ -7,12 +7,12 @@ use onnxfit_onnx::proto::NodeProto;
 use onnxfit_onnx::{Dim, Editor, Model, Trace, ValueSpec};
 use onnxfit_tensor::Tensor;
 
-use super::Guesses;
+use super::RawPredictions;
 use super::boxes::{around, halves};
 use super::surgery::{Sources, origin, set_sizes, sources};
 use crate::Result;
-use crate::head::Layer;
-use crate::network::RELABELLING;
+use crate::shared::head::Layer;
+use crate::shared::network::RELABELLING;
 
 /// Operators that stack the decoder layers' results, and pick the last.
 const STACKING: [&str; 3] = ["Concat", "Gather", "Slice"];
@@ -35,7 +35,7 @@ pub(super) struct Queries {
     proposals: Option<Proposals>,
 }
 
-/// The encoder's guesses, of which the best become the queries. Only a loss of their own teaches it to choose.
+/// The encoder's predictions, of which the best become the queries. Only a loss of their own teaches it to choose.
 #[derive(Clone, Debug)]
 struct Proposals {
     /// At every cell.
@@ -53,10 +53,10 @@ pub(super) struct Stage {
 }
 
 impl Stage {
-    pub fn guesses(self, b: &Builder, size: [usize; 2]) -> Result<Guesses> {
+    pub fn predictions(self, b: &Builder, size: [usize; 2]) -> Result<RawPredictions> {
         let pixels = b.constant(Tensor::from_fn([4], |side| size[1 - side % 2] as f32));
         let [centres, sides] = halves(b, b.mul(self.boxes, pixels)?)?;
-        Ok(Guesses { logits: self.logits, boxes: around(b, centres, sides)?, masks: None })
+        Ok(RawPredictions { logits: self.logits, boxes: around(b, centres, sides)?, masks: None })
     }
 }
 

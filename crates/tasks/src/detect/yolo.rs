@@ -8,7 +8,7 @@ use onnxfit_tensor::Tensor;
 
 use super::dense::{Coding, Dense, MaskMaps};
 use super::surgery::{Sources, origin, set_sizes, sources};
-use crate::head::Layer;
+use crate::shared::head::Layer;
 
 /// The parts that the first output joins.
 fn joined_parts(model: &Model) -> Option<&[String]> {

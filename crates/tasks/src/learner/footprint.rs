@@ -3,17 +3,17 @@
 use std::sync::atomic::Ordering;
 
 use onnxfit_data::Batch;
-use onnxfit_runtime::memory::{MemoryBudget, PlanMemory, Reservation};
+use onnxfit_runtime::memory::{self, MemoryBudget, Reservation};
 use onnxfit_tensor::{TensorType, borrowed};
 
-use super::{ModelLearner, Shared};
+use super::ModelLearner;
+use super::snapshot::Shared;
 use crate::Result;
 
 /// The bytes of what a run copies.
 #[derive(Clone, Copy, Debug)]
 #[doc(hidden)]
 pub struct Footprint {
-    pub weights: usize,
     /// The weights that training changes, and so one snapshot.
     pub changing: usize,
     pub optimizer: usize,
@@ -26,21 +26,21 @@ fn bytes(ty: &TensorType) -> usize {
 }
 
 impl Shared {
-    fn weight_bytes(&self) -> usize {
+    pub(super) fn weight_bytes(&self) -> usize {
         self.network.weights().iter().map(|weight| bytes(&weight.ty)).sum()
     }
 
-    /// The changed weights are unpacked and then encoded, and the whole model is encoded once more.
+    /// The changed weights are unpacked and then encoded. The others are written from where they are.
     fn saving_bytes(&self) -> usize {
-        2 * self.changing_bytes + self.weight_bytes()
+        2 * self.changing_bytes
     }
 
     pub(super) fn reserve_for_saving(&self) -> Reservation {
-        self.options.memory_budget().reserve(self.saving_bytes())
+        self.options.device().memory().reserve(self.saving_bytes())
     }
 
     pub(super) fn reserve_for_scoring(&self) -> Reservation {
-        self.options.memory_budget().reserve(self.scoring_bytes.load(Ordering::Relaxed))
+        self.options.device().memory().reserve(self.scoring_bytes.load(Ordering::Relaxed))
     }
 }
 
@@ -52,7 +52,6 @@ pub(super) fn bytes_of(store: &onnxfit_runtime::Parameters, names: &[String]) ->
 impl ModelLearner {
     pub fn footprint(&self) -> Footprint {
         Footprint {
-            weights: self.shared.weight_bytes(),
             changing: self.shared.changing_bytes,
             optimizer: bytes_of(self.trainer.parameters(), &self.trainer.state_names()),
             saving: self.shared.saving_bytes(),
@@ -61,7 +60,7 @@ impl ModelLearner {
 
     /// What steps, evaluations and the writing of models share.
     pub fn memory_budget(&self) -> &MemoryBudget {
-        self.shared.options.memory_budget()
+        self.shared.options.device().memory()
     }
 
     /// Has each evaluation set so many bytes of that aside, besides its arena.
@@ -80,9 +79,8 @@ impl ModelLearner {
     }
 
     /// The arena for learning from `part`, given so many bytes. Nothing is run.
-    pub fn step_memory(&mut self, part: &Batch, accumulates: bool, budget: usize) -> Result<PlanMemory> {
-        let (inputs, _) =
-            self.inputs(&part.slice(0..self.shared.network.fixed_batch().unwrap_or(usize::MAX)), 0, |_| 1.0)?;
-        Ok(self.trainer.memory(&borrowed(&inputs), accumulates, budget)?)
+    pub fn step_memory(&mut self, part: &Batch, accumulates: bool, budget: usize) -> Result<memory::Footprint> {
+        let (inputs, _) = self.inputs(&self.shared.network.first_part(part), 0, |_| 1.0)?;
+        self.trainer.footprint(&borrowed(&inputs), accumulates, budget)
     }
 }

@@ -10,7 +10,7 @@ mod tensorboard;
 
 pub use intervals::{Checkpoints, Evaluate, Interval, LossReports};
 pub use metrics_log::MetricsLog;
-pub use progress_bar::ProgressBar;
+pub use progress_bar::{ProgressBar, print_above_progress};
 pub use schedule::{LearningRate, Schedule};
 pub use stopping::{EarlyStopping, TimeLimit};
 pub use tensorboard::TensorBoard;

@@ -3,7 +3,7 @@
 use onnxfit_data::Batch;
 use onnxfit_workers::SharedCounter;
 
-use super::replica::{Also, AsReplica, Averages};
+use super::replica::{AsReplica, Averages};
 use crate::learner::{Learnt, learn};
 use crate::{Learner, Result, SharedFloats, Step, Workers};
 
@@ -14,7 +14,7 @@ const LINE: usize = 16;
 pub(crate) struct Hogwild<L> {
     replica: AsReplica<L>,
     /// One for each of the learner's slices.
-    twins: Vec<SharedFloats>,
+    shared: Vec<SharedFloats>,
     /// Each slice as it was before the step. `None` for those that the learner sees to by itself.
     before: Vec<Option<Vec<f32>>>,
     averages: Averages,
@@ -33,13 +33,13 @@ impl<L: Learner> Hogwild<L> {
             end += weights.len().next_multiple_of(LINE);
         });
         let (all, tickets) = workers.share(end)?;
-        let twins = Vec::from_iter(places.iter().map(|&(start, len)| all.slice(start, len)));
-        let sparse = replica(learner).begin_hogwild(&twins, workers.count())?;
+        let shared = Vec::from_iter(places.iter().map(|&(start, len)| all.slice(start, len)));
+        let sparse = replica(learner).begin_hogwild(&shared, workers.count())?;
         let before = places.iter().enumerate().map(|(at, &(_, len))| (!sparse.contains(&at)).then(|| vec![0.0; len]));
         let (before, averages) = (before.collect(), Averages::of(replica(learner)));
-        let mut hogwild = Self { replica, twins, before, averages, tickets, is_settled: true };
+        let mut hogwild = Self { replica, shared, before, averages, tickets, is_settled: true };
         if workers.is_main() {
-            hogwild.each_slice(learner, |weights, twin, _| twin.write(0, weights));
+            hogwild.each_slice(learner, |weights, shared, _| shared.write(0, weights));
         }
         Ok(hogwild)
     }
@@ -50,16 +50,16 @@ impl<L: Learner> Hogwild<L> {
     }
 
     pub fn step(&mut self, learner: &mut L, batch: &Batch, step: &Step, parts: usize) -> Result<Learnt<L::Stats>> {
-        self.each_slice(learner, |weights, twin, before| {
+        self.each_slice(learner, |weights, shared, before| {
             if let Some(before) = before {
-                twin.read(0, before);
+                shared.read(0, before);
                 weights.copy_from_slice(before);
             }
         });
         let learnt = learn(learner, batch, step, parts)?;
         if learnt.is_ok() {
-            self.each_slice(learner, |weights, twin, before| {
-                before.iter().for_each(|before| twin.add_change(0, before, weights));
+            self.each_slice(learner, |weights, shared, before| {
+                before.iter().for_each(|before| shared.add_change(0, before, weights));
             });
         }
         Ok(learnt)
@@ -77,8 +77,8 @@ impl<L: Learner> Hogwild<L> {
             }
             workers.exchange(())?;
         }
-        self.each_slice(learner, |weights, twin, _| twin.read(0, weights));
-        self.averages.merge(workers, (self.replica)(learner), (workers.count() as f32).recip(), Also::Nothing)?;
+        self.each_slice(learner, |weights, shared, _| shared.read(0, weights));
+        self.averages.merge(workers, (self.replica)(learner), (workers.count() as f32).recip(), false)?;
         workers.exchange(())?;
         self.is_settled = true;
         Ok(())
@@ -88,17 +88,17 @@ impl<L: Learner> Hogwild<L> {
     pub fn end(mut self, learner: &mut L) -> Result<()> {
         if !self.is_settled {
             (self.replica)(learner).catch_up()?;
-            self.each_slice(learner, |weights, twin, _| twin.read(0, weights));
+            self.each_slice(learner, |weights, shared, _| shared.read(0, weights));
         }
         (self.replica)(learner).end_hogwild();
         Ok(())
     }
 
     fn each_slice(&mut self, learner: &mut L, action: impl Fn(&mut [f32], &SharedFloats, &mut Option<Vec<f32>>)) {
-        let mut slices = self.twins.iter().zip(&mut self.before);
+        let mut slices = self.shared.iter().zip(&mut self.before);
         learner.visit_parameters(&mut |weights| {
-            if let Some((twin, before)) = slices.next() {
-                action(weights, twin, before);
+            if let Some((shared, before)) = slices.next() {
+                action(weights, shared, before);
             }
         });
     }

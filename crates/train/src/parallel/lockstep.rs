@@ -3,7 +3,7 @@
 use onnxfit_data::Batch;
 use serde::{Deserialize, Serialize};
 
-use super::replica::{Also, AsReplica, Averages};
+use super::replica::{AsReplica, Averages};
 use crate::learner::{Learnt, gather, merge_all};
 use crate::{Learner, Result, Step, Workers};
 
@@ -80,7 +80,7 @@ impl<L: Learner> Lockstep<L> {
             Err(divergence) => return Ok(Err(divergence)),
         };
         let replica = (self.replica)(learner);
-        averages.merge(workers, replica, own_samples as f32 / whole.samples.max(1) as f32, Also::Gradients)?;
+        averages.merge(workers, replica, own_samples as f32 / whole.samples.max(1) as f32, true)?;
         replica.set_terms(terms);
         Ok(Ok((stats, whole)))
     }

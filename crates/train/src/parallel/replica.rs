@@ -32,21 +32,21 @@ pub trait Replica {
         Vec::new()
     }
 
-    /// Comes before Hogwild's steps, with a shared twin for each slice of `visit_parameters`. The twins are filled
-    /// afterwards, so this is the place to fix the weights' layout.
+    /// Comes before Hogwild's steps, with a copy in shared memory for each slice of `visit_parameters`. The copies
+    /// are filled after this call, so it is the place to fix the weights' layout.
     ///
-    /// Gives the positions of the slices whose twins the learner will read and update by itself, such as tables of
+    /// Gives the positions of the slices whose shared copies the learner will read and update by itself, such as tables of
     /// which a step needs only a few rows. Its own copies of those are refreshed only before a snapshot.
-    fn begin_hogwild(&mut self, _twins: &[SharedFloats], _workers: usize) -> Result<Vec<usize>> {
+    fn begin_hogwild(&mut self, _shared: &[SharedFloats], _workers: usize) -> Result<Vec<usize>> {
         Ok(Vec::new())
     }
 
-    /// Makes any changes to the twins that the learner has put off.
+    /// Makes any changes to the shared copies that the learner has put off.
     fn catch_up(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// Lets go of the twins. The learner's own weights are up to date.
+    /// Lets go of the shared copies. The learner's own weights are up to date.
     fn end_hogwild(&mut self) {}
 }
 
@@ -63,10 +63,17 @@ impl Averages {
 
     /// Gives all workers the mean of their changes since then, in which this worker's has this weight.
     /// Averaging the values themselves would move, by rounding, even those that nobody has changed.
-    pub fn merge(&mut self, workers: &mut Workers, replica: &mut dyn Replica, weight: f32, also: Also) -> Result<()> {
+    /// `with_gradients` sums the gradients in the same collective.
+    pub fn merge(
+        &mut self,
+        workers: &mut Workers,
+        replica: &mut dyn Replica,
+        weight: f32,
+        with_gradients: bool,
+    ) -> Result<()> {
         let mut changes = replica.running_averages().concat();
         changes.iter_mut().zip(&self.0).for_each(|(value, old)| *value = (*value - old) * weight);
-        let mut parts = if also == Also::Gradients { replica.gradients()? } else { Vec::new() };
+        let mut parts = if with_gradients { replica.gradients()? } else { Vec::new() };
         parts.push(&mut changes);
         workers.sum(&mut parts)?;
         self.0.iter_mut().zip(changes).for_each(|(value, change)| *value += change);
@@ -82,11 +89,4 @@ impl Averages {
             averages.copy_from_slice(own);
         }
     }
-}
-
-/// What is summed in the same collective as the averages.
-#[derive(PartialEq)]
-pub(super) enum Also {
-    Gradients,
-    Nothing,
 }

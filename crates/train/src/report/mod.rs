@@ -2,8 +2,8 @@
 
 mod chart;
 mod details;
-mod objects;
 mod page;
+mod precision_recall;
 
 use std::fmt;
 
@@ -57,7 +57,7 @@ struct BestModel {
     metrics: Metrics,
     /// Its confusion matrix and worst predictions, cut down to what is shown.
     mistakes: details::Mistakes,
-    objects: objects::Findings,
+    objects: precision_recall::Findings,
 }
 
 /// Shows text as text, in an element or a quoted attribute, and with no URL's credentials.
@@ -134,7 +134,7 @@ impl<L: Learner> Hook<L> for Report {
                 dataset: score.dataset.clone(),
                 metrics: score.metrics.clone(),
                 mistakes: details::Mistakes::of(&score.details),
-                objects: objects::Findings::of(&score.details),
+                objects: precision_recall::Findings::of(&score.details),
             });
         }
         self.write_if_due(run)

@@ -1,8 +1,12 @@
 //! Setting up a run, and what it gives back.
 
+mod events;
+mod failure;
+mod hogwild_rounds;
+mod models;
 mod resume;
-mod rounds;
 mod run;
+mod scores;
 mod team;
 mod validation;
 
@@ -64,7 +68,7 @@ impl<L> Outcome<L> {
 
 /// The runner's own options.
 #[derive(Clone, Debug, Default)]
-struct Plan {
+struct RunPlan {
     pub epochs: Option<u64>,
     pub steps: Option<u64>,
     pub accumulate: usize,
@@ -87,7 +91,7 @@ pub struct Runner<L: Learner> {
     hooks: Vec<Box<dyn Hook<L>>>,
     folder: Option<RunFolder>,
     team: Option<Team<L>>,
-    plan: Plan,
+    plan: RunPlan,
 }
 
 impl<L: Learner + Replica> Runner<L> {

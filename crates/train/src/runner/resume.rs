@@ -14,6 +14,7 @@ use crate::{Error, Learner, Result, Snapshot, StopReason, Tensors};
 const WEIGHTS: &str = "weights";
 const OPTIMIZER: &str = "optimizer";
 const EMA: &str = "ema";
+const BEST_WEIGHTS: &str = "best-weights";
 
 /// The contents of `state.json`.
 #[derive(Serialize, Deserialize)]
@@ -24,6 +25,9 @@ struct Saved {
     hooks: BTreeMap<String, Value>,
     /// The step of each snapshot that is yet to be scored, and the part that holds it.
     pending: Vec<(u64, String)>,
+    /// The part that holds the best model's trained weights. With none, its file is in the checkpoint, if there is one.
+    #[serde(default)]
+    best: Option<String>,
     evaluation_due: bool,
     stopped_early: bool,
     has_ema: bool,
@@ -62,16 +66,20 @@ impl<L: Learner> Run<L> {
             parts.push((WEIGHTS.into(), weights_of(Arc::new(self.learner.snapshot()?))));
         }
         parts.push((published_part.into(), weights_of(published.clone())));
-        let mut pending = Vec::new();
-        for (step, snapshot) in &self.validation.pending {
-            if Arc::ptr_eq(snapshot, &published) {
-                pending.push((*step, published_part.to_owned()));
-            } else {
-                let part = format!("pending-{step}");
-                parts.push((part.clone(), weights_of(snapshot.clone())));
-                pending.push((*step, part));
+        // A snapshot is stored once, however many roles it has.
+        let mut stored = vec![(published, published_part.to_owned())];
+        let mut part_of = |snapshot: &Arc<L::Snapshot>, name: String| {
+            if let Some((_, part)) = stored.iter().find(|(other, _)| Arc::ptr_eq(other, snapshot)) {
+                return part.clone();
             }
-        }
+            parts.push((name.clone(), weights_of(snapshot.clone())));
+            stored.push((snapshot.clone(), name.clone()));
+            name
+        };
+        let pending = self.validation.pending.iter();
+        let pending = pending.map(|(step, snapshot)| (*step, part_of(snapshot, format!("pending-{step}")))).collect();
+        let best = self.snapshots.best.as_ref().map(|snapshot| part_of(snapshot, BEST_WEIGHTS.into()));
+        let copies_best_file = best.is_none();
         let hooks = self.hooks.iter_mut().map(|hook| Ok((hook.name().to_owned(), hook.state()?)));
         let saved = Saved {
             hooks: hooks.collect::<Result<_>>()?,
@@ -83,9 +91,10 @@ impl<L: Learner> Run<L> {
             machine: self.learner.machine(),
             workers: self.worker_count(),
             pending,
+            best,
             has_ema,
         };
-        Ok(Contents { step: self.state.progress.step, state: serde_json::to_value(saved)?, parts })
+        Ok(Contents { step: self.state.progress.step, state: serde_json::to_value(saved)?, parts, copies_best_file })
     }
 
     /// Goes on from the folder's newest sound checkpoint, if it has one.
@@ -100,7 +109,10 @@ impl<L: Learner> Run<L> {
         let (old_machine, old_workers) = (saved.machine.clone(), saved.workers);
         self.restore(saved, |part| checkpoint.tensors(part))?;
         self.folder.iter().try_for_each(|folder| folder.record_settings())?;
-        checkpoint.restore_best_model(&root, &format!("{BEST}.{}", L::EXTENSION))?;
+        match self.snapshots.best.clone() {
+            Some(best) => self.save_best(best)?,
+            None => checkpoint.restore_best_model(&root, &format!("{BEST}.{}", L::EXTENSION))?,
+        }
         tracing::info!("resuming from step {}", self.state.progress.step);
         let (machine, workers) = (self.learner.machine(), self.worker_count());
         if machine != old_machine {
@@ -136,9 +148,13 @@ impl<L: Learner> Run<L> {
             self.learner.load_weights(tensors(part)?)?;
             self.validation.submit(*step, Arc::new(self.learner.snapshot()?))?;
         }
+        if let Some(part) = saved.best.as_ref().filter(|_| self.writer.is_some()) {
+            self.learner.load_weights(tensors(part)?)?;
+            self.snapshots.best = Some(Arc::new(self.learner.snapshot()?));
+        }
         if let Some(ema) = self.ema.as_mut().filter(|_| saved.has_ema) {
             self.learner.load_weights(tensors(EMA)?)?;
-            ema.copy_from(&mut self.learner);
+            ema.copy_from(&mut self.learner)?;
         }
         self.learner.load_weights(tensors(WEIGHTS)?)?;
         self.learner.load_optimizer_state(tensors(OPTIMIZER)?)?;

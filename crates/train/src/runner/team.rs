@@ -9,7 +9,7 @@ use std::time::Duration;
 use onnxfit_data::Fingerprint;
 use serde::{Deserialize, Serialize};
 
-use super::rounds::Rounds;
+use super::hogwild_rounds::Rounds;
 use super::run::Run;
 use crate::parallel::{AsReplica, Lockstep};
 use crate::{Error, Learner, Parallel, Result, StopReason, Workers};
@@ -188,7 +188,7 @@ impl<L: Learner> Run<L> {
         if samples == 0 {
             return Ok(());
         }
-        self.update_average(1);
+        self.update_average(1)?;
         self.end_step(&stats, samples)
     }
 
@@ -214,7 +214,7 @@ impl<L: Learner> Run<L> {
     fn withdraw(&mut self) -> Result<()> {
         if let Some(Method::Hogwild(rounds)) = self.team().method.take() {
             rounds.hogwild.end(&mut self.learner)?;
-            self.published = None;
+            self.snapshots.published = None;
         }
         if let Some(point) = self.resume_point.take() {
             self.data.load_state(&point)?;

@@ -16,7 +16,7 @@ use super::files::{Staging, names_in, sync};
 use super::folder::{CHECKPOINTED, CHECKPOINTS};
 use crate::{Error, Result, Tensors};
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const MANIFEST: &str = "manifest.json";
 const STATE: &str = "state.json";
 
@@ -48,10 +48,11 @@ pub struct Contents {
     pub step: u64,
     pub state: Value,
     pub parts: Vec<(String, Part)>,
+    pub copies_best_file: bool,
 }
 
 impl Contents {
-    /// Publishes a checkpoint in the run folder `root`, with a copy of its best model, and keeps the newest `keep`.
+    /// Publishes a checkpoint in the run folder `root`, and keeps the newest `keep`.
     pub fn write(self, root: &Path, best_name: &str, keep: usize) -> Result<PathBuf> {
         let staging = Staging::new(root)?;
         let staged = |name: &str| staging.path().join(name);
@@ -63,7 +64,9 @@ impl Contents {
             // safetensors leaves its files private to their owner. Some file systems have no permissions to set.
             let _ = fs::set_permissions(&path, usual.clone());
         }
-        copy_model(best_name, root, staging.path())?;
+        if self.copies_best_file {
+            copy_model(best_name, root, staging.path())?;
+        }
         let mut files = BTreeMap::new();
         for name in names_in(staging.path())? {
             let path = staged(&name);

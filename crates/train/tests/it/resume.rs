@@ -141,8 +141,8 @@ fn a_run_that_cannot_be_resumed_is_refused_and_left_as_it_is() {
     assert_eq!(config(), stored);
 
     let checkpoints = entries(&out.path().join("checkpoints"));
-    fs::write(checkpoints[1].join("manifest.json"), r#"{"version": 2}"#).unwrap();
-    assert_refused(resume(), "format version 2, which needs a later release");
+    fs::write(checkpoints[1].join("manifest.json"), r#"{"version": 3}"#).unwrap();
+    assert_refused(resume(), "format version 3, which needs a later release");
     checkpoints.iter().for_each(|path| fs::write(path.join("manifest.json"), "").unwrap());
     assert_refused(resume(), "no earlier one is sound");
     assert_eq!(entries(&out.path().join("checkpoints")), checkpoints);

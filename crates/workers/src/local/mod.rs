@@ -1,8 +1,8 @@
 //! Collectives in shared memory, for the workers of one machine.
 //!
-//! Each worker has a desk, which only it writes. A barrier stands between each write and the reads of it, and another
+//! Each worker has a slot, which only it writes. A barrier stands between each write and the reads of it, and another
 //! between those reads and the next write, so plain slices never see a change. A worker whose barrier fails touches no
-//! desk again.
+//! slot again.
 
 mod memory;
 mod processes;
@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use memmap2::MmapRaw;
 
-use crate::group::{BLOCK_BYTES, Seat, Transport};
+use crate::group::{BLOCK_BYTES, Rank, Transport};
 use crate::parts::{add_in_order, chunks, copy_in, copy_out, segment};
 use crate::wait::Wait;
 use crate::{Error, Launcher, Result};
@@ -23,19 +23,19 @@ use processes::Children;
 /// The floats that are summed in one round. The memory is therefore the same for any model.
 const CHUNK: usize = 1 << 19;
 
-// The parts of a desk, in bytes. It starts with the number of barriers that its worker has reached.
+// The parts of a slot, in bytes. It starts with the number of barriers that its worker has reached.
 /// Collectives use them in turn, so that one barrier is enough for each.
 const MAILBOXES: [usize; 2] = [128, 128 + BLOCK_BYTES];
 /// The worker's own numbers, for those who add them up.
 const TERMS: usize = MAILBOXES[1] + BLOCK_BYTES;
 /// The sums of the worker's segment, which is at most half a chunk.
 const SUMS: usize = TERMS + CHUNK * size_of::<f32>();
-const DESK_BYTES: usize = SUMS + CHUNK / 2 * size_of::<f32>();
+const SLOT_BYTES: usize = SUMS + CHUNK / 2 * size_of::<f32>();
 
 pub(crate) struct Local {
-    seat: Seat,
+    rank: Rank,
     memory: Memory,
-    desks: MmapRaw,
+    slots: MmapRaw,
     barriers: u64,
     is_broken: bool,
     /// Only the main worker has them.
@@ -43,31 +43,31 @@ pub(crate) struct Local {
 }
 
 impl Local {
-    pub fn spawn(seat: Seat, launcher: &Launcher) -> Result<Self> {
-        let mut local = Self::new(seat, Memory::new()?)?;
-        local.children = Some(Children::start(seat.count, launcher, &local.memory.file)?);
+    pub fn spawn(rank: Rank, launcher: &Launcher) -> Result<Self> {
+        let mut local = Self::new(rank, Memory::new()?)?;
+        local.children = Some(Children::start(rank.count, launcher, &local.memory.file)?);
         Ok(local)
     }
 
-    pub fn join() -> Result<Option<(Seat, Self)>> {
-        let Some((seat, file)) = processes::accept_invitation()? else { return Ok(None) };
-        Ok(Some((seat, Self::new(seat, Memory::of(file))?)))
+    pub fn join() -> Result<Option<(Rank, Self)>> {
+        let Some((rank, file)) = processes::read_worker_env()? else { return Ok(None) };
+        Ok(Some((rank, Self::new(rank, Memory::of(file))?)))
     }
 
-    fn new(seat: Seat, mut memory: Memory) -> Result<Self> {
-        let desks = memory.next_region(seat.count * DESK_BYTES)?;
-        Ok(Self { seat, memory, desks, barriers: 0, is_broken: false, children: None })
+    fn new(rank: Rank, mut memory: Memory) -> Result<Self> {
+        let slots = memory.next_region(rank.count * SLOT_BYTES)?;
+        Ok(Self { rank, memory, slots, barriers: 0, is_broken: false, children: None })
     }
 
-    /// Elements `range` of the part of a worker's desk that starts at byte `part`.
+    /// Elements `range` of the part of a worker's slot that starts at byte `part`.
     fn area<T>(&self, worker: usize, part: usize, range: Range<usize>) -> *mut [T] {
-        assert!(worker < self.seat.count && part + range.end * size_of::<T>() <= DESK_BYTES);
-        let start = self.desks.as_mut_ptr().wrapping_add(worker * DESK_BYTES + part).cast::<T>();
+        assert!(worker < self.rank.count && part + range.end * size_of::<T>() <= SLOT_BYTES);
+        let start = self.slots.as_mut_ptr().wrapping_add(worker * SLOT_BYTES + part).cast::<T>();
         std::ptr::slice_from_raw_parts_mut(start.wrapping_add(range.start), range.len())
     }
 
     fn arrivals(&self, worker: usize) -> &AtomicU64 {
-        // SAFETY: a desk is aligned and lives as long as `self`, and its first bytes are used only through this atomic.
+        // SAFETY: a slot is aligned and lives as long as `self`, and its first bytes are used only through this atomic.
         unsafe { AtomicU64::from_ptr(self.area::<u64>(worker, 0, 0..1).cast()) }
     }
 
@@ -81,17 +81,17 @@ impl Local {
 
     fn barrier(&mut self, timeout: Duration) -> Result<()> {
         self.barriers += 1;
-        self.arrivals(self.seat.index).store(self.barriers, Ordering::Release);
+        self.arrivals(self.rank.index).store(self.barriers, Ordering::Release);
         self.await_others(timeout).inspect_err(|_| self.is_broken = true)
     }
 
     fn await_others(&mut self, timeout: Duration) -> Result<()> {
         let mut wait = Wait::new();
-        for worker in 0..self.seat.count {
+        for worker in 0..self.rank.count {
             while self.is_late(worker) {
                 let dead = self.children.as_mut().filter(|_| wait.is_long()).and_then(Children::find_dead);
                 // A worker ends by itself once all have reached the last barrier, which may have been just now.
-                if let Some(error) = dead.filter(|_| (worker..self.seat.count).any(|worker| self.is_late(worker))) {
+                if let Some(error) = dead.filter(|_| (worker..self.rank.count).any(|worker| self.is_late(worker))) {
                     return Err(error);
                 }
                 if wait.exceeds(timeout) {
@@ -109,13 +109,13 @@ impl Local {
         assert!(block.len() <= BLOCK_BYTES);
         let mailbox = MAILBOXES[(self.barriers % 2) as usize];
         // SAFETY: the others read this mailbox before they came to the latest barrier.
-        unsafe { &mut *self.area(self.seat.index, mailbox, 0..block.len()) }.copy_from_slice(block);
+        unsafe { &mut *self.area(self.rank.index, mailbox, 0..block.len()) }.copy_from_slice(block);
         self.barrier(timeout).map(|()| mailbox)
     }
 
     /// A reduce-scatter and an all-gather: each worker adds up one segment, and then copies the others' sums.
     fn sum_chunk(&mut self, parts: &mut [&mut [f32]], chunk: Range<usize>, timeout: Duration) -> Result<()> {
-        let Seat { index, count } = self.seat;
+        let Rank { index, count } = self.rank;
         let others = || (0..count).filter(|&worker| worker != index);
         let segment = |worker: usize| segment(&chunk, worker, count);
         let within_chunk = |worker: usize| segment(worker).start - chunk.start..segment(worker).end - chunk.start;
@@ -145,11 +145,11 @@ impl Transport for Local {
         let mailbox = self.post(block, timeout)?;
         // SAFETY: nobody writes this mailbox until this worker has come to the next barrier.
         let posted = |worker| unsafe { &*self.area::<u8>(worker, mailbox, 0..block.len()) };
-        Ok(Vec::from_iter((0..self.seat.count).map(posted)).concat())
+        Ok(Vec::from_iter((0..self.rank.count).map(posted)).concat())
     }
 
     fn broadcast(&mut self, block: &mut [u8], timeout: Duration) -> Result<()> {
-        if self.seat.index == 0 {
+        if self.rank.index == 0 {
             return self.post(block, timeout).map(drop);
         }
         let mailbox = self.post(&[], timeout)?;
@@ -160,7 +160,7 @@ impl Transport for Local {
 
     fn sum(&mut self, parts: &mut [&mut [f32]], timeout: Duration) -> Result<()> {
         self.check()?;
-        if self.seat.count == 1 {
+        if self.rank.count == 1 {
             return Ok(());
         }
         chunks(parts, CHUNK).try_for_each(|chunk| self.sum_chunk(parts, chunk, timeout))

@@ -13,11 +13,11 @@ use std::process::{Child, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, thread};
 
-use crate::group::Seat;
+use crate::group::Rank;
 use crate::{Error, Launcher, Result};
 
 /// A worker's index, the number of workers, and the descriptor and inode of each inherited file.
-const INVITATION: &str = "ONNXFIT_WORKER";
+const WORKER_ENV: &str = "ONNXFIT_WORKER";
 
 /// The processes of workers 1 and up. Dropping this ends them.
 pub(super) struct Children {
@@ -31,7 +31,7 @@ impl Children {
         let lifeline = File::from(OwnedFd::from(reader));
         let mut children = Self { processes: Vec::new(), _lifeline: writer };
         for index in 1..count {
-            let started = start_one(Seat { index, count }, launcher, [memory, &lifeline]);
+            let started = start_one(Rank { index, count }, launcher, [memory, &lifeline]);
             children.processes.push(started.map_err(Error::io(format!("start worker {index}")))?);
         }
         Ok(children)
@@ -53,14 +53,14 @@ impl Drop for Children {
     }
 }
 
-fn start_one(seat: Seat, launcher: &Launcher, files: [&File; 2]) -> io::Result<Child> {
-    let mut invitation = format!("{} {}", seat.index, seat.count);
+fn start_one(rank: Rank, launcher: &Launcher, files: [&File; 2]) -> io::Result<Child> {
+    let mut worker_env = format!("{} {}", rank.index, rank.count);
     for file in files {
-        invitation += &format!(" {} {}", file.as_raw_fd(), file.metadata()?.ino());
+        worker_env += &format!(" {} {}", file.as_raw_fd(), file.metadata()?.ino());
     }
     let mut command = launcher.command()?;
     // In a process group of its own, a worker leaves Ctrl-C to the main one, which stops them all between two steps.
-    command.env(INVITATION, invitation).stdin(Stdio::null()).stdout(Stdio::null()).process_group(0);
+    command.env(WORKER_ENV, worker_env).stdin(Stdio::null()).stdout(Stdio::null()).process_group(0);
     let descriptors = files.map(File::as_raw_fd);
     // SAFETY: the closure only calls `fcntl`, which is safe between fork and exec.
     unsafe { command.pre_exec(move || descriptors.into_iter().try_for_each(|file| set_flags(file, 0))) };
@@ -76,28 +76,28 @@ fn set_flags(descriptor: RawFd, flags: libc::c_int) -> io::Result<()> {
     }
 }
 
-/// If this process was started as a worker: its seat and the shared memory. It then ends when the main one does.
-pub(super) fn accept_invitation() -> Result<Option<(Seat, File)>> {
+/// If this process was started as a worker: its rank and the shared memory. It then ends when the main one does.
+pub(super) fn read_worker_env() -> Result<Option<(Rank, File)>> {
     static IS_ACCEPTED: AtomicBool = AtomicBool::new(false);
-    let Ok(invitation) = env::var(INVITATION) else { return Ok(None) };
+    let Ok(worker_env) = env::var(WORKER_ENV) else { return Ok(None) };
     if IS_ACCEPTED.swap(true, Ordering::Relaxed) {
         return Err(Error::Unsupported("a worker cannot start workers of its own"));
     }
-    let numbers: Vec<u64> = invitation.split(' ').map_while(|number| number.parse().ok()).collect();
+    let numbers: Vec<u64> = worker_env.split(' ').map_while(|number| number.parse().ok()).collect();
     let accept = || match numbers[..] {
         [index, count, memory, memory_inode, lifeline, lifeline_inode] if index < count => {
-            let seat = Seat { index: index as usize, count: count as usize };
+            let rank = Rank { index: index as usize, count: count as usize };
             let (memory, mut lifeline) = (inherited(memory, memory_inode)?, inherited(lifeline, lifeline_inode)?);
             thread::Builder::new().name("onnxfit-lifeline".into()).spawn(move || {
                 let _ = io::copy(&mut lifeline, &mut io::sink());
                 // SAFETY: `_exit` runs no code of this process, so it does not matter what the other threads do.
                 unsafe { libc::_exit(1) }
             })?;
-            Ok(Some((seat, memory)))
+            Ok(Some((rank, memory)))
         }
         _ => Err(io::ErrorKind::InvalidInput.into()),
     };
-    accept().map_err(Error::io(format!("join the workers that {INVITATION} names")))
+    accept().map_err(Error::io(format!("join the workers that {WORKER_ENV} names")))
 }
 
 fn inherited(descriptor: u64, inode: u64) -> io::Result<File> {

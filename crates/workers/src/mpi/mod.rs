@@ -7,7 +7,7 @@ use std::env;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use crate::group::{Seat, Transport};
+use crate::group::{Rank, Transport};
 use crate::{Error, Result};
 use library::{Family, Library};
 use world::World;
@@ -102,26 +102,26 @@ impl Job {
         has_sign && !read(&parent, "cmdline").ends_with(&read("self", "cmdline"))
     }
 
-    pub fn join(&self, timeout: Duration) -> Result<(Seat, Box<dyn Transport>)> {
+    pub fn join(&self, timeout: Duration) -> Result<(Rank, Box<dyn Transport>)> {
         static IS_JOINED: AtomicBool = AtomicBool::new(false);
         if IS_JOINED.swap(true, Ordering::Relaxed) {
             return Err(Error::Unsupported("a process can take part in only one MPI run"));
         }
         let library = self.load()?;
-        let (seat, world): (_, Box<dyn Transport>) = match library.family() {
+        let (rank, world): (_, Box<dyn Transport>) = match library.family() {
             _ if library.has_standard_abi() => {
-                World::join(library.standard()?, timeout).map(|world| (world.seat, Box::new(world) as _))?
+                World::join(library.standard()?, timeout).map(|world| (world.rank, Box::new(world) as _))?
             }
-            Family::Mpich => World::join(library.mpich()?, timeout).map(|world| (world.seat, Box::new(world) as _))?,
+            Family::Mpich => World::join(library.mpich()?, timeout).map(|world| (world.rank, Box::new(world) as _))?,
             Family::OpenMpi => {
-                World::join(library.open_mpi()?, timeout).map(|world| (world.seat, Box::new(world) as _))?
+                World::join(library.open_mpi()?, timeout).map(|world| (world.rank, Box::new(world) as _))?
             }
         };
         // A library that cannot talk to the launcher makes each process a job of its own.
-        if self.ranks.map_or(seat.count == 1 && !self.may_be_alone(&library), |ranks| ranks != seat.count) {
-            return Err(self.refusal(&format!("{} sees a job of {}", library.name(), seat.count)));
+        if self.ranks.map_or(rank.count == 1 && !self.may_be_alone(&library), |ranks| ranks != rank.count) {
+            return Err(self.refusal(&format!("{} sees a job of {}", library.name(), rank.count)));
         }
-        Ok((seat, world))
+        Ok((rank, world))
     }
 
     /// Cray's launchers do not say how many ranks there are, and are how even a lone process reaches a compute node.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{io, mem, ptr, thread};
 
 use super::library::{AllToAll, Api};
-use crate::group::{Seat, Transport};
+use crate::group::{Rank, Transport};
 use crate::parts::{add_in_order, chunks, copy_in, copy_out, segment};
 use crate::wait::Wait;
 use crate::{Error, Result};
@@ -17,7 +17,7 @@ const CHUNK: usize = 1 << 22;
 
 pub(super) struct World<H: Copy> {
     api: Api<H>,
-    pub seat: Seat,
+    pub rank: Rank,
     /// MPI works only on these two, since it may go on using what an abandoned request was given.
     outgoing: Vec<f32>,
     incoming: Vec<f32>,
@@ -36,8 +36,8 @@ impl<H: Copy> World<H> {
         check(unsafe { (api.comm_rank)(api.world, &mut rank) })?;
         // SAFETY: MPI is initialised.
         check(unsafe { (api.comm_size)(api.world, &mut size) })?;
-        let seat = Seat { index: rank as usize, count: size as usize };
-        Ok(Self { api, seat, outgoing: Vec::new(), incoming: Vec::new(), is_broken: false, timeout })
+        let rank = Rank { index: rank as usize, count: size as usize };
+        Ok(Self { api, rank, outgoing: Vec::new(), incoming: Vec::new(), is_broken: false, timeout })
     }
 
     fn make_room(&mut self, bytes: usize) -> Result<()> {
@@ -52,7 +52,7 @@ impl<H: Copy> World<H> {
 
     /// Runs a collective from `outgoing` to `incoming`, in which `bytes` come from each rank.
     fn all_to_all(&mut self, start: AllToAll<H>, bytes: usize, timeout: Duration) -> Result<()> {
-        self.make_room(bytes * self.seat.count)?;
+        self.make_room(bytes * self.rank.count)?;
         let (Api { world, byte, .. }, bytes) = (&self.api, bytes as c_int);
         let (outgoing, incoming) = (self.outgoing.as_ptr().cast(), self.incoming.as_mut_ptr().cast());
         let mut request = *world;
@@ -85,9 +85,9 @@ impl<H: Copy> World<H> {
 
     /// A collective does not say whom it waits for.
     fn others(&self) -> String {
-        match self.seat {
-            Seat { index, count: 2 } => format!("rank {}", 1 - index),
-            Seat { index, .. } => format!("a rank that rank {index} waits for"),
+        match self.rank {
+            Rank { index, count: 2 } => format!("rank {}", 1 - index),
+            Rank { index, .. } => format!("a rank that rank {index} waits for"),
         }
     }
 }
@@ -97,7 +97,7 @@ impl<H: Copy> Transport for World<H> {
         self.make_room(block.len())?;
         bytemuck::cast_slice_mut(&mut self.outgoing)[..block.len()].copy_from_slice(block);
         self.all_to_all(self.api.iallgather, block.len(), timeout)?;
-        Ok(bytemuck::cast_slice(&self.incoming)[..block.len() * self.seat.count].to_vec())
+        Ok(bytemuck::cast_slice(&self.incoming)[..block.len() * self.rank.count].to_vec())
     }
 
     fn broadcast(&mut self, block: &mut [u8], timeout: Duration) -> Result<()> {
@@ -114,7 +114,7 @@ impl<H: Copy> Transport for World<H> {
 
     /// `MPI_Allreduce` would pick its own order of addition. This moves as few bytes as its best algorithms.
     fn sum(&mut self, parts: &mut [&mut [f32]], timeout: Duration) -> Result<()> {
-        let Seat { index, count } = self.seat;
+        let Rank { index, count } = self.rank;
         for chunk in chunks(parts, CHUNK) {
             let width = chunk.len().div_ceil(count);
             let bytes = width * size_of::<f32>();

@@ -14,8 +14,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-pub(super) use encode::ObjectEncoder;
 pub use encode::{BOXES, COUNTS, MASKS, ObjectTarget};
+pub(super) use encode::{ObjectEncoder, Placed};
 pub(super) use scene::{Scene, Scenes};
 use summary::Faults;
 pub use summary::{Fault, ObjectSummary};

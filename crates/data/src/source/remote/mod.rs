@@ -12,9 +12,9 @@ use std::sync::LazyLock;
 
 use tokio::runtime::Runtime;
 
-use super::location::Parts;
 use super::{Listing, Spool};
 use crate::Result;
+use onnxfit_error::url::Parts;
 
 const REQUEST_BYTES: usize = 4 << 20;
 const PARALLEL_REQUESTS: usize = 8;

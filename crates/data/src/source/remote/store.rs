@@ -12,10 +12,10 @@ use url::Url;
 
 use super::{PARALLEL_REQUESTS, REQUEST_BYTES, azure, block_on, broken, causes, out_of_reach, s3};
 use crate::source::blob::{Store, changed};
-use crate::source::location::Parts;
 use crate::source::pattern::Glob;
 use crate::source::{Blob, Entry, Listing, Spool, is_stray};
 use crate::{Error, Result, redact};
+use onnxfit_error::url::Parts;
 
 const LISTING_ATTEMPTS: usize = 4;
 /// The environment variables that configure a store start with one of these.

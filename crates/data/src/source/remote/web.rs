@@ -10,12 +10,12 @@ use reqwest::{Client, Response, StatusCode, redirect};
 use url::{Origin, Url};
 
 use super::{PARALLEL_REQUESTS, REQUEST_BYTES, block_on, broken, out_of_reach, variable};
-use crate::dataset::lanes;
+use crate::dataset::ordered_map;
 use crate::source::blob::{Store, changed};
-use crate::source::location::Parts;
 use crate::source::pattern::Glob;
 use crate::source::{Blob, Entry, Listing, Spool};
 use crate::{Error, Result};
+use onnxfit_error::url::Parts;
 
 const SILENCE: Duration = Duration::from_secs(30);
 /// The pause doubles after each failed attempt.
@@ -292,7 +292,7 @@ fn in_parallel<Item: Sync, T: Send>(
 ) -> Result<Vec<T>> {
     let mut results = Vec::new();
     let work = |spool: &mut Spool, item: &Item| work(item, spool).map_err(|error| Error::io(&file(item).name, error));
-    lanes::in_order_on(PARALLEL_REQUESTS, items, Spool::default, work, |result| {
+    ordered_map::in_order_on(PARALLEL_REQUESTS, items, Spool::default, work, |result| {
         results.push(result);
         Ok(())
     })?;

@@ -1,0 +1,84 @@
+//! An image, decoded, augmented and normalised straight into its place in the batch.
+
+use onnxfit_coco::Size;
+use onnxfit_tensor::{DType, Tensor};
+
+use super::{Collator, Crop, Field, SampleContext};
+use crate::format::Value;
+use crate::images::{Transformer, View};
+use crate::limits::MAX_BATCH_BYTES;
+use crate::{Error, ImagePipeline, NamedTensors, Result, Rows, Samples};
+
+/// The name of the tensor of images.
+pub const IMAGE: &str = "image";
+
+pub(in crate::dataset) struct ImageField(pub ImagePipeline);
+
+struct Images<'a> {
+    transformer: Transformer<'a>,
+    tensor: Tensor,
+    each: usize,
+}
+
+impl Field for ImageField {
+    fn start<'a>(&'a self, samples: &Samples<'_, Rows>) -> Result<Box<dyn Collator + 'a>> {
+        let (shape, transformer) = (self.0.shape(), Transformer::new(&self.0));
+        let each = shape.iter().product();
+        check_batch_bytes(samples.len(), each * size_of::<f32>())?;
+        Ok(Box::new(Images { transformer, tensor: samples.buffer(DType::F32, &shape), each }))
+    }
+}
+
+impl Collator for Images<'_> {
+    fn push(&mut self, sample: &mut SampleContext<'_, '_>) -> Result<()> {
+        let (row, transformer) = (sample.split()?, &mut self.transformer);
+        let place = &mut self.tensor.values_mut::<f32>()?[row.index * self.each..][..self.each];
+        row.scene().map_or(Ok(()), |scene| scene.check_image())?;
+        let (cell, mut rng) = (&row.input_cells()[0], row.sample.rng());
+        let file = || cell.file().map_err(|error| row.input_error(0, error));
+        let written = if let Some(view) = raw_image(cell) {
+            transformer.write_pixels(view, &mut rng, place)
+        } else if row.sample.is_caching() {
+            let prepared = row.sample.cached(|| {
+                let prepared = transformer.prepare(&file()?).map_err(|cause| row.input_error(0, cause))?;
+                let bytes = prepared.bytes();
+                Ok((prepared, bytes))
+            })?;
+            transformer.write_prepared(&prepared, &mut rng, place)
+        } else {
+            transformer.write_file(&file()?, &mut rng, place)
+        };
+        let placement = written.map_err(|cause| row.input_error(0, cause))?;
+        let size = Size::new(placement.height as u32, placement.width as u32);
+        row.scene().map_or(Ok(()), |scene| scene.check_size(size))?;
+        sample.crop = Some(Crop { placement, window: transformer.window });
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>, tensors: &mut NamedTensors) -> Result<()> {
+        tensors.push((IMAGE.into(), self.tensor));
+        Ok(())
+    }
+}
+
+/// Images grow as they are decoded and resized, so a batch of them can be far larger than its files.
+fn check_batch_bytes(images: usize, each: usize) -> Result<()> {
+    if (images as u64).saturating_mul(each as u64) <= MAX_BATCH_BYTES {
+        return Ok(());
+    }
+    Err(Error::Options(format!(
+        "a batch of {images} images of {each} bytes is over the limit of {MAX_BATCH_BYTES}; \
+         lower the batch size or the image size"
+    )))
+}
+
+/// The pixels of a byte array that is shaped like an image.
+pub(in crate::dataset) fn raw_image<'a>(cell: &'a Value<'_>) -> Option<View<'a>> {
+    let Value::Array(ty, pixels) = cell else { return None };
+    let (height, width, channels) = match ty.shape[..] {
+        [height, width] => (height, width, 1),
+        [height, width, channels @ (1 | 3)] => (height, width, channels),
+        _ => return None,
+    };
+    (ty.dtype == DType::U8 && !pixels.is_empty()).then_some(View { height, width, channels, pixels })
+}

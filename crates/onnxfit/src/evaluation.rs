@@ -1,0 +1,57 @@
+//! Scoring a model as it is.
+
+use std::path::Path;
+
+use onnxfit_data::{Loader, Location, OpenOptions, Split};
+use onnxfit_onnx::Model;
+use onnxfit_tasks::shared::opened::Opened;
+use onnxfit_tasks::{Adapted, Evaluator, Job, Purpose, Request, registry};
+use onnxfit_train::{Metrics, Statistics};
+
+use crate::paths::{check_order, refuse_overwriting};
+use crate::{Error, EvalOptions, Result};
+
+/// The metrics of a model on a data set: on its validation part, else its test part, else all of it.
+pub fn evaluate(model: impl AsRef<Path>, data: impl AsRef<Path>, options: &EvalOptions) -> Result<Metrics> {
+    score(model.as_ref(), &data.as_ref().into(), options, None)
+}
+
+/// As [`evaluate`], for a detector. Its detections are written to `results`, as a COCO results file.
+pub fn evaluate_with_results(
+    model: impl AsRef<Path>,
+    data: impl AsRef<Path>,
+    results: impl AsRef<Path>,
+    options: &EvalOptions,
+) -> Result<Metrics> {
+    let (model, data, results) = (model.as_ref(), data.as_ref(), results.as_ref());
+    refuse_overwriting("--results", results, &[model, data])?;
+    score(model, &data.into(), options, Some(results))
+}
+
+fn score(model: &Path, path: &Location, options: &EvalOptions, results: Option<&Path>) -> Result<Metrics> {
+    options.check()?;
+    check_order(model, path)?;
+    let model = Model::load(model)?;
+    let request = Request { keeps_results: results.is_some(), ..options.request()? };
+    let mut opened = Opened::for_inference(&model, &request)?;
+    let data = opened.data(path, &request, OpenOptions::new(), true)?;
+    registry::check(&opened, &request, data.description().objects.is_some())?;
+    opened.learn_from(&data, &request)?;
+    let part = data.for_scoring();
+    if let Some(split) = [Split::Validation, Split::Test].into_iter().find(|&split| data.part(split).is_some()) {
+        tracing::info!("scoring the {split} part: {} samples", part.len());
+    }
+    let adapted = Job::new(&opened, (&data, path, part), &request, Purpose::Score)?.adapt()?;
+    let order = adapted.preprocessing.bucketed(request.loader(options.inference_batch_size(&adapted)));
+    let Adapted { network, target, encoding, model: task, .. } = adapted;
+    if results.is_some() && !task.writes_results() {
+        return Err(Error::input(format!("--results writes detections, but {path} has no boxes")));
+    }
+    request.check_targets(part, &target)?;
+    let metric = task.metric(part, &path.to_string())?;
+    let mut loader = Loader::new(part.reader(&encoding)?, order)?;
+    let mut evaluator = Evaluator::new(network, task, request.main_session())?;
+    let stats = evaluator.score(&metric, loader.batches().map(|batch| Ok(batch?)))?;
+    results.into_iter().try_for_each(|file| metric.write_results(file))?;
+    Ok(stats.metrics())
+}

@@ -1,0 +1,144 @@
+//! A model's answers for samples that have no targets.
+
+use std::mem::{Discriminant, discriminant};
+use std::path::{Path, PathBuf};
+
+use onnxfit_data::{Dataset, Encoding, Image, Input, Loader, Location, OpenOptions, Part};
+use onnxfit_onnx::Model;
+use onnxfit_tasks::shared::opened::Opened;
+use onnxfit_tasks::{Answer, Evaluator, Job, NoUsableSample, Purpose, Request, registry};
+use serde::Serialize;
+
+use crate::paths::check_order;
+use crate::{Error, EvalOptions, Result};
+
+/// What a model makes of one sample.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Prediction {
+    /// The sample's file, and its row if the file holds several.
+    pub input: String,
+    /// The model's answer.
+    #[serde(flatten)]
+    pub answer: Answer,
+}
+
+impl Prediction {
+    /// The sample's image with the detections drawn on it. Only a detector's answer has one, and it needs the
+    /// image to be a file of its own on this machine.
+    pub fn draw(&self) -> Result<Option<Image>> {
+        if !matches!(self.answer, Answer::Objects { .. }) {
+            return Ok(None);
+        }
+        Ok(self.answer.draw(&Image::read(&self.input)?))
+    }
+}
+
+/// The predictions for some inputs, in order. They are computed as they are asked for, and end at the first error.
+#[must_use]
+pub struct Predictions {
+    opened: Opened,
+    options: EvalOptions,
+    request: Request,
+    inputs: std::vec::IntoIter<Location>,
+    loaders: std::vec::IntoIter<Loader>,
+    predictor: Option<Predictor>,
+    min_score: f64,
+    ready: std::vec::IntoIter<Prediction>,
+}
+
+/// The model, adapted to one kind of input. The first such input decides its preprocessing.
+struct Predictor {
+    kind: Discriminant<Input>,
+    encoding: Encoding,
+    batch_size: usize,
+    evaluator: Evaluator,
+}
+
+/// A model's predictions for every sample of each input: an image, a table, arrays, a folder or a glob.
+pub fn predict(
+    model: impl AsRef<Path>,
+    inputs: impl IntoIterator<Item = impl Into<PathBuf>>,
+    options: &EvalOptions,
+) -> Result<Predictions> {
+    options.check()?;
+    let inputs: Vec<Location> = inputs.into_iter().map(Location::from).collect();
+    inputs.iter().try_for_each(|input| check_order(model.as_ref(), input))?;
+    let (model, request) = (Model::load(model)?, options.request()?);
+    let opened = Opened::for_inference(&model, &request)?;
+    registry::check(&opened, &request, false)?;
+    if opened.network.computes_loss() {
+        let loss = opened.network.output();
+        return Err(Error::input(format!("the output `{loss}` is a loss; name the one that predicts with --output")));
+    }
+    let (options, inputs, (loaders, predictor, ready)) = (options.clone(), inputs.into_iter(), Default::default());
+    Ok(Predictions { opened, options, request, inputs, loaders, predictor, min_score: Answer::SHOWN_SCORE, ready })
+}
+
+impl Predictions {
+    /// Leaves out detections with a lower score than this. The default is 0.25.
+    pub fn min_score(self, min_score: f64) -> Self {
+        Self { min_score, ..self }
+    }
+
+    fn open(&mut self, input: &Location) -> Result<()> {
+        let data = self.opened.data(input, &self.request, OpenOptions::new().unlabelled(), true).map_err(|error| {
+            let reads_text = self.opened.stored.as_ref().is_some_and(|stored| stored.text.is_some());
+            if reads_text && input.extension().is_none() && !input.exists() {
+                return Error::input(format!("{error}; texts are read from a table, or from the lines of a .txt file"));
+            }
+            error
+        })?;
+        let (kind, mut loaders) = (discriminant(&data.description().input), Vec::new());
+        self.predictor.take_if(|predictor| predictor.kind != kind);
+        for part in data.description().splits.keys().filter_map(|&split| data.part(split)) {
+            let predictor = match self.predictor.take().map_or_else(|| self.adapt(&data, input, part), Ok) {
+                // Each of its samples has been skipped, with a warning.
+                Err(error) if error.cause::<NoUsableSample>().is_some() => continue,
+                predictor => self.predictor.insert(predictor?),
+            };
+            loaders.push(Loader::new(part.reader(&predictor.encoding)?, self.request.loader(predictor.batch_size))?);
+        }
+        self.loaders = loaders.into_iter();
+        Ok(())
+    }
+
+    fn adapt(&mut self, data: &Dataset, input: &Location, part: &Part) -> Result<Predictor> {
+        self.opened.learn_from(data, &self.request)?;
+        let adapted = Job::new(&self.opened, (data, input, part), &self.request, Purpose::Predict)?.adapt()?;
+        Ok(Predictor {
+            kind: discriminant(&data.description().input),
+            batch_size: self.options.inference_batch_size(&adapted),
+            encoding: adapted.encoding,
+            evaluator: Evaluator::new(adapted.network, adapted.model, self.request.main_session())?,
+        })
+    }
+
+    fn advance(&mut self) -> Result<Option<Prediction>> {
+        loop {
+            if let Some(prediction) = self.ready.next() {
+                return Ok(Some(prediction));
+            }
+            let Some((loader, predictor)) = self.loaders.as_mut_slice().first_mut().zip(self.predictor.as_mut()) else {
+                let Some(input) = self.inputs.next() else { return Ok(None) };
+                self.open(&input)?;
+                continue;
+            };
+            let Some(batch) = loader.next_batch()? else {
+                self.loaders.next();
+                continue;
+            };
+            let answers = predictor.evaluator.predict(&batch, self.min_score)?.into_iter().enumerate();
+            let rows = answers.map(|(sample, answer)| Prediction { input: batch.origin(sample).to_string(), answer });
+            self.ready = Vec::from_iter(rows).into_iter();
+        }
+    }
+}
+
+impl Iterator for Predictions {
+    type Item = Result<Prediction>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.advance().inspect_err(|_| (self.inputs, self.loaders) = Default::default()).transpose()
+    }
+}

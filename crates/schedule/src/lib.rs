@@ -1,0 +1,104 @@
+//! From a graph to the steps that a device runs, as plain data. Nothing here knows a device.
+//!
+//! A graph is [rewritten](rewrites) to save passes over memory, made to [recompute] what is cheap, and [ordered](order)
+//! so that what can fuse stands together. It is then [lowered](lower) to [`Step`]s over [`View`]s of buffers, in the
+//! layouts and with the fusions that a [`Target`] takes. A [`MemoryPlan`] places those buffers in one arena.
+//!
+//! A [`Schedule`] prints as a line for each buffer and each step.
+
+#![forbid(unsafe_code)]
+
+mod kernel;
+mod lower;
+mod memory;
+mod order;
+mod packing;
+mod print;
+mod recompute;
+mod rewrites;
+mod target;
+mod view;
+
+use onnxfit_graph::{Graph, Pass, Result};
+use onnxfit_tensor::{Tensor, TensorType};
+
+pub use kernel::{Chain, ConvShape, Direction, Epilogue, Instruction, Kernel, Layer, NormShape, PoolKind};
+pub use memory::{Footprint, MemoryPlan, Slot};
+pub use packing::Packing;
+pub use target::{EpilogueOp, Fusion, Limits, Target};
+pub use view::{Span, StridedCopy, View};
+
+/// A position in [`Schedule::buffers`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BufferId(pub usize);
+
+/// Where a buffer's bytes come from.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub enum Buffer {
+    /// They last for a part of one run, at a place that the memory plan gives.
+    Arena { bytes: usize },
+    /// The graph's input at this position.
+    Input(usize),
+    /// A parameter, which the device keeps in this order.
+    Parameter { name: String, ty: TensorType, packing: Option<Packing> },
+    /// A tensor that the device puts in this order once.
+    Constant { tensor: Tensor, packing: Option<Packing> },
+}
+
+/// One kernel call, and the memory that it may touch.
+#[derive(Clone, Debug)]
+pub struct Step {
+    /// The position in [`Schedule::graph`] of the node that errors and profiles name.
+    pub node: usize,
+    /// What it does.
+    pub kernel: Kernel,
+    /// What it only reads.
+    pub reads: Vec<View>,
+    /// It may read these too.
+    pub writes: Vec<View>,
+    /// The scratch memory that the target asked for.
+    pub workspace: Option<View>,
+    /// Whether it only copies one whole buffer to another, which the memory plan may do by handing over the memory.
+    pub is_whole_copy: bool,
+}
+
+impl Step {
+    /// All that it may write, its workspace last.
+    pub fn written(&self) -> impl Iterator<Item = &View> + Clone {
+        self.writes.iter().chain(&self.workspace)
+    }
+
+    /// All that it touches.
+    pub fn views(&self) -> impl Iterator<Item = &View> + Clone {
+        self.reads.iter().chain(self.written())
+    }
+}
+
+/// A graph as steps over buffers.
+#[derive(Clone, Debug)]
+pub struct Schedule {
+    /// The graph after the rewrites.
+    pub graph: Graph,
+    /// What the steps' views lie in.
+    pub buffers: Vec<Buffer>,
+    /// In the order in which they first run.
+    pub steps: Vec<Step>,
+    /// Row-major, in the graph's order.
+    pub outputs: Vec<View>,
+    alignment: usize,
+}
+
+impl Schedule {
+    /// `stored` gives the order that a parameter is in now, which it keeps unless a product wants another.
+    pub fn new(graph: &Graph, target: &dyn Target, stored: &dyn Fn(&str) -> Option<Packing>) -> Result<Self> {
+        let graph = Pass::DeadCode.run(&recompute::apply(&rewrites::apply(graph)?)?)?;
+        let (buffers, steps, outputs) = lower::lower(&graph, target, stored);
+        Ok(Self { graph, buffers, steps, outputs, alignment: target.limits().alignment })
+    }
+
+    /// The multiplications and additions of a step that is a product or a convolution, as that is defined.
+    pub fn flops(&self, step: &Step) -> f64 {
+        if matches!(step.kernel, Kernel::Copy(_)) { 0.0 } else { self.graph.flops(&self.graph.nodes()[step.node]) }
+    }
+}

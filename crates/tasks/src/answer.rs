@@ -1,0 +1,85 @@
+//! What a model's output says about a sample.
+
+use onnxfit_data::Image;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::detect::{self, Detection};
+use crate::shared::feed::without_ones;
+
+/// A model's answer for one sample. Where the model answers for several positions, each field is a nested array.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(untagged)]
+#[non_exhaustive]
+pub enum Answer {
+    /// The likeliest class, or with multi-hot targets a list of those that are likelier than not.
+    #[non_exhaustive]
+    Class {
+        /// The class's name, or its number if the classes are just 0, 1, 2 and so on.
+        label: Value,
+        /// Its probability.
+        score: Value,
+    },
+    /// What a regression gives.
+    #[non_exhaustive]
+    Number {
+        /// The model's output.
+        value: Value,
+    },
+    /// What a detector gives.
+    #[non_exhaustive]
+    Objects {
+        /// Best first.
+        detections: Vec<Detection>,
+    },
+}
+
+impl Answer {
+    /// A copy of the sample's image with the detections drawn on it, if this is a detector's answer.
+    pub fn draw(&self, image: &Image) -> Option<Image> {
+        if let Self::Objects { detections } = self { Some(detect::draw(image, detections)) } else { None }
+    }
+
+    /// The score from which a detection is shown to people, unless they ask for another.
+    #[doc(hidden)]
+    pub const SHOWN_SCORE: f64 = 0.25;
+
+    /// One sample's numbers, which have this shape.
+    #[doc(hidden)]
+    pub fn numbers(values: &[f32], shape: &[usize]) -> Self {
+        Self::Number { value: nested(values.iter().copied().map(number).collect(), &without_ones(shape)) }
+    }
+
+    /// A class and its probability for each place in `shape`. A class with no label goes by its number.
+    pub(crate) fn classes(picks: Vec<(usize, f32)>, shape: &[usize], labels: &[String]) -> Self {
+        let name = |class: usize| labels.get(class).map_or(Value::from(class), |name| name.as_str().into());
+        let (names, scores) = picks.into_iter().map(|(class, score)| (name(class), number(score))).unzip();
+        Self::Class { label: nested(names, shape), score: nested(scores, shape) }
+    }
+}
+
+/// Goes through text, so that 0.1 does not become 0.10000000149.
+fn number(value: f32) -> Value {
+    value.to_string().parse::<f64>().map_or(Value::Null, Value::from)
+}
+
+fn nested(mut values: Vec<Value>, shape: &[usize]) -> Value {
+    let Some((_, inner)) = shape.split_first() else { return values.pop().unwrap_or_default() };
+    for &size in inner.iter().rev() {
+        values = values.chunks(size).map(Value::from).collect();
+    }
+    values.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn numbers_keep_their_digits_and_their_shape() {
+        assert_eq!(json!(Answer::numbers(&[0.1], &[1])), json!({"value": 0.1}));
+        assert_eq!(json!(Answer::numbers(&[1.0; 4], &[2, 2])), json!({"value": [[1.0, 1.0], [1.0, 1.0]]}));
+    }
+}

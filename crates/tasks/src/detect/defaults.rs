@@ -1,0 +1,58 @@
+//! What a run on boxes and masks chooses for itself. Nothing here depends on the machine.
+
+use onnxfit_train::Schedule;
+
+use super::Form;
+use super::backbone::body;
+use crate::defaults::{Choices, Facts, Length};
+use crate::{Error, Network, Result};
+
+/// Images for detection are large, and each one holds many examples.
+pub(super) const BATCH_SIZE: usize = 8;
+/// A run that has many epochs of fewer steps than this is evaluated about that often, and not after each.
+const EVALUATION_STEPS: u64 = 25;
+const MANY_EPOCHS: u64 = 20;
+/// What each class that has objects adds to a run's length.
+const STEPS_PER_CLASS: u64 = 10;
+const MOST_WARMUP: u64 = 500;
+
+/// The settings in which detection differs from other tasks, for data in which so many `classes` have objects.
+pub(super) fn choose(network: &Network, form: Form, classes: usize, facts: &Facts, given: &Choices) -> Result<Choices> {
+    if given.label_smoothing.is_some_and(|share| share > 0.0) {
+        return Err(Error::input("--label-smoothing does not go with boxes and masks"));
+    }
+    let steps_per_epoch = (facts.samples / given.batch_size.unwrap_or(BATCH_SIZE) as u64).max(1);
+    let length = given.length.unwrap_or_else(|| {
+        let (steps, least) = if facts.is_trained && !form.has_queries() { (400, 5) } else { (1500, 15) };
+        Length::Epochs((steps + STEPS_PER_CLASS * classes as u64).div_ceil(steps_per_epoch).max(least))
+    });
+    let steps = length.steps(steps_per_epoch);
+    let has_short_epochs = steps_per_epoch < EVALUATION_STEPS && steps / steps_per_epoch > MANY_EPOCHS;
+    let eval_every = has_short_epochs.then(|| EVALUATION_STEPS.next_multiple_of(steps_per_epoch));
+    let plain = Choices { length: Some(length), eval_every, ..Choices::default() };
+    if !given.is_tuned() {
+        return Ok(plain);
+    }
+    let has_batch_norm = body(network.model())?.graph().node.iter().any(|node| node.is("BatchNormalization"));
+    Ok(Choices {
+        lr: Some(match form {
+            Form::Detr => 1e-4,
+            Form::RtDetr if has_batch_norm => 3e-4,
+            Form::RtDetr => 1e-4,
+            _ if !facts.is_trained => 2e-3,
+            _ if has_batch_norm => 1e-3,
+            _ => 3e-4,
+        }),
+        // A transformer needs a low rate, at which a new class layer would take thousands of steps to tell rare classes.
+        head_lr_factor: Some(match form {
+            Form::Detr => 30.0,
+            Form::RtDetr => 10.0,
+            _ => 1.0,
+        }),
+        // The first gradients are by far the largest, and Adam would remember them through most of a short run.
+        clip_norm: Some(1.0),
+        schedule: Some(Schedule::Cosine),
+        warmup: given.schedule.is_none().then(|| (steps / 16).min(MOST_WARMUP)),
+        ..plain
+    })
+}

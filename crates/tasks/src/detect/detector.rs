@@ -1,0 +1,170 @@
+//! Tracing a detector, and choosing detections from what it gives.
+
+use onnxfit_data::{BOXES, Batch, IMAGE, ImagePipeline, MASKS, NamedTensors, Placement, TARGET};
+use onnxfit_engine::Scope;
+use onnxfit_graph::Value;
+use onnxfit_objects::{Patch, Pick, Prototypes};
+use onnxfit_onnx::{Model, TraceOptions};
+use onnxfit_tensor::DType;
+
+use super::detection::RawDetection;
+use super::{Convention, Detection, Parts, RawPredictions, Targets, dense_loss, finished, query_loss, rows};
+use crate::shared::labels::is_numbered;
+use crate::{Error, Inference, LOSSES, Network, Result};
+
+const OUTPUTS: [&str; 4] = ["logits", "boxes", "coefficients", "prototypes"];
+
+fn input_name(field: &str) -> String {
+    format!("onnxfit::{field}")
+}
+
+/// A detector, for inputs of one size.
+pub(super) struct Detector {
+    pub model: Model,
+    pub parts: Parts,
+    pub convention: Convention,
+    pub pipeline: ImagePipeline,
+    pub labels: Vec<String>,
+}
+
+impl Detector {
+    pub fn new(model: &Model, convention: Convention, pipeline: ImagePipeline, labels: Vec<String>) -> Result<Self> {
+        let fits = |(form, parts): &(_, Parts)| {
+            *form == convention.form
+                && (parts.has_masks() || !convention.masks)
+                && parts.classes().is_none_or(|classes| classes == labels.len())
+        };
+        let (_, parts) = Parts::find(model)
+            .filter(fits)
+            .ok_or_else(|| model.refusal("it is not the detector that its metadata describes"))?;
+        Ok(Self { model: model.clone(), parts, convention, pipeline, labels })
+    }
+
+    pub fn size(&self) -> [usize; 2] {
+        [self.pipeline.height, self.pipeline.width]
+    }
+
+    /// Whether the model chooses its own detections.
+    pub fn is_finished(&self) -> bool {
+        matches!(self.parts, Parts::Finished { .. })
+    }
+
+    /// A model that chooses its own detections may have no batch axis.
+    pub fn inputs(&self, network: &Network, part: &Batch) -> Result<NamedTensors> {
+        let input = self.model.inputs().swap_remove(0);
+        match part.get(IMAGE) {
+            Some(image) if self.is_finished() && input.shape.is_some_and(|dims| dims.len() == 3) => {
+                let dtype = input.dtype.filter(|dtype| !dtype.is_float()).unwrap_or(DType::F32);
+                Ok(vec![(input.name, image.reshape(&image.shape()[1..])?.cast(dtype))])
+            }
+            _ => network.feed(part),
+        }
+    }
+
+    /// The tensors that the loss takes, if the batch has them. The loss is divided by the number of objects.
+    pub fn targets(&self, batch: &Batch) -> Result<crate::Targets> {
+        let Some(classes) = batch.target() else { return Ok(crate::Targets::default()) };
+        let named = |name: &str| {
+            let missing = || Error::input(format!("{} has no `{name}` for a detector", batch.origin(0).path()));
+            Ok((input_name(name), batch.get(name).ok_or_else(missing)?.clone()))
+        };
+        let names = [TARGET, BOXES].into_iter().chain(self.convention.masks.then_some(MASKS));
+        let objects = classes.values::<i64>()?.iter().filter(|&&class| class >= 0).count();
+        let count = objects.max(usize::from(self.parts.has_background_class()));
+        Ok(crate::Targets { tensors: names.map(named).collect::<Result<_>>()?, count })
+    }
+
+    fn model_outputs(&self) -> Vec<String> {
+        self.model.outputs().into_iter().map(|output| output.name).collect()
+    }
+
+    /// Traces the raw predictions and, if there are targets, the sum of the loss. `is_training` adds the losses on
+    /// inner stages that a detector may have.
+    pub fn trace(
+        &self,
+        network: &Network,
+        scope: &Scope,
+        options: TraceOptions,
+        is_training: bool,
+    ) -> Result<(RawPredictions, Option<Value>)> {
+        let (b, trace) = (scope.b, network.trace(scope, options, &self.model_outputs())?);
+        let [classes, boxes, masks] = [TARGET, BOXES, MASKS].map(|name| scope.find(&input_name(name)));
+        let targets = classes.zip(boxes).map(|(classes, boxes)| Targets { classes, boxes, masks });
+        let images = b.shape(classes.map_or_else(|| scope.input(&self.model.inputs()[0].name), Ok)?)[0];
+        // A batch of a fixed size has been filled up.
+        let value = |name: &str| -> Result<Value> { Ok(b.narrow(trace.value(name)?, 0, 0, images)?) };
+        b.set_name("detection");
+        match &self.parts {
+            Parts::Dense(dense) => {
+                let cells = dense.trace(b, &value, self.size(), self.convention.masks)?;
+                let loss = targets.map(|targets| dense_loss::sum(b, &cells, targets, self.size()));
+                Ok((cells.predictions, loss.transpose()?))
+            }
+            Parts::Queries(queries) => {
+                let (last, earlier) = queries.trace(b, &trace, images, is_training)?;
+                let loss = targets.map(|targets| {
+                    let of = |stage| query_loss::sum(b, stage, queries.scoring, targets, self.size());
+                    earlier.iter().try_fold(of(last)?, |sum, &stage| b.add(sum, of(stage)?))
+                });
+                Ok((last.predictions(b, self.size())?, loss.transpose()?))
+            }
+            Parts::Finished { .. } => Err(finished::cannot_train(&self.model)),
+        }
+    }
+
+    /// Declares the outputs that [`select`](Self::select) reads.
+    pub fn outputs(&self, network: &Network, scope: &Scope, options: TraceOptions) -> Result<()> {
+        if self.is_finished() {
+            let names = self.model_outputs();
+            let trace = network.trace_in_stages(scope, options, &names)?;
+            return names
+                .iter()
+                .enumerate()
+                .try_for_each(|(at, name)| Ok(scope.b.output(&at.to_string(), trace.value(name)?)?));
+        }
+        let (raw, loss) = self.trace(network, scope, options, false)?;
+        let masks = raw.masks.into_iter().flat_map(|masks| [masks.coefficients, masks.prototypes]);
+        let named = OUTPUTS.into_iter().zip([raw.logits, raw.boxes].into_iter().chain(masks));
+        Ok(named.chain(loss.map(|loss| (LOSSES, loss))).try_for_each(|(name, value)| scope.b.output(name, value))?)
+    }
+
+    /// The detections in one image of a forward pass that score at least `min_score`.
+    pub fn select(&self, inference: &Inference, image: usize, min_score: f32) -> Result<Vec<RawDetection>> {
+        let outputs = &inference.outputs;
+        if self.is_finished() {
+            let outputs = Vec::from_iter((0..).map_while(|at: usize| outputs.get(&at.to_string()).cloned()));
+            let mut detections = finished::read(&self.model, &outputs, self.size(), self.convention.masks)?;
+            detections.retain(|detection| detection.score >= min_score);
+            return Ok(detections);
+        }
+        let [logits, boxes, coefficients, prototypes] =
+            OUTPUTS.map(|name| outputs.get(name).and_then(|all| rows(all).nth(image)).unwrap_or_default());
+        let boxes = boxes.as_chunks().0;
+        let size = outputs.get(OUTPUTS[3]).and_then(|maps| maps.shape().last_chunk().copied());
+        let prototypes = size.map(|size| Prototypes { values: prototypes, size, input: self.size() });
+        let detection = |Pick { prediction, class, score }| {
+            let (corners, width) = (boxes[prediction], coefficients.len() / boxes.len());
+            let patch =
+                prototypes.map(|maps| Patch::blended(maps, &coefficients[prediction * width..][..width], corners));
+            RawDetection { class, score, corners, patch }
+        };
+        let picks = self.convention.selection().apply(logits, boxes);
+        Ok(picks.into_iter().filter(|pick| pick.score >= min_score).map(detection).collect())
+    }
+
+    /// The detections in the pixels of the original image.
+    pub fn placed<'a>(
+        &self,
+        raw: impl IntoIterator<Item = &'a RawDetection>,
+        placement: &Placement,
+    ) -> Result<Vec<Detection>> {
+        let labels = if is_numbered(&self.labels) { &[] } else { &self.labels[..] };
+        raw.into_iter().map(|detection| detection.placed(placement, labels)).collect()
+    }
+}
+
+/// Where a sample's image lies in the detector's input.
+pub(super) fn placement(batch: &Batch, sample: usize) -> Result<Placement> {
+    let missing = || Error::input(format!("{} is not an image, which a detector needs", batch.origin(sample)));
+    Placement::of(batch, sample).ok_or_else(missing)
+}

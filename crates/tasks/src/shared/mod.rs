@@ -1,0 +1,23 @@
+//! What several tasks build on: opening a model, reading what came with it, preprocessing, and fitting a head.
+
+pub(crate) mod class_list;
+pub mod examined;
+pub mod facts;
+pub(crate) mod feed;
+pub(crate) mod head;
+pub mod head_fit;
+pub(crate) mod hidden;
+pub mod images;
+mod input_scaling;
+pub(crate) mod labels;
+pub mod network;
+pub mod opened;
+pub(crate) mod own_loss;
+mod pooling;
+pub mod preprocessing;
+pub mod pretrained;
+mod recurrent_state;
+pub mod scaling;
+pub mod scores;
+pub mod text;
+pub(crate) mod ultralytics;

@@ -1,0 +1,80 @@
+//! How a data set's samples become a model's inputs.
+
+use onnxfit_data::sampler::BucketByLength;
+use onnxfit_data::{Encoding, ImagePipeline, Input, LoaderOptions, Target};
+
+use super::pooling::Pooling;
+use super::text::{self, Text};
+use super::{facts, images};
+use crate::{Edition, Job, Metadata, Network, Result};
+
+/// Texts are sorted by length within this many batches, which leaves little padding and a well-mixed order.
+const BUCKETED_BATCHES: usize = 64;
+
+/// What is done to images or to texts. Numbers go in as they are.
+#[derive(Clone, Default)]
+pub struct Preprocessing {
+    /// For images.
+    pub image: Option<ImagePipeline>,
+    /// For texts.
+    pub text: Option<Text>,
+    /// How the model's makers pool its tokens. With none, it is by their mean.
+    pub(crate) pooling: Vec<Pooling>,
+}
+
+impl Preprocessing {
+    /// Also gives the network, made to take any image size that the options ask for.
+    pub(crate) fn new(job: &Job) -> Result<(Self, Network)> {
+        let (network, stored, request) = (&job.opened.network, job.opened.stored.as_ref(), job.request);
+        match &job.description().input {
+            Input::Text { column } => {
+                let stored = stored.and_then(|stored| stored.text.as_ref());
+                let text = Some(text::open(network, stored, request, column)?);
+                let reads_pooling = stored.is_none() && request.edition > Edition::First;
+                let pooling = if reads_pooling { facts::pooling(&job.opened.original)? } else { None };
+                let pooling = pooling.inspect(|(_, source)| tracing::info!("pooling: from {source}"));
+                Ok((Self { image: None, text, pooling: pooling.unwrap_or_default().0 }, network.clone()))
+            }
+            Input::Images { size, .. } => {
+                let stored = stored.and_then(|stored| stored.image.as_ref());
+                let pipeline = images::pipeline(network, stored, request, *size, job.is_trained)?;
+                let network = match request.image_size {
+                    Some(_) => {
+                        network.with_model(onnxfit_repair::with_input_shape(network.model(), &pipeline.shape())?)?
+                    }
+                    None => network.clone(),
+                };
+                Ok((Self::of_images(pipeline), network))
+            }
+            _ => Ok((Self::default(), network.clone())),
+        }
+    }
+
+    /// For images alone.
+    pub fn of_images(pipeline: ImagePipeline) -> Self {
+        Self { image: Some(pipeline), ..Self::default() }
+    }
+
+    /// The fields that the loader reads: the input, and then targets in this form.
+    pub fn encoding(&self, target: Target) -> Encoding {
+        let encoding = Encoding::new(target).images(self.image.clone());
+        self.text.iter().fold(encoding, |encoding, text| encoding.text(text.encoder.clone()))
+    }
+
+    /// Puts texts of similar length into one batch.
+    pub fn bucketed(&self, order: LoaderOptions) -> LoaderOptions {
+        if self.text.is_some() { order.policy(BucketByLength::new(BUCKETED_BATCHES)) } else { order }
+    }
+
+    /// What a resume must find unchanged, though no option spells it out. Run folders store a checksum of this text.
+    pub fn fingerprint(&self, metadata: &Metadata) -> String {
+        let image = self.image.as_ref().map(|image| (image.crop_fraction, image.scaled, image.filter));
+        let tokenizer = self.text.as_ref().map(|text| &text.pipeline.tokenizer);
+        let pooling = Vec::from_iter(self.pooling.iter().map(|&pooling| pooling as u8));
+        serde_json::json!([metadata.labels, image, tokenizer, pooling]).to_string()
+    }
+
+    pub(crate) fn pad_id(&self) -> Option<u32> {
+        self.text.as_ref().map(|text| text.pad_id)
+    }
+}

@@ -1,0 +1,78 @@
+//! Turning texts into a model's inputs.
+
+#[cfg(feature = "text")]
+mod finding;
+#[cfg(feature = "text")]
+mod settings;
+#[cfg(feature = "text")]
+mod tokenizer;
+
+use std::sync::Arc;
+
+use onnxfit_data::fields::TextEncoder;
+use onnxfit_onnx::{Model, ValueSpec};
+use serde::{Deserialize, Serialize};
+
+#[cfg(feature = "text")]
+pub(crate) use {finding::open, settings::TokenizerSettings};
+
+use crate::Result;
+
+/// A tokenizer, fitted to a model.
+#[derive(Clone)]
+pub struct Text {
+    /// What the loader encodes texts with.
+    pub encoder: Arc<dyn TextEncoder>,
+    /// What a saved model records.
+    pub pipeline: TextPipeline,
+    /// The token that fills up short texts.
+    pub pad_id: u32,
+}
+
+#[cfg(not(feature = "text"))]
+pub(crate) fn open(_: &crate::Network, _: Option<&TextPipeline>, _: &crate::Request, column: &str) -> Result<Text> {
+    Err(crate::Error::input(format!("the column `{column}` holds text, but this build lacks the feature `text`")))
+}
+
+/// How texts become a model's input.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TextPipeline {
+    /// The column that held the texts.
+    pub column: String,
+    /// Longer texts are cut to this many tokens.
+    pub max_length: usize,
+    /// The contents of `tokenizer.json`.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub tokenizer: String,
+}
+
+/// What a text model's input holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Ids,
+    Mask,
+    Segments,
+    Positions,
+}
+
+/// Each input that a tokenizer can fill. The ids are the first that no name gives another role.
+pub(crate) fn roles(model: &Model) -> Result<Vec<(Role, ValueSpec)>> {
+    let mut found: Vec<(Role, ValueSpec)> = Vec::new();
+    for input in model.inputs() {
+        let name = input.name.to_lowercase();
+        let named = [("mask", Role::Mask), ("type", Role::Segments), ("seg", Role::Segments), ("pos", Role::Positions)];
+        let role = named.into_iter().find(|(word, _)| name.contains(word)).map_or(Role::Ids, |(_, role)| role);
+        let fits = input.shape.as_ref().is_none_or(|dims| dims.len() == 2)
+            && (role == Role::Mask || input.dtype.is_none_or(|dtype| dtype.is_integer()));
+        if fits && found.iter().all(|(taken, _)| *taken != role) {
+            found.push((role, input));
+        }
+    }
+    if found.iter().all(|(role, _)| *role != Role::Ids) {
+        let inputs = Vec::from_iter(model.inputs().iter().map(|input| format!("`{}` {input}", input.name)));
+        let reason = format!("the data is text, but no input takes token ids; it has {}", inputs.join(", "));
+        return Err(model.refusal(reason));
+    }
+    Ok(found)
+}

@@ -1,0 +1,208 @@
+//! A `tokenizer.json`, fitted to a model's inputs.
+
+use onnxfit_data::fields::{TextEncoder, Tokens};
+use onnxfit_data::{Batch, NamedTensors};
+use onnxfit_onnx::{Model, ValueSpec};
+use onnxfit_tensor::Tensor;
+use tokenizers::{PaddingDirection, TruncationDirection, TruncationParams};
+
+use super::{Role, TextPipeline, TokenizerSettings, roles};
+use crate::{Error, Network, Result};
+
+/// The most tokens of a text, if neither the user, the model nor the tokenizer says.
+pub(super) const USUAL_LENGTH: usize = 256;
+/// The most that may be asked for.
+const MAX_LENGTH: usize = 1 << 16;
+/// Beyond this, a stated length is taken on trust: tracing a mask of its square takes too long.
+const MAX_TRACED_LENGTH: usize = 2048;
+/// A token is never this many bytes on average, so the rest of a long text need not be read.
+const MAX_BYTES_PER_TOKEN: usize = 64;
+
+/// Turns texts into the ids, the mask, the segments and the positions that a model takes.
+pub struct Tokenizer {
+    pipeline: TextPipeline,
+    inner: tokenizers::Tokenizer,
+    /// Where it came from, for messages.
+    source: String,
+    inputs: Vec<(Role, ValueSpec)>,
+    is_length_fixed: bool,
+    pad_id: u32,
+    is_pad_guessed: bool,
+    pads_start: bool,
+}
+
+impl Tokenizer {
+    /// `json` is what the file `source` holds. Without `max_length`, the model, the settings or the tokenizer decides.
+    pub fn new(
+        network: &Network,
+        column: &str,
+        (json, source): (String, &str),
+        settings: &TokenizerSettings,
+        max_length: Option<usize>,
+    ) -> Result<Self> {
+        let (mut inner, json) = settings.apply(json, source)?;
+        let named_pad = || ["[PAD]", "<pad>", "<|endoftext|>"].iter().find_map(|token| inner.token_to_id(token));
+        let pad_id = inner.get_padding().map(|padding| padding.pad_id).or_else(named_pad).unwrap_or(0);
+        let is_pad_guessed = inner.get_padding().is_none();
+        let own_length = inner.get_truncation().map_or(USUAL_LENGTH, |truncation| truncation.max_length);
+        let own_length = settings.max_length.unwrap_or(own_length);
+        let pads_start = inner.get_padding().is_some_and(|padding| matches!(padding.direction, PaddingDirection::Left));
+        inner.with_padding(None);
+        let inputs = roles(network.model())?;
+        let fixed = inputs.iter().find_map(|(_, input)| input.shape.as_ref()?[1].fixed());
+        if let Some((fixed, asked)) = fixed.zip(max_length).filter(|(fixed, asked)| fixed != asked) {
+            return Err(network.model().refusal(format!("it takes exactly {fixed} tokens, not --max-length {asked}")));
+        }
+        let pipeline = TextPipeline { column: column.into(), max_length: 0, tokenizer: json };
+        let mut tokenizer = Self {
+            pipeline,
+            inner,
+            source: source.into(),
+            inputs,
+            is_length_fixed: fixed.is_some(),
+            pad_id,
+            is_pad_guessed,
+            pads_start,
+        };
+        tokenizer.cut_at(fixed.or(max_length).unwrap_or(own_length.min(MAX_LENGTH)))?;
+        tokenizer.check_vocabulary(network.model())?;
+        // A model's table of positions bounds the length. Finding that out now saves a failure at the first long text.
+        while let Err(error) = tokenizer.trace_longest(network) {
+            let length = tokenizer.pipeline.max_length;
+            if fixed.or(max_length).is_some() || length <= 16 {
+                return Err(Error::input(format!("the model cannot take texts of {length} tokens: {error}")));
+            }
+            tokenizer.cut_at(length.next_power_of_two() / 2)?;
+        }
+        Ok(tokenizer)
+    }
+
+    /// What a saved model records.
+    pub fn pipeline(&self) -> &TextPipeline {
+        &self.pipeline
+    }
+
+    /// The token that fills up short texts.
+    pub fn pad_id(&self) -> u32 {
+        self.pad_id
+    }
+
+    /// How texts are cut and padded, in words.
+    pub fn describe_sides(&self) -> String {
+        let side = |is_start| if is_start { "left" } else { "right" };
+        let (cut, padded) = (side(matches!(self.cut_side(), TruncationDirection::Left)), side(self.pads_start));
+        let token = self.inner.id_to_token(self.pad_id).unwrap_or_else(|| self.pad_id.to_string());
+        let doubt = if self.is_pad_guessed { ", a guess" } else { "" };
+        format!("cut on the {cut}, and padded on the {padded} with `{token}`{doubt}")
+    }
+
+    fn failure(&self, cause: impl std::fmt::Display) -> onnxfit_data::Error {
+        onnxfit_data::Error::input(&self.source, cause)
+    }
+
+    fn cut_side(&self) -> TruncationDirection {
+        self.inner.get_truncation().map(|truncation| truncation.direction).unwrap_or_default()
+    }
+
+    fn cut_at(&mut self, max_length: usize) -> Result<()> {
+        let special = self.inner.encode_fast("", true).map_err(|cause| self.failure(cause))?.len();
+        if !(special + 1..=MAX_LENGTH).contains(&max_length) {
+            let least = special + 1;
+            return Err(Error::input(format!("--max-length must be {least} to {MAX_LENGTH}, not {max_length}")));
+        }
+        self.pipeline.max_length = max_length;
+        let truncation = TruncationParams { max_length, direction: self.cut_side(), ..TruncationParams::default() };
+        let set = self.inner.with_truncation(Some(truncation)).map(drop);
+        Ok(set.map_err(|cause| self.failure(cause))?)
+    }
+
+    /// Refuses another model's tokenizer, where the embedding table is plain to see.
+    fn check_vocabulary(&self, model: &Model) -> Result<()> {
+        let ids = self.inputs.iter().filter(|(role, _)| *role == Role::Ids);
+        let lookups = ids.flat_map(|(_, input)| model.consumers(&input.name)).filter(|node| node.is("Gather"));
+        let rows = lookups.filter_map(|node| model.stored(&node.input[0])?.ty()?.shape.first().copied()).min();
+        let tokens = self.inner.get_vocab_size(false);
+        match rows.filter(|&rows| rows < tokens) {
+            Some(rows) => Err(self.failure(format!("it has {tokens} tokens, but the model knows only {rows}")).into()),
+            None => Ok(()),
+        }
+    }
+
+    fn trace_longest(&self, network: &Network) -> Result<()> {
+        if network.computes_loss() {
+            return Ok(());
+        }
+        let length = self.pipeline.max_length.min(if self.is_length_fixed { MAX_LENGTH } else { MAX_TRACED_LENGTH });
+        network.output_shape(&Batch::new(self.tensors(&[Tokens::default()], length))?).map(drop)
+    }
+
+    fn tokens(&self, text: &str, with_offsets: bool) -> onnxfit_data::Result<Tokens> {
+        let mut lengths = (0..=text.len().min(self.pipeline.max_length * MAX_BYTES_PER_TOKEN)).rev();
+        let kept = match self.cut_side() {
+            TruncationDirection::Right => lengths.find_map(|length| text.get(..length)),
+            TruncationDirection::Left => lengths.find_map(|length| text.get(text.len() - length..)),
+        };
+        let kept = kept.unwrap_or_default();
+        let encoded = if with_offsets { self.inner.encode(kept, true) } else { self.inner.encode_fast(kept, true) };
+        let encoded = encoded.map_err(|cause| self.failure(cause))?;
+        let skipped = if matches!(self.cut_side(), TruncationDirection::Left) { text.len() - kept.len() } else { 0 };
+        let offsets =
+            encoded.get_offsets().iter().filter(|_| with_offsets).map(|&(start, end)| skipped + start..skipped + end);
+        Ok(Tokens {
+            ids: encoded.get_ids().to_vec(),
+            type_ids: encoded.get_type_ids().to_vec(),
+            offsets: offsets.collect(),
+        })
+    }
+
+    fn tensors(&self, texts: &[Tokens], length: usize) -> NamedTensors {
+        let tensor = |role: Role| {
+            Tensor::from_fn([texts.len(), length], |index| {
+                let (text, place) = (&texts[index / length], index % length);
+                let padding = if self.pads_start { length - text.ids.len() } else { 0 };
+                let at = place.checked_sub(padding).unwrap_or(length);
+                match role {
+                    Role::Ids => i64::from(text.ids.get(at).copied().unwrap_or(self.pad_id)),
+                    Role::Mask => i64::from(at < text.ids.len()),
+                    Role::Segments => i64::from(text.type_ids.get(at).copied().unwrap_or(0)),
+                    Role::Positions => place.saturating_sub(padding) as i64,
+                }
+            })
+        };
+        self.inputs.iter().map(|(role, input)| (input.name.clone(), tensor(*role))).collect()
+    }
+}
+
+/// Each length needs a plan of its own, so there are only four between one power of two and the next.
+fn bucket(length: usize) -> usize {
+    length.max(1).next_multiple_of((length.next_power_of_two() / 8).max(2))
+}
+
+impl TextEncoder for Tokenizer {
+    fn encode(&self, text: &str, with_offsets: bool) -> onnxfit_data::Result<Tokens> {
+        self.tokens(text, with_offsets)
+    }
+
+    fn collate(&self, texts: &[Tokens]) -> NamedTensors {
+        let (longest, most) = (texts.iter().map(|text| text.ids.len()).max().unwrap_or(0), self.pipeline.max_length);
+        self.tensors(texts, if self.is_length_fixed { most } else { bucket(longest).min(most) })
+    }
+
+    /// Texts of one bucket stay in their shuffled order.
+    fn length(&self, text: &str) -> usize {
+        if self.is_length_fixed { 0 } else { self.tokens(text, false).map_or(0, |tokens| bucket(tokens.ids.len())) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buckets_are_few_and_tight() {
+        let mut buckets = Vec::from_iter((0..=512).map(bucket));
+        assert!(buckets.iter().enumerate().all(|(length, &size)| size >= length && size <= length + 2 + length / 4));
+        buckets.dedup();
+        assert_eq!(buckets.len(), 28);
+    }
+}

@@ -1,0 +1,233 @@
+//! What a task must offer.
+
+use std::fmt;
+use std::sync::Arc;
+
+use onnxfit_data::{Augment, Batch, Encoding, ImagePipeline, NamedTensors, Part, Target};
+use onnxfit_engine::Scope;
+use onnxfit_graph::Value;
+use onnxfit_onnx::{Model, TraceOptions};
+use onnxfit_train::Goal;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::defaults::{Choices, Facts};
+use crate::metrics::AnyMetric;
+use crate::shared::opened::Opened;
+use crate::shared::preprocessing::Preprocessing;
+use crate::{Answer, Inference, Job, Metadata, Network, Request, Result, registry};
+
+/// What a model learns to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Task {
+    /// Give classes, by mean cross-entropy.
+    Classify,
+    /// Give numbers, by mean squared error.
+    Regress,
+    /// Give a box, a class and a score for each object in an image.
+    Detect,
+    /// The same, with a mask for each object.
+    Segment,
+    /// One that was [registered](registry::register) under this name.
+    #[doc(hidden)]
+    Registered(&'static str),
+}
+
+impl fmt::Display for Task {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Classify => "classify",
+            Self::Regress => "regress",
+            Self::Detect => "detect",
+            Self::Segment => "segment",
+            Self::Registered(name) => name,
+        })
+    }
+}
+
+impl Serialize for Task {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Task {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let name = String::deserialize(deserializer)?;
+        registry::named(&name).map(TaskKind::task).ok_or_else(|| {
+            let names = registry::names().join("`, `");
+            serde::de::Error::custom(format_args!("unknown task `{name}`, expected one of `{names}`"))
+        })
+    }
+}
+
+/// How well a task suits a model and a data set.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fit {
+    /// It cannot be done, for this reason.
+    No(String),
+    /// The evidence is against it, for this reason. It is done only if `--task` or the model's metadata names it.
+    OnRequest(String),
+    /// It is done unless another task is certain.
+    Possible,
+    /// The model or the data calls for it.
+    Certain,
+}
+
+/// A task, before it has met a model.
+pub trait TaskKind: Send + Sync {
+    /// Its name in options and in metadata.
+    fn task(&self) -> Task;
+
+    /// Whether it suits the job, and why not.
+    fn fits(&self, job: &Job) -> Result<Fit>;
+
+    /// Makes the network fit the data. This is called only if [`fits`](Self::fits) did not say no.
+    fn adapt(&self, job: &Job) -> Result<Adapted>;
+
+    /// The loss in words, given what [`Metadata::criterion`] holds. An error means that the record is damaged.
+    fn describe(&self, criterion: &serde_json::Value) -> serde_json::Result<String>;
+
+    /// Whether it reads the one output that `--output` names, rather than finding its outputs by their form.
+    fn scores_one_output(&self) -> bool {
+        true
+    }
+
+    /// The model's family, if its graph shows that it was made for this task.
+    fn recognise(&self, _model: &Model) -> Option<Family> {
+        None
+    }
+
+    /// Takes out what [`TaskModel::export`] added to a model. Any other model stays as it is.
+    fn undo_export(&self, model: Model) -> Result<Model> {
+        Ok(model)
+    }
+
+    /// Refuses a model that was made for this task in a form that it cannot take, so that no other task misreads it.
+    /// With `as_backbone`, the model is about to get a new head on its feature maps.
+    fn check(&self, _opened: &Opened, _request: &Request, _as_backbone: bool) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A family of models whose outputs have a known form, such as YOLO's.
+pub struct Family {
+    /// The task that such models are for.
+    pub task: Task,
+    /// Its name in `inspect`'s JSON.
+    pub name: String,
+    /// Its loss, in words.
+    pub description: String,
+    /// Whether it runs on one image at a time, perhaps with no batch axis.
+    pub takes_one_image: bool,
+    /// Whether its images have values from 0 to 1, by convention.
+    pub takes_unit_range: bool,
+    /// The weights of its output layers, which no BatchNorm may follow.
+    pub head_weights: Vec<String>,
+    /// The model without its head, if onnxfit made that head.
+    pub backbone: Option<Model>,
+}
+
+/// A network that fits a data set, with all that is needed to train, score and run it.
+pub struct Adapted {
+    /// The network, with any new head.
+    pub network: Network,
+    /// The task, the criterion and the labels.
+    pub metadata: Metadata,
+    /// The names of a new head's tensors.
+    pub new_weights: Vec<String>,
+    /// How samples become the model's inputs.
+    pub preprocessing: Preprocessing,
+    /// The form in which the loader gives targets.
+    pub target: Target,
+    /// All the fields that the loader reads from a sample.
+    pub encoding: Encoding,
+    /// The loss, the metrics and the answers.
+    pub model: Arc<dyn TaskModel>,
+}
+
+/// What a loss takes besides the model's inputs.
+#[derive(Default)]
+pub struct Targets {
+    /// Each name starts with `onnxfit::`.
+    pub tensors: NamedTensors,
+    /// The number by which the loss's sum is divided.
+    pub count: usize,
+}
+
+/// A task, fitted to one network and one data set.
+pub trait TaskModel: Send + Sync {
+    /// Checks a batch's targets, and gives them in the form that the loss takes. `inputs` are the model's own.
+    fn targets(&self, network: &Network, part: &Batch, inputs: &NamedTensors) -> Result<Targets>;
+
+    /// Traces the network for training, and gives the sum of the loss.
+    fn loss(&self, network: &Network, scope: &Scope, options: TraceOptions, label_smoothing: f64) -> Result<Value>;
+
+    /// Traces the network for inference, with the outputs that its metric and its answers read. If the scope has
+    /// targets, the terms of the loss are the output [`LOSSES`](crate::LOSSES).
+    fn outputs(&self, network: &Network, scope: &Scope, options: TraceOptions) -> Result<()>;
+
+    /// What scores a part of a data set. `name` is what messages call that part.
+    fn metric(&self, part: &Part, name: &str) -> Result<AnyMetric>;
+
+    /// The metrics by which a best model can be picked, the default first.
+    fn goals(&self) -> Vec<(String, Goal)>;
+
+    /// The answer for each sample. Where that is a list, it leaves out what scores below `min_score`.
+    fn answers(&self, inference: &Inference, min_score: f64) -> Result<Vec<Answer>>;
+
+    /// Adds to a trained model what it was trained without, and brings what it says about itself up to date.
+    fn export(&self, _network: &Network, trained: Model, _metadata: &Metadata) -> Result<Model> {
+        Ok(trained)
+    }
+
+    /// The settings in which it differs from the general defaults. What is `given` wins over them.
+    fn defaults(&self, _network: &Network, _facts: &Facts, _given: &Choices) -> Result<Choices> {
+        Ok(Choices::default())
+    }
+
+    /// Its batch size, unless that follows from the data.
+    fn batch_size(&self) -> Option<usize> {
+        None
+    }
+
+    /// The weights that a tuned run leaves as they are.
+    fn frozen_by_default(&self, _job: &Job, _network: &Network) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// The random changes that `--augment standard` makes to its images.
+    fn augmentation(&self, pipeline: &ImagePipeline) -> Augment {
+        Augment::standard(pipeline)
+    }
+
+    /// On how many batches folded BatchNorm layers are measured, to put them back. With none, they start afresh.
+    fn calibration_batches(&self, _is_trained: bool) -> usize {
+        16
+    }
+
+    /// Whether its targets are real numbers, which may be standardised.
+    fn has_real_targets(&self) -> bool {
+        false
+    }
+
+    /// The network with a better start for its new head than random weights.
+    fn initialise(&self, _job: &Job, adapted: &Adapted) -> Result<Network> {
+        Ok(adapted.network.clone())
+    }
+
+    /// The most samples in one forward pass, if there is a bound.
+    fn samples_per_pass(&self, network: &Network) -> Option<usize> {
+        network.fixed_batch()
+    }
+
+    /// The model's inputs for one forward pass of inference.
+    fn inputs(&self, network: &Network, part: &Batch) -> Result<NamedTensors> {
+        network.feed(part)
+    }
+
+    /// Whether its metric can write what it scored to the file of `--results`.
+    fn writes_results(&self) -> bool {
+        false
+    }
+}
