@@ -1,14 +1,13 @@
 """Models whose shapes and branches depend on the data, against onnxruntime and PyTorch."""
 
-import subprocess
-
 import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime
+import pytest
 import torch
 import torch.nn.functional as F
-from conftest import command, onnxfit, weights
+from conftest import onnxfit, weights
 
 # NonMaxSuppression and NonZero between layers, as in a two-stage detector, and a loop that decides on a weight.
 PICKER = """
@@ -104,15 +103,17 @@ def test_run_gives_the_outputs_of_onnxruntime(tmp_path):
         np.testing.assert_allclose(np.load(tmp_path / "out.npz")["y"], expected, rtol=1e-4, atol=1e-4)
 
 
-def test_only_a_gradient_that_must_pass_is_stopped(tmp_path):
+# With `first` frozen no gradient crosses the loop, so one plan serves. Otherwise each batch is planned anew.
+@pytest.mark.parametrize("options", [{"freeze": "first"}, {}])
+def test_gradients_through_loops_and_branches_are_pytorchs(tmp_path, options):
     path, data = save(TAMED, tmp_path / "model.onnx"), tmp_path / "data.npz"
     x, target = np.random.default_rng(1).standard_normal((12, 4), "f"), np.arange(12) % 4
     np.savez(data, x=x, target=target)
     plain = dict(optimizer="sgd", lr=0.1, schedule="constant", head="keep", val="none", no_shuffle=True)
-    onnxfit("train", path, data, out=tmp_path / "run", epochs=1, batch_size=3, freeze="first", **plain)
+    onnxfit("train", path, data, out=tmp_path / "run", epochs=1, batch_size=3, **options, **plain)
 
-    twin = {name: torch.tensor(values, requires_grad=name != "first") for name, values in weights(path).items()}
-    optimizer = torch.optim.SGD([twin["second"], twin["third"]], plain["lr"])
+    twin = {name: torch.tensor(values, requires_grad=True) for name, values in weights(path).items()}
+    optimizer = torch.optim.SGD([weight for name, weight in twin.items() if name != options.get("freeze")], plain["lr"])
     for inputs, labels in zip(torch.tensor(x).split(3), torch.tensor(target).split(3), strict=True):
         optimizer.zero_grad()
         F.cross_entropy(tamed_twin(inputs, **twin), labels).backward()
@@ -120,8 +121,34 @@ def test_only_a_gradient_that_must_pass_is_stopped(tmp_path):
     for name, values in weights(tmp_path / "run/last.onnx").items():
         np.testing.assert_allclose(values, twin[name].detach(), rtol=1e-4, atol=1e-5)
 
-    done = subprocess.run(
-        command("train", path, data, out=tmp_path / "all"), capture_output=True, text=True, timeout=60
-    )
-    assert done.returncode == 2
-    assert "`tame`" in done.stderr and "a gradient has to pass through" in done.stderr
+
+# The mean loss of the samples whose target is not negative, as a mask picks them.
+MASKED = """
+masked (float[N, 4] x, float[N, 4] target) => (float loss) {
+    zero = Constant <value_float = 0.0> ()
+    y = MatMul(x, first)
+    error = Sub(y, target)
+    is_known = GreaterOrEqual(target, zero)
+    by_axis = NonZero(is_known)
+    places = Transpose(by_axis)
+    known = GatherND(error, places)
+    squares = Mul(known, known)
+    loss = ReduceMean <keepdims = 0> (squares)
+}
+"""
+
+
+def test_a_models_own_loss_may_pick_its_terms(tmp_path):
+    path, data = save(MASKED, tmp_path / "model.onnx"), tmp_path / "data.npz"
+    x, target = torch.tensor(np.random.default_rng(2).standard_normal((2, 12, 4), "f"))
+    np.savez(data, x=x, target=target)
+    plain = dict(optimizer="sgd", lr=0.1, schedule="constant", no_shuffle=True, epochs=1, batch_size=4)
+    onnxfit("train", path, data, out=tmp_path / "run", loss_output="loss", val=data, **plain)
+
+    weight = torch.tensor(weights(path)["first"], requires_grad=True)
+    optimizer = torch.optim.SGD([weight], plain["lr"])
+    for inputs, wanted in zip(x.split(4), target.split(4), strict=True):
+        optimizer.zero_grad()
+        (inputs @ weight - wanted)[wanted >= 0].square().mean().backward()
+        optimizer.step()
+    np.testing.assert_allclose(weights(tmp_path / "run/last.onnx")["first"], weight.detach(), rtol=1e-4, atol=1e-5)

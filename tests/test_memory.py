@@ -204,3 +204,22 @@ def test_python_raises(large_images, tmp_path):
         package.train(*large_images, out=tmp_path / "run", batch_size=48, memory_limit="100MiB")
     with pytest.raises(package.InputError, match="the limit is 100 MiB"):
         package.evaluate(*large_images, memory_limit=100 * MIB)
+
+
+def test_frozen_weights_are_held_once_and_checkpoints_leave_them_out(tmp_path):
+    def figures(layers):
+        body = [nn.Linear(1024, 1024) for _ in range(layers)]
+        model, run = tmp_path / f"{layers}.onnx", tmp_path / f"run-{layers}"
+        network = nn.Sequential(nn.Sequential(*body), nn.Linear(1024, 4))
+        torch.onnx.export(network, (torch.zeros(2, 1024),), model, dynamo=False)
+        options = dict(freeze="0.*", steps=6, eval_every=1, checkpoint_every=2, batch_size=4)
+        training, _ = measured("train", model, tmp_path / "data.npz", out=run, **options)
+        predicting, _ = measured("predict", run / "best.onnx", tmp_path / "data.npz")
+        stored = sum(file.stat().st_size for file in run.rglob("*") if file.is_file())
+        return np.array([model.stat().st_size / MIB, training, predicting, stored / MIB])
+
+    np.savez(
+        tmp_path / "data.npz", x=np.random.default_rng(0).standard_normal((40, 1024), "f"), target=np.arange(40) % 4
+    )
+    size, training, predicting, stored = figures(26) - figures(2)
+    assert training < 1.4 * size and predicting < 1.3 * size and stored < 2.05 * size

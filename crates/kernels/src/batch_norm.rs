@@ -23,7 +23,7 @@ pub(crate) struct Backward<'a> {
     gain: &'a [f32],
     bias: &'a [f32],
     activation: Option<Activation>,
-    /// How far the elements are that will be wanted next.
+    /// The prefetch distance, in elements.
     ahead: isize,
 }
 

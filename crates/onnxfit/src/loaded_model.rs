@@ -54,7 +54,7 @@ impl LoadedModel {
     /// All the outputs, in the graph's order.
     pub fn run(&mut self, inputs: &[(String, Tensor)]) -> Result<NamedTensors> {
         let inputs = fitted(&self.model, inputs)?;
-        Ok(self.runner.run(&borrowed(&inputs))?)
+        self.runner.run(&borrowed(&inputs))
     }
 }
 

@@ -9,7 +9,7 @@ use onnxfit_onnx::proto::{NodeProto, TensorProto};
 use onnxfit_onnx::{Model, WeightKind};
 
 use crate::provenance::{Provenance, is_anonymous, module_of};
-use crate::tables::{self, uniform_value};
+use crate::tables::{self};
 use crate::{Result, names};
 
 /// The `torch.export` exporter merges no tensor with more elements.
@@ -38,7 +38,8 @@ pub(crate) fn split(original: &Model, provenance: &Provenance, is_keras: bool) -
             continue;
         }
         let is_vector = weight.ty.shape.contains(&weight.ty.count());
-        let is_untrained = (is_vector || is_keras) && uniform_value(&model.tensor(&weight.name)?.to_vec()).is_some();
+        let is_untrained =
+            (is_vector || is_keras) && model.stored(&weight.name).and_then(TensorProto::uniform_value).is_some();
         let layer_of = |node| match provenance.parameters_of(node) {
             Some(parameters) if is_untrained || weight.ty.count() <= LARGEST_MERGED => {
                 parameters.into_iter().map(str::to_owned).collect()

@@ -16,6 +16,10 @@ const MASKED: f32 = 1e4;
 /// Fewer values than this can form a pattern by chance.
 const MIN_PATTERN: usize = 16;
 const MIN_COUNT: usize = 8;
+/// A pattern shows within so many values, so a larger weight is copied whole only if those could start one.
+const LEADING_VALUES: usize = 1 << 20;
+/// Wide enough for a table of sines that was rounded to 16 bits.
+const TOLERANCE: f32 = 0.005;
 
 /// What the name of a lone number or a setting holds if it is learned.
 const LEARNED_NAMES: [&str; 9] = ["weight", "bias", "alpha", "beta", "gamma", "logit_scale", "temperature", "h0", "c0"];
@@ -35,7 +39,12 @@ pub(crate) fn find(model: &Model, provenance: &Provenance) -> Result<BTreeMap<St
 
 /// Why a weight should not train, if it should not.
 pub(crate) fn reason(model: &Model, provenance: &Provenance, weight: &Weight) -> Result<Option<String>> {
-    let tensor = model.tensor(&weight.name)?.cast(DType::F32);
+    let leading = model.stored(&weight.name).filter(|_| weight.ty.count() > LEADING_VALUES);
+    let leading = leading.and_then(|stored| stored.leading(LEADING_VALUES).ok()).map(|start| start.cast(DType::F32));
+    let tensor = match leading.filter(|start| !could_start_pattern(start.values().unwrap_or_default())) {
+        Some(start) => start,
+        None => model.tensor(&weight.name)?.cast(DType::F32),
+    };
     let (values, readers) = (tensor.values().unwrap_or_default(), model.consumers(&weight.name).collect());
     Ok(Candidate { model, provenance, weight, values, readers }.reason().map(str::to_owned))
 }
@@ -49,6 +58,7 @@ struct Candidate<'a> {
     model: &'a Model,
     provenance: &'a Provenance,
     weight: &'a Weight,
+    /// Only the leading ones, if those rule out every pattern.
     values: &'a [f32],
     readers: Vec<&'a NodeProto>,
 }
@@ -118,7 +128,7 @@ impl Candidate<'_> {
 
     fn is_layer_weight(&self, node: &NodeProto) -> bool {
         let is_bias = node.is("Add") && self.source(node).is_some_and(|layer| self.has_weight(layer));
-        let is_vector = self.weight.ty.shape.contains(&self.values.len());
+        let is_vector = self.weight.ty.shape.contains(&self.weight.ty.count());
         (is_layer(node) && node.input[1..].contains(&self.weight.name)) || (is_bias && is_vector)
     }
 
@@ -151,6 +161,14 @@ fn is_layer(node: &NodeProto) -> bool {
     node.is_any(&LAYERS) || node.op_type.ends_with("Normalization")
 }
 
+fn could_start_pattern(values: &[f32]) -> bool {
+    uniform_value(values).is_some() || is_grid(values) || is_additive_mask(values) || peaks_at_one(values)
+}
+
+fn peaks_at_one(values: &[f32]) -> bool {
+    (values.iter().fold(0.0f32, |peak, value| peak.max(value.abs())) - 1.0).abs() <= TOLERANCE
+}
+
 fn is_additive_mask(values: &[f32]) -> bool {
     values.iter().any(|value| value.is_infinite())
         || (values.contains(&0.0)
@@ -163,10 +181,7 @@ fn is_grid(values: &[f32]) -> bool {
 }
 
 fn is_sine_table(values: &[f32], columns: usize) -> bool {
-    // Wide enough for a table that was rounded to 16 bits.
-    const TOLERANCE: f32 = 0.005;
-    let peak = values.iter().fold(0.0f32, |peak, value| peak.max(value.abs()));
-    if values.len() < MIN_PATTERN || (peak - 1.0).abs() > TOLERANCE || is_grid(values) {
+    if values.len() < MIN_PATTERN || !peaks_at_one(values) || is_grid(values) {
         return false;
     }
     let mean_square = (values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>() / values.len() as f64) as f32;

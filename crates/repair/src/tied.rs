@@ -2,10 +2,9 @@
 
 use onnxfit_onnx::proto::{NodeProto, TensorProto};
 use onnxfit_onnx::{Model, Weight, WeightKind};
-use onnxfit_tensor::Tensor;
+use onnxfit_tensor::{Tensor, TensorType};
 
 use crate::Result;
-use crate::tables::uniform_value;
 
 /// The model with each such copy computed from its embedding, and the names of the copies.
 pub(crate) fn tie(model: &Model) -> Result<(Model, Vec<String>)> {
@@ -25,10 +24,12 @@ pub(crate) fn tie(model: &Model) -> Result<(Model, Vec<String>)> {
         if candidates.peek().is_none() {
             continue;
         }
-        let expected = transposed(&model.tensor(&embedding.name)?);
+        if model.stored(&embedding.name).and_then(TensorProto::uniform_value).is_some() {
+            continue;
+        }
+        let expected = transposed(&model.tensor(&embedding.name)?)?;
         for Weight { name, .. } in candidates {
-            let is_copy = model.tensor(name)?.bytes() == expected.bytes();
-            if is_copy && uniform_value(&expected.to_vec()).is_none() && !copies.contains(name) {
+            if model.tensor(name)?.bytes() == expected.bytes() && !copies.contains(name) {
                 editor.remove_initializer(name);
                 editor.remove_producer(name);
                 editor.add_node(NodeProto::new("Transpose", &[&embedding.name], &[name]).with("perm", vec![1i64, 0]));
@@ -46,12 +47,17 @@ pub(crate) fn store_copies(model: &Model, copies: &[String]) -> Result<Model> {
         // A new head has no use for the copy.
         let Some(node) = editor.remove_producer(copy) else { continue };
         let embedding = node.input.first().ok_or_else(|| model.refusal(format!("`{copy}` is no longer tied")))?;
-        editor.push_initializer(TensorProto::new(copy, &transposed(&model.tensor(embedding)?)));
+        editor.push_initializer(TensorProto::new(copy, &transposed(&model.tensor(embedding)?)?));
     }
     Ok(editor.finish()?)
 }
 
-fn transposed(matrix: &Tensor) -> Tensor {
-    let (rows, columns, values) = (matrix.shape()[0], matrix.shape()[1], matrix.to_vec::<f64>());
-    Tensor::from_fn([columns, rows], |index| values[index % rows * columns + index / rows]).cast(matrix.dtype())
+fn transposed(matrix: &Tensor) -> Result<Tensor> {
+    let (rows, columns, size) = (matrix.shape()[0], matrix.shape()[1], matrix.dtype().size());
+    Tensor::filled_by(&TensorType::new(matrix.dtype(), [columns, rows]), |bytes| {
+        for (index, element) in bytes.chunks_exact_mut(size).enumerate() {
+            element.copy_from_slice(&matrix.bytes()[(index % rows * columns + index / rows) * size..][..size]);
+        }
+        Ok(())
+    })
 }

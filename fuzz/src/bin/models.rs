@@ -7,7 +7,7 @@ use onnxfit_data::Rng;
 use onnxfit_fuzz::write;
 use onnxfit_graph::reference::{self, Tensors};
 use onnxfit_graph::{Builder, gradients, verify};
-use onnxfit_onnx::proto::{Dimension, DimensionValue, GraphProto, ModelProto};
+use onnxfit_onnx::proto::{Dimension, DimensionValue, FloatData, GraphProto, ModelProto};
 use onnxfit_onnx::{Mode, Model, TraceOptions};
 use onnxfit_tensor::{DType, Tensor, TensorType};
 use prost::Message;
@@ -106,11 +106,14 @@ fn mutate(graph: &mut GraphProto, rng: &mut Rng) -> Option<()> {
         }
         2 | 3 => {
             let tensor = pick(&mut graph.initializer, rng)?;
+            let stored = tensor.to_tensor().ok().filter(|_| tensor.float_data.is_some());
+            let mut floats: Vec<f32> = stored.map(|stored| stored.to_vec()).unwrap_or_default();
             match tensor.data_type {
-                1 => edit(&mut tensor.float_data, float(rng), rng),
+                1 => edit(&mut floats, float(rng), rng),
                 _ => edit(&mut tensor.int64_data, number(rng), rng),
             }
-            let count = (tensor.float_data.len() + tensor.int64_data.len()) as i64;
+            let count = (floats.len() + tensor.int64_data.len()) as i64;
+            tensor.float_data = Some(FloatData::Bytes(floats.into_iter().flat_map(f32::to_le_bytes).collect()));
             if tensor.dims.iter().try_fold(1, |product: i64, &size| product.checked_mul(size)) != Some(count) {
                 tensor.dims = vec![count];
             }

@@ -236,7 +236,7 @@ impl WeightGradient {
                     self.tap_terms(tap, samples.clone(), &scratch.rows, &mut scratch.terms);
                     let depth = part.depth.start.max(tap * channels)..part.depth.end.min((tap + 1) * channels);
                     let mut k = depth.start;
-                    // Only the tiles' heights are wanted, and units take no memory.
+                    // `tiles` cuts a slice, but only the lengths are needed here. A `Vec<()>` allocates nothing.
                     for height in tiles(&vec![(); depth.len()], height).map(<[()]>::len) {
                         let (first, len) = ((k - part.depth.start) * columns, height * columns);
                         let rows: [_; 8] = std::array::from_fn(|row| {

@@ -145,7 +145,7 @@ impl Session {
     /// compiled, and starts with no state.
     pub fn set_optimizer(&mut self, optimizer: Optimizer) -> Result<()> {
         let trainer = self.engine.trainer().ok_or_else(|| Error::input("an inference session has no optimizer"))?;
-        Ok(trainer.set_optimizer(optimizer.checked()?)?)
+        trainer.set_optimizer(optimizer.checked()?)
     }
 
     /// A copy of the current weights and running statistics, in the types that the session computes in.
@@ -166,14 +166,14 @@ impl Session {
             }
             fitted.push((name, weight.cast(ty.dtype)));
         }
-        Ok(fitted.into_iter().try_for_each(|(name, weight)| self.engine.parameters_mut()?.insert(name, &weight))?)
+        fitted.into_iter().try_for_each(|(name, weight)| self.engine.parameters_mut()?.insert(name, &weight))
     }
 
     /// Goes back to the builder's weights, and starts the optimizer's state and the random numbers anew.
     pub fn reset_weights(&mut self) -> Result<()> {
         self.write_weights(&stored(&self.initial, self.engine.weight_names(), &self.engine.tracer.options)?)?;
         self.batches = 0;
-        Ok(self.engine.trainer().map_or(Ok(()), Trainer::restart)?)
+        self.engine.trainer().map_or(Ok(()), Trainer::restart)
     }
 
     /// The builder that the session was made from, with the current weights.

@@ -124,7 +124,7 @@ pub(super) fn fit(setup: &mut Setup, part: Batch) -> Result<()> {
             let detail =
                 format!(" ({turns} to compute in, {weights} for the program and the weights, {data} for data)");
             // What the process holds differs a little from one start to the next.
-            return Err(limit.refusal(need + SLACK_BYTES / 8, &detail).into());
+            return Err(limit.refusal(need + SLACK_BYTES / 8, &detail));
         }
         is_economical = true;
         setup.loader.economise();

@@ -16,12 +16,12 @@ pub(super) fn around(b: &Builder, centres: Value, sides: Value) -> Result<Value>
 }
 
 /// One minus the generalised IoU of each pair of boxes, of which the `wanted` one must have an area.
-pub(super) fn overlap_loss(b: &Builder, guessed: Value, wanted: Value) -> Result<Value> {
+pub(super) fn overlap_loss(b: &Builder, predicted: Value, wanted: Value) -> Result<Value> {
     let area = |low: Value, high: Value| {
         let [width, height] = halves(b, b.relu(b.sub(high, low)?)?)?;
         b.mul(width, height)
     };
-    let ([low, high], [true_low, true_high]) = (halves(b, guessed)?, halves(b, wanted)?);
+    let ([low, high], [true_low, true_high]) = (halves(b, predicted)?, halves(b, wanted)?);
     let shared = area(b.max(low, true_low)?, b.min(high, true_high)?)?;
     let union = b.sub(b.add(area(low, high)?, area(true_low, true_high)?)?, shared)?;
     let hull = area(b.min(low, true_low)?, b.max(high, true_high)?)?;

@@ -13,7 +13,7 @@ use crate::shared::head::Slot;
 
 /// The weights of a new output layer start within this of zero.
 pub(super) const OUTPUT_BOUND: f64 = 0.01;
-/// How likely a new layer takes it to be that a guess is any object.
+/// How likely a new layer takes it to be that a prediction is any object.
 const PRIOR: f64 = 0.01;
 /// The same for a softmax over queries, of which far more hold an object.
 const QUERY_PRIOR: f64 = 0.1;

@@ -1,4 +1,4 @@
-//! Detectors that guess at every cell of a few feature maps.
+//! Detectors that predict at every cell of a few feature maps.
 
 use onnxfit_graph::{Builder, Value};
 use onnxfit_objects::Grid;

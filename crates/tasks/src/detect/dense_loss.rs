@@ -60,7 +60,7 @@ fn wanted(grid: &Grid, slots: Option<Slots>, inputs: &[Tensor], types: &[TensorT
 }
 
 /// How far a box's centre is off as a share of its sides, and its sides as logarithms. The overlap alone hardly pulls
-/// on a guess that is much larger than its object, so small objects would be learnt last.
+/// on a prediction that is much larger than its object, so small objects would be learnt last.
 fn offset_loss(b: &Builder, cells: &Cells, true_boxes: Value) -> Result<Value> {
     let ([low, high], [true_low, true_high]) = (halves(b, cells.predictions.boxes)?, halves(b, true_boxes)?);
     // The added pixel keeps the logarithm and the share of a sliver finite.

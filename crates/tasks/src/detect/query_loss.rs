@@ -23,8 +23,8 @@ pub(super) fn sum(b: &Builder, stage: Stage, scoring: Scoring, targets: Targets,
         Scoring::Sigmoid => [b.ty(logits), b.ty(logits)],
     });
     let pixels = b.constant(Tensor::from_fn([4], |side| size[1 - side % 2] as f32));
-    let (guessed, own_types) = (corners(boxes)?, types.clone());
-    let inputs = [logits, guessed, targets.classes, b.div(targets.boxes, pixels)?];
+    let (predicted, own_types) = (corners(boxes)?, types.clone());
+    let inputs = [logits, predicted, targets.classes, b.div(targets.boxes, pixels)?];
     let matched = b.host("matching", &inputs, types, move |inputs| shaped(wanted(scoring, inputs), &own_types))?;
     let [true_boxes, is_matched, classes, weights] = std::array::from_fn(|index| matched[index]);
 
@@ -34,7 +34,7 @@ pub(super) fn sum(b: &Builder, stage: Stage, scoring: Scoring, targets: Targets,
         Scoring::Sigmoid => b.binary_cross_entropy(logits, classes)?,
     };
     let distances = b.mul_scalar(b.sum(b.abs(b.sub(boxes, true_boxes)?)?, &[2])?, L1_WEIGHT.into())?;
-    let overlaps = b.mul_scalar(overlap_loss(b, guessed, corners(true_boxes)?)?, GIOU_WEIGHT.into())?;
+    let overlaps = b.mul_scalar(overlap_loss(b, predicted, corners(true_boxes)?)?, GIOU_WEIGHT.into())?;
     b.add(b.sum_all(b.mul(class_losses, weights)?)?, b.sum_all(b.mul(b.add(distances, overlaps)?, is_matched)?)?)
 }
 
@@ -61,9 +61,9 @@ fn wanted(scoring: Scoring, inputs: &[Tensor]) -> Vec<Tensor> {
     }
     let mut qualities = vec![0.0; logits.count()];
     let mut weights = Vec::from_iter(floats(logits).iter().map(|&logit| VARIFOCAL_ALPHA * sigmoid(logit).powi(2)));
-    for (query, (partner, &guess)) in partners.iter().zip(floats(boxes).as_chunks().0).enumerate() {
+    for (query, (partner, &prediction)) in partners.iter().zip(floats(boxes).as_chunks().0).enumerate() {
         if let Some(Object { class, corners }) = *partner {
-            qualities[query * classes + class] = iou(guess, corners);
+            qualities[query * classes + class] = iou(prediction, corners);
             weights[query * classes + class] = qualities[query * classes + class];
         }
     }

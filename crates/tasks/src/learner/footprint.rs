@@ -3,8 +3,9 @@
 use std::sync::atomic::Ordering;
 
 use onnxfit_data::Batch;
+use onnxfit_runtime::Parameters;
 use onnxfit_runtime::memory::{self, MemoryBudget, Reservation};
-use onnxfit_tensor::{TensorType, borrowed};
+use onnxfit_tensor::borrowed;
 
 use super::ModelLearner;
 use super::snapshot::Shared;
@@ -21,15 +22,7 @@ pub struct Footprint {
     pub saving: usize,
 }
 
-fn bytes(ty: &TensorType) -> usize {
-    ty.count() * ty.dtype.size()
-}
-
 impl Shared {
-    pub(super) fn weight_bytes(&self) -> usize {
-        self.network.weights().iter().map(|weight| bytes(&weight.ty)).sum()
-    }
-
     /// The changed weights are unpacked and then encoded. The others are written from where they are.
     fn saving_bytes(&self) -> usize {
         2 * self.changing_bytes
@@ -44,8 +37,8 @@ impl Shared {
     }
 }
 
-pub(super) fn bytes_of(store: &onnxfit_runtime::Parameters, names: &[String]) -> usize {
-    names.iter().filter_map(|name| store.ty(name)).map(bytes).sum()
+pub(super) fn bytes_of(store: &Parameters, names: impl IntoIterator<Item = impl AsRef<str>>) -> usize {
+    names.into_iter().filter_map(|name| store.ty(name.as_ref())).map(|ty| ty.count() * ty.dtype.size()).sum()
 }
 
 #[doc(hidden)]
@@ -53,7 +46,7 @@ impl ModelLearner {
     pub fn footprint(&self) -> Footprint {
         Footprint {
             changing: self.shared.changing_bytes,
-            optimizer: bytes_of(self.trainer.parameters(), &self.trainer.state_names()),
+            optimizer: bytes_of(self.trainer.parameters(), self.trainer.state_names()),
             saving: self.shared.saving_bytes(),
         }
     }

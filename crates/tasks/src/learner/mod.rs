@@ -272,8 +272,8 @@ impl Learner for ModelLearner {
     }
 
     fn has_frozen_weights(&self) -> bool {
-        let all = self.shared.weight_bytes();
-        (all - self.shared.changing_bytes) * PARTS_PER_FROZEN >= all
+        let frozen = footprint::bytes_of(&self.shared.frozen, self.shared.frozen.names());
+        frozen * PARTS_PER_FROZEN >= frozen + self.shared.changing_bytes
     }
 
     fn free_workspace(&mut self) {

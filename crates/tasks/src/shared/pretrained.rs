@@ -5,7 +5,7 @@ use onnxfit_tensor::DType;
 
 use crate::{Metadata, Network, Result};
 
-/// Enough of a matrix to judge it by.
+/// Enough of a matrix to tell by.
 const MAX_ROWS: usize = 256;
 /// Below this, chance hides what training does.
 const MIN_SIDE: usize = 3;
@@ -18,7 +18,7 @@ pub fn looks_trained(network: &Network) -> Result<bool> {
     if Metadata::read(network.model())?.is_some() {
         return Ok(true);
     }
-    let (mut trained, mut judged) = (0, 0);
+    let (mut trained, mut examined) = (0, 0);
     for weight in network.weights().iter().filter(|weight| weight.kind == WeightKind::Trainable) {
         let [rows, _, ..] = weight.ty.shape[..] else { continue };
         let columns = weight.ty.count() / rows;
@@ -27,10 +27,10 @@ pub fn looks_trained(network: &Network) -> Result<bool> {
             let Some(stored) = model.stored(&weight.name) else { continue };
             let first_rows = stored.leading(rows.min(MAX_ROWS) * columns).map_err(|cause| model.refusal(cause))?;
             trained += usize::from(has_structure(first_rows.cast(DType::F32).values()?, columns));
-            judged += 1;
+            examined += 1;
         }
     }
-    Ok(trained > 0 && 2 * trained >= judged)
+    Ok(trained > 0 && 2 * trained >= examined)
 }
 
 fn has_structure(values: &[f32], columns: usize) -> bool {
