@@ -27,7 +27,7 @@ impl Prediction {
     /// The sample's image with the detections drawn on it. Only a detector's answer has one, and it needs the
     /// image to be a file of its own on this machine.
     pub fn draw(&self) -> Result<Option<Image>> {
-        if !matches!(self.answer, Answer::Objects { .. }) {
+        if !self.answer.is_drawn() {
             return Ok(None);
         }
         Ok(self.answer.draw(&Image::read(&self.input)?))

@@ -40,6 +40,12 @@ impl Answer {
         if let Self::Objects { detections } = self { Some(detect::draw(image, detections)) } else { None }
     }
 
+    /// Whether [`draw`](Self::draw) has anything to show, so that the image is worth reading.
+    #[doc(hidden)]
+    pub fn is_drawn(&self) -> bool {
+        matches!(self, Self::Objects { .. })
+    }
+
     /// The score from which a detection is shown to people, unless they ask for another.
     #[doc(hidden)]
     pub const SHOWN_SCORE: f64 = 0.25;

@@ -92,7 +92,7 @@ impl<'a> Job<'a> {
     /// What was seen, for a message.
     pub(crate) fn describe(&self) -> String {
         let Description { input, target, .. } = self.description();
-        let target = target.as_ref().map_or(String::new(), |target| format!("; the target is {target}"));
-        format!("{} and {} ({input}{target})", self.model_name(), self.path)
+        let target = target.as_ref().map_or(String::new(), |target| format!(", and the target `{}`", target.name));
+        format!("{} and {}, which holds {input}{target}", self.model_name(), self.path)
     }
 }

@@ -56,7 +56,10 @@ pub(crate) fn choose(job: &Job) -> Result<&'static dyn TaskKind> {
     if let Some(task) = job.request.task {
         let kind = kind_of(task)?;
         let Fit::No(reason) = kind.fits(job)? else { return Ok(kind) };
-        let advice = inferred(job).map_or(String::new(), |other| format!("; try --task {}", other.task()));
+        let unasked = Request { task: None, ..job.request.clone() };
+        let other =
+            Job::new(job.opened, (job.data, job.path, job.part), &unasked, job.purpose).and_then(|job| choose(&job));
+        let advice = other.map_or(String::new(), |other| format!("; try --task {}", other.task()));
         return Err(Error::input(format!("--task {task} does not fit: {reason}{advice}")));
     }
     let stored = job.opened.stored_task().filter(|_| job.purpose != Purpose::Train);

@@ -12,6 +12,7 @@ use onnxfit_error::ErrorKind;
 use onnxfit_repair::RepairKind;
 use onnxfit_runtime::{Precision, SessionOptions};
 use serde::{Deserialize, Serialize, Serializer};
+use tracing::subscriber::NoSubscriber;
 
 use crate::{Error, Result, Task};
 
@@ -75,8 +76,12 @@ impl Request {
 
     /// The first samples, at most `count` of them.
     pub fn sample(&self, part: &Part, encoding: &Encoding, count: usize) -> Result<Batch> {
-        let mut loader = Loader::new(part.reader(encoding)?, self.loader(count).threads(0).cache_size(0))?;
-        loader.next_batch()?.ok_or_else(|| Error::wrapping(ErrorKind::Input, NoUsableSample(format!("{part:?}"))))
+        let read = || {
+            let mut loader = Loader::new(part.reader(encoding)?, self.loader(count).threads(0).cache_size(0))?;
+            loader.next_batch()?.ok_or_else(|| Error::wrapping(ErrorKind::Input, NoUsableSample(format!("{part:?}"))))
+        };
+        // Skipped samples are reported when the data is read in earnest, unless it never will be.
+        tracing::subscriber::with_default(NoSubscriber::default(), read).or_else(|_| read())
     }
 }
 

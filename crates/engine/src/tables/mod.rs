@@ -108,7 +108,8 @@ impl Table {
             }
             *index = self.slots[row] as i64;
         }
-        Ok(Tensor::new(indices.shape(), values)?)
+        // In the same type, they reach the same kernel as in a dense step, and so give the same bits.
+        Ok(Tensor::new(indices.shape(), values)?.cast(indices.dtype()))
     }
 
     /// Gives the parameters that hold the slots room for so many, and the input that says which row is in each.

@@ -20,7 +20,11 @@ fn batch(step: usize) -> [(&'static str, Tensor); 3] {
     };
     let target =
         if step == 4 { Tensor::from_fn([samples, 3, 2], |_| f32::NAN) } else { noise(step as i64, &[samples, 3, 2]) };
-    [("first", indices(2 * step)), ("second", indices(2 * step + 1)), ("target", target)]
+    [
+        ("first", indices(2 * step)),
+        ("second", indices(2 * step + 1).cast(onnxfit_tensor::DType::I32)),
+        ("target", target),
+    ]
 }
 
 fn borrowed<'a>(batch: &'a [(&'static str, Tensor)]) -> Vec<(&'static str, &'a Tensor)> {

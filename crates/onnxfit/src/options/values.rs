@@ -69,8 +69,9 @@ pub(crate) fn byte_count(text: &str) -> Result<usize, &'static str> {
 }
 
 pub(super) fn seconds(text: &str) -> Result<f64, &'static str> {
-    // A capital M would be months.
-    let time = || humantime::parse_duration(&text.to_lowercase()).map(|time| time.as_secs_f64());
+    // A capital M would be months, and a fraction needs its zero.
+    let zero = if text.starts_with('.') { "0" } else { "" };
+    let time = || humantime::parse_duration(&format!("{zero}{}", text.to_lowercase())).map(|time| time.as_secs_f64());
     text.trim().parse().or_else(|_| time()).map_err(|_| "expected seconds, or a time such as 90s, 20m or 1h30m")
 }
 
@@ -82,7 +83,7 @@ mod tests {
     #[test]
     fn sizes_and_times_are_read_as_people_type_them() {
         assert_eq!(["4096", "2k", "1.5 MB", "2GiB"].map(byte_count), [4096, 2000, 1_500_000, 2 << 30].map(Ok));
-        assert_eq!(["90", "2.5s", "1h 30m", "20min"].map(seconds), [90.0, 2.5, 5400.0, 1200.0].map(Ok));
+        assert_eq!(["90", "2.5s", "1h 30m", "20min", ".5M"].map(seconds), [90.0, 2.5, 5400.0, 1200.0, 30.0].map(Ok));
         assert!(["", "MB", "-1", "1 parsec", "1k2"].iter().all(|text| byte_count(text).is_err()));
         assert!(["", "h", "1h30", "1:30"].iter().all(|text| seconds(text).is_err()));
         assert_eq!(["32", "24X48"].map(str::parse), [ImageSize::side(32), ImageSize::new(24, 48)].map(Ok));

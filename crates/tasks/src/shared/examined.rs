@@ -31,7 +31,7 @@ pub fn misfit(job: &Job) -> Result<Option<String>> {
     let Job { opened, request, path, purpose, .. } = job;
     let (data, is_scored) = (job.description(), *purpose != Purpose::Predict);
     if data.objects.is_some() && is_scored {
-        return Ok(Some(format!("one answer for each sample does not go with boxes, which {path} has")));
+        return Ok(Some(format!("{path} has boxes, and one answer for each sample does not go with boxes")));
     }
     let is_taken = |task| registry::kind_of(task).map(|kind| request.task.is_none() && !kind.scores_one_output());
     let made_for = match (&opened.stored, &opened.family) {
