@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use onnxfit_data::{Dataset, Encoding, Image, Input, Loader, Location, OpenOptions, Part};
 use onnxfit_onnx::Model;
 use onnxfit_tasks::shared::opened::Opened;
-use onnxfit_tasks::{Answer, Evaluator, Job, NoUsableSample, Purpose, Request, registry};
+use onnxfit_tasks::{Answer, Evaluator, Job, Purpose, Request, registry};
 use serde::Serialize;
 
 use crate::paths::check_order;
@@ -91,12 +91,11 @@ impl Predictions {
         })?;
         let (kind, mut loaders) = (discriminant(&data.description().input), Vec::new());
         self.predictor.take_if(|predictor| predictor.kind != kind);
-        for part in data.description().splits.keys().filter_map(|&split| data.part(split)) {
-            let predictor = match self.predictor.take().map_or_else(|| self.adapt(&data, input, part), Ok) {
-                // Each of its samples has been skipped, with a warning.
-                Err(error) if error.cause::<NoUsableSample>().is_some() => continue,
-                predictor => self.predictor.insert(predictor?),
-            };
+        for part in
+            data.description().splits.keys().filter_map(|&split| data.part(split)).filter(|part| !part.is_empty())
+        {
+            let predictor = self.predictor.take().map_or_else(|| self.adapt(&data, input, part), Ok)?;
+            let predictor = self.predictor.insert(predictor);
             loaders.push(Loader::new(part.reader(&predictor.encoding)?, self.request.loader(predictor.batch_size))?);
         }
         self.loaders = loaders.into_iter();

@@ -1,6 +1,5 @@
 //! What the options say about a model and its data.
 
-use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -8,7 +7,6 @@ use std::sync::Arc;
 use onnxfit_data::{
     Batch, Channels, Encoding, Layout, Loader, LoaderOptions, Location, Normalize, Part, Resize, Target,
 };
-use onnxfit_error::ErrorKind;
 use onnxfit_repair::RepairKind;
 use onnxfit_runtime::{Precision, SessionOptions};
 use serde::{Deserialize, Serialize, Serializer};
@@ -78,24 +76,12 @@ impl Request {
     pub fn sample(&self, part: &Part, encoding: &Encoding, count: usize) -> Result<Batch> {
         let read = || {
             let mut loader = Loader::new(part.reader(encoding)?, self.loader(count).threads(0).cache_size(0))?;
-            loader.next_batch()?.ok_or_else(|| Error::wrapping(ErrorKind::Input, NoUsableSample(format!("{part:?}"))))
+            loader.next_batch()?.ok_or_else(|| Error::input(format!("none of the {part:?} can be used")))
         };
         // Skipped samples are reported when the data is read in earnest, unless it never will be.
         tracing::subscriber::with_default(NoSubscriber::default(), read).or_else(|_| read())
     }
 }
-
-/// The cause of the error when every sample of a part was skipped.
-#[derive(Debug)]
-pub struct NoUsableSample(String);
-
-impl fmt::Display for NoUsableSample {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "none of the {} can be used", self.0)
-    }
-}
-
-impl std::error::Error for NoUsableSample {}
 
 /// Sets a precision, with a warning if the device does not have it.
 pub fn with_precision(options: SessionOptions, wanted: Precision) -> SessionOptions {
