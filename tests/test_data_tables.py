@@ -249,8 +249,8 @@ def test_parquet_columns_that_are_no_input_are_left_out_and_large_labels_stay_ap
 
 
 @pytest.mark.parametrize(
-    ("name", "advice"), [("a.xlsx", "save the sheet as CSV"), ("a.zip", "unpack it"), ("a.json", "as JSON Lines")]
+    ("name", "advice"), [("a.xls", "save the sheet as CSV"), ("a.7z", "unpack it"), ("a.json", "as JSON Lines")]
 )
 def test_forms_that_are_not_read_come_with_advice(tmp_path, name, advice):
-    (tmp_path / name).write_text('[{"x": 1, "label": "a"}]')
+    (tmp_path / name).write_text('[[1, "a"]]')
     assert advice in refusal(tmp_path / name)

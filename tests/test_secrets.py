@@ -75,7 +75,7 @@ def server():
         else:
             request.serve()
 
-    with serving({"/a.csv": TABLE, "/": TABLE, "/bad.csv": TABLE + b"1,,y\n" * 9, "/junk": b"\0"}, serve) as server:
+    with serving({"/a.csv": TABLE, "/": TABLE, "/bad.csv": TABLE + b"1,1e99,y\n" * 9, "/junk": b"\0"}, serve) as server:
         yield server
 
 

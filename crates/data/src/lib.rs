@@ -44,11 +44,15 @@ pub use dataset::{
     TargetSummary, open, read_labels, read_text,
 };
 #[doc(hidden)]
+pub use dataset::{Consumer, Feature, Features, InGraph, LeftOut, Term};
+#[doc(hidden)]
 pub use dataset::{DRAWING_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
 pub use error::{Error, Origin, Result};
 pub use fingerprint::Fingerprint;
 pub use format::composed;
 pub use format::npz::{read_npz, write_npz};
+#[doc(hidden)]
+pub use format::{DateOrder, TextFormat};
 pub use images::{
     Augment, Channels, Filter, Image, ImagePipeline, Layout, Normalize, PLACEMENTS, Placement, Resize, Scaled,
 };

@@ -9,6 +9,18 @@ pub(crate) const MAX_IMAGE_SIDE: u64 = 1 << 20;
 /// Columns of a CSV file.
 pub(crate) const MAX_CSV_COLUMNS: usize = 1 << 20;
 
+/// Sheets of a workbook.
+pub(crate) const MAX_SHEETS: usize = 256;
+
+/// Rows of a sheet, as in Excel.
+pub(crate) const MAX_SHEET_ROWS: u32 = 1 << 20;
+
+/// Columns of a sheet, as in Excel.
+pub(crate) const MAX_SHEET_COLUMNS: u32 = 1 << 14;
+
+/// Members of a zip archive.
+pub(crate) const MAX_MEMBERS: usize = 1 << 22;
+
 /// Bytes in one row of a text table, one JSON member of a shard, or one XML, YAML or label file.
 pub const MAX_ROW_BYTES: u64 = 16 << 20;
 

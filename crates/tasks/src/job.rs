@@ -61,6 +61,8 @@ impl<'a> Job<'a> {
         metadata.image.clone_from(&preprocessing.image);
         metadata.text = preprocessing.text.as_ref().map(|text| text.pipeline.clone());
         metadata.columns = Opened::input_columns(data).unwrap_or_default();
+        metadata.features = preprocessing.features.as_deref().cloned();
+        metadata.label_separator = data.target.as_ref().and_then(|target| target.label_separator);
         metadata.target = data.target.as_ref().filter(|_| data.form.has_names()).map(|target| target.name.clone());
         Ok(adapted)
     }

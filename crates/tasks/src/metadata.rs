@@ -1,6 +1,6 @@
 //! What a saved model records about its use, so that evaluation and prediction need nothing else.
 
-use onnxfit_data::ImagePipeline;
+use onnxfit_data::{Features, ImagePipeline};
 use onnxfit_onnx::Model;
 use serde::{Deserialize, Serialize};
 
@@ -34,6 +34,14 @@ pub struct Metadata {
     /// The columns of a table that make the input, in order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub columns: Vec<String>,
+    /// How those columns are encoded.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub features: Option<Features>,
+    /// What parted the tags in a cell, if the target listed each sample's labels.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label_separator: Option<char>,
     /// The column or the array that held the target.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target: Option<String>,
@@ -43,8 +51,20 @@ impl Metadata {
     /// Metadata with no labels and no preprocessing.
     pub fn new(task: Task, output: &str, criterion: impl Serialize) -> Self {
         let criterion = serde_json::json!(criterion);
-        let (labels, image, text, columns, target) = Default::default();
-        Self { version: VERSION, task, output: output.into(), criterion, labels, image, text, columns, target }
+        let (labels, image, text, columns, features, label_separator, target) = Default::default();
+        Self {
+            version: VERSION,
+            task,
+            output: output.into(),
+            criterion,
+            labels,
+            image,
+            text,
+            columns,
+            features,
+            label_separator,
+            target,
+        }
     }
 
     /// What a model records, if onnxfit saved it.

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use onnxfit_data::{
-    Batch, Channels, Encoding, Layout, Loader, LoaderOptions, Location, Normalize, Part, Resize, Target,
+    Batch, Channels, Encoding, Layout, Loader, LoaderOptions, Location, Normalize, Part, Resize, Target, TextFormat,
 };
 use onnxfit_repair::RepairKind;
 use onnxfit_runtime::{Precision, SessionOptions};
@@ -27,6 +27,7 @@ pub struct Request {
     pub target: Option<String>,
     pub columns: Option<Vec<String>>,
     pub text: Option<String>,
+    pub format: TextFormat,
     pub tokenizer: Option<PathBuf>,
     pub max_length: Option<usize>,
     pub image_size: Option<ImageSize>,

@@ -24,6 +24,10 @@ pub enum Form {
     JsonLines,
     /// CSV or TSV.
     Csv,
+    /// Excel's workbooks.
+    Xlsx,
+    /// NumPy arrays, each in a file of its own.
+    Npy,
     /// Image files.
     Images,
     /// COCO's JSON files, and their images.
@@ -37,11 +41,15 @@ pub enum Form {
 impl Form {
     /// Whether its files name their columns or arrays, so that options can refer to them.
     pub fn has_names(self) -> bool {
-        matches!(self, Self::Npz | Self::Parquet | Self::WebDataset | Self::JsonLines | Self::Csv)
+        matches!(self, Self::Npz | Self::Npy | Self::WebDataset) || self.is_table()
     }
 
-    pub(super) const EXPECTED: &str = "expected NPZ, IDX, CSV, TSV, JSON Lines, Parquet or tar files, a folder of \
-        images for each class, or COCO, VOC or YOLO annotations";
+    pub(super) fn is_table(self) -> bool {
+        matches!(self, Self::Parquet | Self::JsonLines | Self::Csv | Self::Xlsx)
+    }
+
+    pub(super) const EXPECTED: &str = "expected NPZ, NPY, IDX, CSV, TSV, JSON, Parquet, XLSX, tar or zip \
+        files, a folder of images for each class, or COCO, VOC or YOLO annotations";
 }
 
 impl fmt::Display for Form {
@@ -53,6 +61,8 @@ impl fmt::Display for Form {
             Self::WebDataset => "WebDataset",
             Self::JsonLines => "JSON Lines",
             Self::Csv => "CSV",
+            Self::Xlsx => "XLSX",
+            Self::Npy => "NPY",
             Self::Images => "image files",
             Self::Coco => "COCO",
             Self::Voc => "Pascal VOC",
@@ -87,7 +97,7 @@ fn dtype_name<S: Serializer>(dtype: &DType, serializer: S) -> Result<S::Ok, S::E
     serializer.serialize_str(dtype.name())
 }
 
-/// What the cells of a column hold, judged by the first rows.
+/// What the cells of a column hold, judged by a sample of rows.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[non_exhaustive]
@@ -134,6 +144,22 @@ pub struct Column {
     /// What it holds.
     #[serde(flatten)]
     pub kind: ColumnKind,
+}
+
+/// A column that is neither input nor target.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct LeftOut {
+    /// Its name.
+    pub name: String,
+    /// Why it is not used.
+    pub reason: &'static str,
+}
+
+impl fmt::Display for LeftOut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`{}` ({})", self.name, self.reason)
+    }
 }
 
 /// What a batch holds beside its target.
@@ -195,6 +221,15 @@ pub struct Description {
     pub columns: Vec<Column>,
     /// What is fed to a model.
     pub input: Input,
+    /// The input's columns that hold categories.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub categories: Vec<String>,
+    /// The input's columns that hold dates.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub dates: Vec<String>,
+    /// The columns that are neither input nor target.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub left_out: Vec<LeftOut>,
     /// What is to be learnt, if the data has it.
     pub target: Option<TargetSummary>,
     /// The boxes and masks, if the data has them.
@@ -235,6 +270,12 @@ impl fmt::Display for Description {
             write!(f, " ({})", some_of(self.splits.iter().map(|(split, samples)| format!("{split} {samples}"))))?;
         }
         writeln!(f, "\ninput:   {}", self.input)?;
+        for (kind, columns) in [("categories", &self.categories), ("dates", &self.dates)] {
+            if !columns.is_empty() {
+                writeln!(f, "         {kind}: {}", columns.join(", "))?;
+            }
+        }
+        self.left_out.iter().try_for_each(|column| writeln!(f, "unused:  {column}"))?;
         match &self.target {
             Some(target) => write!(f, "target:  {target}"),
             None => write!(f, "target:  none"),

@@ -5,17 +5,66 @@ use std::sync::Arc;
 
 use super::describe::some_of;
 use super::files::Files;
-use super::{Form, Split, ordered_map, sniff};
+use super::{Form, OpenOptions, Split, ordered_map, sniff};
 use crate::format::folder::Folder;
 use crate::format::{self, Opening, Table};
 use crate::images::{IMAGE_EXTENSIONS, is_image, is_image_name};
 use crate::source::{Blob, Entry, Listing, Spool, is_url};
-use crate::{Error, Result};
+use crate::{Error, Result, TARGET};
 
 /// The files of one form, by split.
 pub(super) struct Found {
     pub form: Form,
     pub splits: BTreeMap<Split, Vec<Entry>>,
+    /// Whether the same files hold every split.
+    pub shares_files: bool,
+}
+
+impl Found {
+    pub fn files(&self) -> usize {
+        self.splits.values().take(if self.shares_files { 1 } else { usize::MAX }).map(Vec::len).sum()
+    }
+
+    /// Finds the splits within NPZ files whose arrays are named as Keras's are: `x_train`, `y_train`, `x_test`.
+    pub fn split_arrays(&mut self, options: &OpenOptions) -> Result<()> {
+        let Some(entries) = self.splits.get(&Split::Train).filter(|_| self.form == Form::Npz && self.splits.len() == 1)
+        else {
+            return Ok(());
+        };
+        let Some(first) = entries.first() else { return Ok(()) };
+        let names = format::npz::names(&first.blob)?;
+        let splits = BTreeSet::from_iter(names.iter().filter_map(|name| Some(format::npz::split_in_name(name)?.0)));
+        let is_asked_for =
+            |name: &String| name == TARGET || options.target.iter().chain(&options.columns).any(|own| own == name);
+        if splits.contains(&Split::Train) && !names.iter().any(is_asked_for) {
+            let loose = some_of(names.iter().filter(|name| format::npz::split_in_name(name).is_none()));
+            if !loose.is_empty() {
+                tracing::warn!("{}: left out {loose}: not in a train, val or test part", first.blob.name());
+            }
+            self.splits = splits.into_iter().map(|split| (split, entries.clone())).collect();
+            self.shares_files = true;
+        }
+        Ok(())
+    }
+}
+
+/// Whether there are images, and files beside them of the kinds that hold boxes.
+pub(super) fn may_hold_annotations(entries: &[Entry]) -> bool {
+    let count = |extensions: &[&str]| entries.iter().filter(|entry| extensions.contains(&&*entry.extension())).count();
+    entries.iter().any(|entry| is_image_name(&entry.path))
+        && (count(&["xml", "yaml", "yml", "json"]) > 0 || count(&["txt"]) > 2)
+}
+
+/// The forms that count only in a folder with no other, since their files are often notes or by-products.
+fn minor_form(entry: &Entry) -> Option<Form> {
+    match &*entry.extension() {
+        "xlsx" | "xlsm" => Some(Form::Xlsx),
+        "npy" => Some(Form::Npy),
+        "json" if format::records::is_list(&entry.blob) || format::json::has_lines(&entry.blob) => {
+            Some(Form::JsonLines)
+        }
+        _ => None,
+    }
 }
 
 fn form_of_name(name: &str) -> Option<Form> {
@@ -34,7 +83,7 @@ fn form_of_name(name: &str) -> Option<Form> {
 
 /// The form of a file that was named on its own, and so must be data whatever its extension.
 fn form_of_lone_file(entry: &Entry) -> Result<Form> {
-    if let Some(form) = form_of_name(entry.file_name()) {
+    if let Some(form) = form_of_name(entry.file_name()).or_else(|| minor_form(entry)) {
         return Ok(form);
     }
     let name = entry.file_name().to_ascii_lowercase();
@@ -43,8 +92,8 @@ fn form_of_lone_file(entry: &Entry) -> Result<Form> {
         _ if entry.extension() == "json" => Ok(Form::JsonLines),
         head if head.starts_with(b"PAR1") => Ok(Form::Parquet),
         head if is_image(head) => Ok(Form::Images),
-        _ if ["xlsx", "xlsm", "xls", "ods", "numbers"].contains(&&*entry.extension()) => {
-            Err(entry.blob.error("spreadsheets are not read; save the sheet as CSV"))
+        _ if ["xls", "xlsb", "ods", "numbers"].contains(&&*entry.extension()) => {
+            Err(entry.blob.error("this kind of spreadsheet is not read; save the sheet as CSV or XLSX"))
         }
         _ if ["zip", "7z", "rar", "xz", "bz2", "zst"].contains(&&*entry.extension()) => {
             Err(entry.blob.error("this kind of archive is not read; unpack it, and give its folder"))
@@ -62,7 +111,7 @@ fn labels_beside(images: &Entry) -> Option<Entry> {
     Some(Entry { path: name, blob })
 }
 
-pub(super) fn split_of_word(word: &str) -> Option<Split> {
+pub(crate) fn split_of_word(word: &str) -> Option<Split> {
     match word.trim_end_matches(|c: char| c.is_ascii_digit()).to_ascii_lowercase().as_str() {
         "train" | "training" => Some(Split::Train),
         "val" | "valid" | "validation" | "dev" => Some(Split::Validation),
@@ -148,7 +197,8 @@ fn choose_form(name: &str, entries: &[Entry], labelled: bool) -> Result<Form> {
 }
 
 pub(super) fn discover(name: &str, listing: Listing, labelled: bool) -> Result<Found> {
-    let whole = |form, entries| Ok(Found { form, splits: BTreeMap::from([(Split::Train, entries)]) });
+    let whole =
+        |form, entries| Ok(Found { form, splits: BTreeMap::from([(Split::Train, entries)]), shares_files: false });
     if listing.is_one_file {
         let (form, mut entries) = (form_of_lone_file(&listing.entries[0])?, listing.entries);
         entries.extend((form == Form::Idx).then(|| labels_beside(&entries[0])).flatten());
@@ -161,9 +211,12 @@ pub(super) fn discover(name: &str, listing: Listing, labelled: bool) -> Result<F
     {
         return whole(form_of_lone_file(&listing.entries[0])?, listing.entries);
     }
-    let form = choose_form(name, &listing.entries, labelled)?;
+    let has_major = listing.entries.iter().any(|entry| form_of_name(entry.file_name()).is_some());
+    let minor = listing.entries.iter().filter(|_| !has_major).filter_map(minor_form).min();
+    let form = minor.map_or_else(|| choose_form(name, &listing.entries, labelled), Ok)?;
+    let form_of = |entry: &Entry| if has_major { form_of_name(entry.file_name()) } else { minor_form(entry) };
     let (mut entries, mut others): (Vec<_>, Vec<_>) =
-        listing.entries.into_iter().partition(|entry| form_of_name(entry.file_name()) == Some(form));
+        listing.entries.into_iter().partition(|entry| form_of(entry) == Some(form));
     others.retain(|entry| entry.path.contains('/') && form == Form::Images);
     warn_unused(&others, "not named as an image");
     if form == Form::Parquet {
@@ -201,7 +254,7 @@ pub(super) fn discover(name: &str, listing: Listing, labelled: bool) -> Result<F
         splits.entry(split).or_default().push(entry);
     }
     warn_unused(&loose, "not in a train, val or test part");
-    Ok(Found { form, splits })
+    Ok(Found { form, splits, shares_files: false })
 }
 
 /// Opens and indexes the files of one split.
@@ -214,6 +267,8 @@ pub(super) fn open_tables(
 ) -> Result<Vec<Box<dyn Table>>> {
     match form {
         Form::Npz => open_each(&entries, opening, format::npz::open),
+        Form::Npy => Ok(vec![Box::new(format::npz::open_bare(name, &entries, opening)?)]),
+        Form::Xlsx => open_each(&entries, opening, format::xlsx::open),
         Form::Csv => open_each(&entries, opening, format::csv::open),
         Form::JsonLines => open_each(&entries, opening, format::json::open),
         Form::WebDataset => open_each(&entries, opening, format::shard::open),

@@ -6,9 +6,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::OpenOptions;
 use crate::Result;
 use crate::images::IMAGE_EXTENSIONS;
 use crate::limits::{MAX_DEPTH, MAX_ROW_BYTES};
+use crate::source::text::{decoded, not_text};
 use crate::source::{Blob, Listing, Spool, is_url};
 
 /// The folder that holds `path`.
@@ -45,7 +47,7 @@ pub(super) fn places<'a>(folders: &'a [PathBuf], written: &'a str, least: usize)
 
 pub(super) struct Files<'a> {
     spool: &'a mut Spool,
-    copy_bytes: u64,
+    options: &'a OpenOptions,
     /// The objects below `listed`.
     remote: BTreeMap<PathBuf, Blob>,
     listed: Vec<PathBuf>,
@@ -56,9 +58,9 @@ pub(super) struct Files<'a> {
 }
 
 impl<'a> Files<'a> {
-    pub fn new(listed: Option<(&'a Path, &'a Listing)>, copy_bytes: u64, spool: &'a mut Spool) -> Self {
+    pub fn new(listed: Option<(&'a Path, &'a Listing)>, options: &'a OpenOptions, spool: &'a mut Spool) -> Self {
         let given = listed.filter(|(data, _)| is_url(data));
-        Self { spool, copy_bytes, remote: BTreeMap::new(), listed: Vec::new(), given, by_lower_case: HashMap::new() }
+        Self { spool, options, remote: BTreeMap::new(), listed: Vec::new(), given, by_lower_case: HashMap::new() }
     }
 
     fn index(&mut self, root: &Path, listing: &Listing) {
@@ -72,7 +74,7 @@ impl<'a> Files<'a> {
             self.index(data, listing);
         }
         if is_url(folder) && !self.listed.iter().any(|root| folder.starts_with(root)) {
-            let listing = Listing::new(&folder.into(), self.copy_bytes, self.spool)?;
+            let listing = Listing::new(&folder.into(), self.options.copy_bytes, self.spool)?;
             self.index(folder, &listing);
         }
         Ok(())
@@ -121,13 +123,22 @@ impl<'a> Files<'a> {
         folders.iter().flat_map(names).find_map(|path| self.get(&path))
     }
 
-    /// A small text file. Bytes that are not UTF-8 are replaced, since they mostly lie in paths that nobody needs.
+    /// A small text file.
     pub fn text(&mut self, file: &Blob) -> Result<String> {
         self.text_within(file, MAX_ROW_BYTES)
     }
 
     pub fn text_within(&mut self, file: &Blob, limit: u64) -> Result<String> {
-        Ok(encoding_rs::UTF_8.decode(&self.bytes_within(file, limit)?).0.into_owned())
+        let text = self.text_with_marks(file, limit)?;
+        match text.find(char::REPLACEMENT_CHARACTER).filter(|_| !self.options.is_first_edition) {
+            Some(at) => Err(not_text(file, text[..at].matches('\n').count())),
+            None => Ok(text),
+        }
+    }
+
+    /// The text with U+FFFD for invalid bytes, for a file in which those mostly lie in paths that nobody needs.
+    pub fn text_with_marks(&mut self, file: &Blob, limit: u64) -> Result<String> {
+        Ok(decoded(&self.bytes_within(file, limit)?, self.options.format.encoding))
     }
 
     /// A file's contents, unpacked if they are gzipped.
@@ -143,9 +154,9 @@ impl<'a> Files<'a> {
     pub fn mentions(file: &Blob, words: &[&str]) -> bool {
         let len = file.len().min(64 << 10);
         let head = file.head(len).unwrap_or_default();
-        let encoding = encoding_rs::Encoding::for_bom(&head).map_or(encoding_rs::UTF_8, |(encoding, _)| encoding);
+        let encoding = encoding_rs::Encoding::for_bom(&head).map(|(encoding, _)| encoding);
         let holds = |bytes: &[u8]| {
-            let text = encoding.decode(bytes).0;
+            let text = decoded(bytes, encoding);
             words.iter().any(|word| text.contains(word))
         };
         holds(&head) || (file.len() > len && file.read(file.len() - len, len).is_ok_and(|tail| holds(&tail)))

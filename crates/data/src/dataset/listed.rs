@@ -28,7 +28,7 @@ pub(super) fn with_images(
     options: &OpenOptions,
     spool: &mut Spool,
 ) -> Result<Box<dyn Table>> {
-    let (column, mut finder) = (Finder::new(&*table).find(column)?, Files::new(None, options.copy_bytes, spool));
+    let (column, mut finder) = (Finder::new(&*table).find(column)?, Files::new(None, options, spool));
     let base = options.images.as_deref().map_or_else(|| above(Path::new(table.name())), PathBuf::from);
     finder.reach(&base)?;
     // `train.csv` goes with `train/` or `train_images/`.

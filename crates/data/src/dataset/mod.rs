@@ -2,9 +2,12 @@
 
 mod describe;
 mod discover;
+mod evidence;
+mod features;
 pub(crate) mod fields;
 mod files;
 mod identity;
+mod label_sets;
 mod listed;
 mod objects;
 pub(crate) mod ordered_map;
@@ -14,29 +17,42 @@ mod reader;
 mod roles;
 mod sniff;
 mod summary;
+mod tables;
 mod target;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-pub use describe::{Column, ColumnKind, Description, Form, Input, Split};
+pub use describe::{Column, ColumnKind, Description, Form, Input, LeftOut, Split};
+pub(crate) use discover::split_of_word;
+pub use features::{Feature, Features, InGraph, Term};
 pub use fields::{FEATURES, IMAGE};
+use label_sets::LabelSets;
 pub use objects::{BOXES, COUNTS, Fault, MASKS, ObjectSummary, ObjectTarget};
 pub use own_outputs::{DRAWING_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
 pub use part::Part;
-use part::Schema;
 pub use reader::{Encoding, PartReader, Rows};
-use summary::Tally;
 pub use summary::{Class, TargetKind, TargetSummary};
 pub use target::{IGNORED, Target, read_labels, read_text};
 
-use crate::format::Opening;
-use crate::source::{Listing, Location, Spool, is_url};
+use crate::format::{Opening, TextFormat};
+use crate::source::{Listing, Location, Spool, archive, is_url};
 use crate::{Error, Result};
 
 /// Data of 256 MiB to 16 GiB is cut into this many blocks, so that its index takes about 1 MiB whatever its size.
 const USUAL_BLOCKS: u64 = 1 << 14;
+
+/// What will read a table's input, which decides the columns that can be part of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Consumer {
+    /// Something that takes numbers as they are.
+    #[default]
+    Numbers,
+    /// A model that takes one row, perhaps of a known width, and will be given [`Features`].
+    Row(Option<usize>),
+    /// Whichever model suits the data.
+    Unknown,
+}
 
 /// Which columns to use, where that cannot be inferred. Names match whatever their letter case and spaces.
 /// Image folders, IDX files and annotations have no names of their own, and ignore them.
@@ -50,11 +66,28 @@ pub struct OpenOptions {
     images: Option<Location>,
     labelled: bool,
     copy_bytes: u64,
+    format: TextFormat,
+    consumer: Consumer,
+    classes: Vec<String>,
+    label_separator: Option<char>,
+    is_first_edition: bool,
 }
 
 impl Default for OpenOptions {
     fn default() -> Self {
-        Self { target: None, columns: Vec::new(), text: None, images: None, labelled: true, copy_bytes: 1 << 30 }
+        Self {
+            target: None,
+            columns: Vec::new(),
+            text: None,
+            images: None,
+            labelled: true,
+            copy_bytes: 1 << 30,
+            format: TextFormat::default(),
+            consumer: Consumer::Numbers,
+            classes: Vec::new(),
+            label_separator: None,
+            is_first_edition: false,
+        }
     }
 }
 
@@ -95,6 +128,31 @@ impl OpenOptions {
     #[doc(hidden)]
     pub fn copy_bytes(self, copy_bytes: u64) -> Self {
         Self { copy_bytes, ..self }
+    }
+
+    /// How text files are written.
+    #[doc(hidden)]
+    pub fn format(self, format: TextFormat) -> Self {
+        Self { format, ..self }
+    }
+
+    /// What will read the input.
+    #[doc(hidden)]
+    pub fn consumer(self, consumer: Consumer) -> Self {
+        Self { consumer, ..self }
+    }
+
+    /// The classes for a target with several labels in a cell, unless they are set already. With the separator of its
+    /// tags, the target is known to be such, and any other label is a bad sample.
+    #[doc(hidden)]
+    pub fn label_sets(self, classes: Vec<String>, label_separator: Option<char>) -> Self {
+        if self.classes.is_empty() { Self { classes, label_separator, ..self } } else { self }
+    }
+
+    /// Whether to choose columns, headers and parts as the first release did, for a run that began with it.
+    #[doc(hidden)]
+    pub fn of_first_edition(self, is_first_edition: bool) -> Self {
+        Self { is_first_edition, ..self }
     }
 }
 
@@ -155,77 +213,29 @@ fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {
     if !options.labelled {
         own_outputs::leave_out(&mut listing);
     }
-    if let Some(annotated) = objects::open(data, &listing, options, &mut spool)? {
+    if listing.is_one_file && listing.entries[0].extension() == "zip" {
+        listing = archive::list(&listing.entries[0].blob, &mut spool)?;
+        if discover::may_hold_annotations(&listing.entries) {
+            return Err(Error::input(
+                name,
+                "annotated images are not read from an archive; unpack it, and give its folder",
+            ));
+        }
+    } else if let Some(annotated) = objects::open(data, &listing, options, &mut spool)? {
         return Ok(annotated);
     }
-    let found = discover::discover(&name, listing, options.labelled)?;
-    let (form, files) = (found.form, found.splits.values().map(Vec::len).sum());
+    let mut found = discover::discover(&name, listing, options.labelled)?;
     let bytes: u64 = found.splits.values().flatten().map(|entry| entry.blob.len()).sum();
     let may_copy = bytes <= options.copy_bytes;
     // Small blocks let a window mix widely. They grow only to keep the index small, or requests few.
     let block_bytes = if is_url(data) && !may_copy { 1 << 20 } else { (bytes / USUAL_BLOCKS).clamp(16 << 10, 1 << 20) };
     let lone_column = options.text.as_deref().filter(|_| !options.labelled);
-    let mut opening = Opening { spool, block_bytes, may_copy, lone_column };
-
-    let (mut first, mut image_names, mut parts) = (None, None, BTreeMap::new());
-    for (split, entries) in found.splits {
-        let fingerprint = identity::fingerprint(&entries);
-        let tables = discover::open_tables(&name, form, entries, options.labelled, &mut opening)?;
-        let tables: Vec<_> = tables.into_iter().filter(|table| !table.blocks().is_empty()).collect();
-        if let (None, Some(table)) = (&first, tables.first()) {
-            image_names = roles::image_names(&**table, form, options)?;
-        }
-        let with_images = |table| match &image_names {
-            Some(column) => listed::with_images(table, column, options, &mut opening.spool),
-            None => Ok(table),
-        };
-        let tables = match tables.into_iter().map(with_images).collect::<Result<Vec<_>>>() {
-            Err(error) if split == Split::Test => {
-                tracing::warn!("left out the test part: {error}");
-                continue;
-            }
-            tables => tables?,
-        };
-        let (schema, _) = match (&first, tables.first()) {
-            (Some(first), _) => first,
-            (None, None) => return Err(Error::input(&name, "it holds no samples")),
-            (None, Some(table)) => {
-                let roles::Roles { columns, input, targets } = roles::assign(&**table, form, options)?;
-                let (input_names, all_names) = (input.columns(), table.columns().to_vec());
-                let is_text = matches!(form, Form::Csv | Form::JsonLines);
-                let schema = Schema { name: name.clone(), input, input_names, targets, all_names, is_text };
-                &*first.insert((Arc::new(schema), columns))
-            }
-        };
-        match tables.into_iter().map(|table| schema.bind(table)).collect::<Result<Vec<_>>>() {
-            Ok(files) if files.is_empty() => tracing::warn!("{name}: left out the {split} part, which is empty"),
-            Ok(files) => drop(parts.insert(split, Part::new(schema.clone(), files, fingerprint))),
-            // A competition's test part has no labels.
-            Err(error) if split == Split::Test => tracing::warn!("left out the test part: {error}"),
-            Err(error) => return Err(error),
-        }
+    let (format, is_first_edition) = (options.format, options.is_first_edition);
+    if !is_first_edition {
+        found.split_arrays(options)?;
     }
-    let (schema, columns) = first.ok_or_else(|| Error::input(&name, "it holds no samples"))?;
-    let splits: BTreeMap<_, _> = parts.iter().map(|(&split, part)| (split, part.len())).collect();
-    let (samples, input, target) = (splits.values().sum(), schema.input.clone(), summarise(&schema, form, &parts)?);
-    let description = Description { form, files, samples, splits, columns, input, target, objects: None };
-    Ok(Dataset { description, parts })
-}
-
-fn summarise(schema: &Schema, form: Form, parts: &BTreeMap<Split, Part>) -> Result<Option<TargetSummary>> {
-    if schema.targets.is_empty() {
-        return Ok(None);
-    }
-    let declared = parts.values().next().map(Part::declared_classes).filter(|names| !names.is_empty());
-    let mut tally = Tally::new(&schema.targets, declared.is_some() || matches!(form, Form::Idx | Form::Images));
-    // The first two are the training part and the one that stands for validation.
-    for part in parts.values().take(2) {
-        part.for_each_target(&mut |_, _, cells| {
-            tally.add(cells.ok());
-            Ok(())
-        })?;
-    }
-    let mut summary = tally.finish().map_err(|cause| Error::input(&schema.name, cause))?;
-    declared.into_iter().for_each(|declared| summary.name_classes(declared));
-    Ok(Some(summary))
+    let may_be_lines = !options.labelled && options.columns.is_empty();
+    let mut opening =
+        Opening { spool, block_bytes, may_copy, lone_column, may_be_lines, format, is_first_edition, split: None };
+    tables::open(&name, found, options, &mut opening)
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::describe::some_of;
+use super::features::FeatureKind;
 use super::objects::{ObjectEncoder, Scene, Scenes};
 use super::roles::Finder;
 use super::summary::{name_of, shape_of};
@@ -26,6 +27,8 @@ pub(super) struct Schema {
     pub input: Input,
     pub input_names: Vec<String>,
     pub targets: Vec<Column>,
+    /// What each column of the input holds, if they are to be encoded.
+    pub features: Vec<FeatureKind>,
     pub all_names: Vec<String>,
     /// Whether numbers must be parsed from text.
     pub is_text: bool,

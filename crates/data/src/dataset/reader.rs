@@ -8,7 +8,7 @@ use super::fields::{
 };
 use super::objects::ObjectEncoder;
 use super::target::{TargetEncoder, Targets};
-use super::{Input, Part, Target};
+use super::{Features, Input, Part, Target};
 use crate::format::{Block, Value};
 use crate::{Chunk, ChunkReader, Error, Fingerprint, ImagePipeline, NamedTensors, Origin, Result, SampleId, Samples};
 
@@ -24,6 +24,7 @@ pub struct Encoding {
     target: Target,
     images: Option<ImagePipeline>,
     text: Option<Arc<dyn TextEncoder>>,
+    features: Option<Arc<Features>>,
     class_weights: Vec<f64>,
     placements: bool,
     fields: Vec<Arc<dyn Field>>,
@@ -49,6 +50,12 @@ impl Encoding {
     #[doc(hidden)]
     pub fn text(self, encoder: Arc<dyn TextEncoder>) -> Self {
         Self { text: Some(encoder), ..self }
+    }
+
+    /// How the cells of [`Input::Features`] are encoded. With none, they must all be numbers.
+    #[doc(hidden)]
+    pub fn features(self, features: Option<Arc<Features>>) -> Self {
+        Self { features, ..self }
     }
 
     /// Adds a field after the input and the target.
@@ -142,7 +149,12 @@ impl PartReader {
             _ if objects.is_some() => return Err(lacks("no boxes or masks")),
             Input::Arrays { arrays } => fields.push(Arc::new(ArraysField::new(arrays))),
             Input::Features { width, .. } => {
-                fields.push(Arc::new(FeaturesField { width: *width, target: target_field.take() }))
+                let encoding = encoding.features.clone();
+                if encoding.as_ref().is_some_and(|own| own.columns.len() != part.schema.input_names.len()) {
+                    return Err(lacks("the model was trained on another number of columns"));
+                }
+                let width = encoding.as_ref().map_or(*width, |encoding| encoding.terms().len());
+                fields.push(Arc::new(FeaturesField { width, encoding, target: target_field.take() }))
             }
             Input::Text { .. } => {
                 let encoder = encoding.text.clone().ok_or_else(|| lacks("no tokenizer was given"))?;

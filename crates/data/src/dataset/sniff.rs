@@ -19,7 +19,7 @@ pub(super) fn form_of_contents(file: &Blob) -> Result<Form> {
         unpacked.read_to_end(&mut head).map_err(|error| file.io_error(error))?;
     }
     // This follows a byte-order mark.
-    let text = encoding_rs::UTF_8.decode(&head).0;
+    let text = crate::source::text::decoded(&head, None);
     let is_text = !text.contains(|c: char| c.is_ascii_control() && !c.is_ascii_whitespace());
     match text.trim_start().chars().next() {
         _ if head.starts_with(b"PK\x03\x04") => Ok(Form::Npz),
@@ -27,7 +27,7 @@ pub(super) fn form_of_contents(file: &Blob) -> Result<Form> {
             Ok(Form::WebDataset)
         }
         Some('<') if is_text => Err(file.error("the server sent a web page, not data; it may want a login")),
-        Some('{') if is_text => Ok(Form::JsonLines),
+        Some('{' | '[') if is_text => Ok(Form::JsonLines),
         _ if is_text => Ok(Form::Csv),
         _ if head.starts_with(b"PAR1") => Ok(Form::Parquet),
         _ if is_image(&head) => Ok(Form::Images),

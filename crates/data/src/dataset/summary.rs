@@ -59,6 +59,13 @@ pub struct TargetSummary {
     pub one_hot: bool,
     /// The number of samples whose target is missing or unreadable.
     pub bad: u64,
+    /// Why the first unreadable one is so.
+    #[serde(skip)]
+    pub(super) first_fault: Option<String>,
+    /// What parts the tags in a cell, if each cell lists its labels.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub label_separator: Option<char>,
 }
 
 impl TargetSummary {
@@ -82,6 +89,14 @@ impl TargetSummary {
         self.bad += counts.values().sum::<u64>();
     }
 
+    /// Whether nearly every sample has a class of its own, as when the column holds ids or sentences.
+    #[doc(hidden)]
+    pub fn has_class_for_each_sample(&self) -> bool {
+        let samples: u64 = self.classes.iter().map(|class| class.count).sum();
+        let lone = self.classes.iter().filter(|class| class.count == 1).count() as u64;
+        self.kind == TargetKind::Classes && samples >= 20 && 4 * lone > 3 * samples
+    }
+
     /// The classes' names, in order.
     pub fn labels(&self) -> Vec<String> {
         self.classes.iter().map(|class| class.name.clone()).collect()
@@ -98,12 +113,22 @@ impl fmt::Display for TargetSummary {
                 let counts = some_of(classes.iter().map(|class| format!("{} ({})", class.name, class.count)));
                 write!(f, "{} {}: {counts}", classes.len(), if classes.len() == 1 { "class" } else { "classes" })
             }
+            TargetKind::MultiHot if !classes.is_empty() => {
+                let counts = some_of(classes.iter().map(|class| format!("{} ({})", class.name, class.count)));
+                write!(f, "any of {} labels: {counts}", classes.len())
+            }
             TargetKind::MultiHot => write!(f, "zeros and ones of shape {shape:?}"),
             TargetKind::PerPosition => write!(f, "class indices from {least} to {greatest}, of shape {shape:?}"),
             TargetKind::Real if shape.is_empty() => write!(f, "real values from {least} to {greatest}"),
             TargetKind::Real => write!(f, "real values from {least} to {greatest}, of shape {shape:?}"),
         }?;
-        if self.bad > 0 { write!(f, "; {} missing or unreadable", self.bad) } else { Ok(()) }
+        if self.has_class_for_each_sample() {
+            f.write_str("; nearly every sample has its own, so it cannot be learnt")?;
+        }
+        if self.bad > 0 {
+            write!(f, "; {} missing or unreadable", self.bad)?;
+        }
+        self.first_fault.iter().try_for_each(|cause| write!(f, " ({cause})"))
     }
 }
 
@@ -172,6 +197,7 @@ pub(super) struct Tally<'a> {
     overflowed: bool,
     all_one_hot: bool,
     bad: u64,
+    first_fault: Option<String>,
 }
 
 impl<'a> Tally<'a> {
@@ -186,12 +212,16 @@ impl<'a> Tally<'a> {
             overflowed: false,
             all_one_hot: true,
             bad: 0,
+            first_fault: None,
         }
     }
 
     /// Counts one sample; `None` if its row is unreadable.
     pub fn add(&mut self, values: Option<&[Value<'_>]>) {
         let Some(values) = values else { return self.bad += 1 };
+        if let (None, [Value::Bad(cause), ..]) = (&self.first_fault, values) {
+            self.first_fault = Some(cause.clone());
+        }
         let mut total = 0.0;
         let mut add = |number| {
             self.numbers.add(number);
@@ -232,7 +262,8 @@ impl<'a> Tally<'a> {
         }
         let is_numeric = classes.len() <= first_word && self.numbers.count > 0;
         if !is_numeric && classes.is_empty() {
-            return Err(format!("the target `{name}` holds no usable values"));
+            let cause = self.first_fault.map_or(String::new(), |cause| format!(": {cause}"));
+            return Err(format!("the target `{name}` holds no usable values{cause}"));
         } else if !is_numeric && self.overflowed {
             return Err(format!("the target `{name}` has more than {MAX_CLASSES} classes"));
         }
@@ -249,6 +280,8 @@ impl<'a> Tally<'a> {
             moments: is_numeric.then(|| self.numbers.moments()),
             one_hot: kind == TargetKind::MultiHot && self.all_one_hot,
             bad: self.bad,
+            first_fault: self.first_fault,
+            label_separator: None,
             name,
             kind,
             classes,

@@ -51,7 +51,7 @@ pub fn read_labels(path: impl AsRef<Path>) -> Result<Vec<String>> {
 
 /// The text of a local file of at most `limit` bytes, read as a data file's is.
 pub fn read_text(path: &Path, limit: u64) -> Result<String> {
-    let file = Spool::default().text(Blob::open(path)?)?;
+    let file = Spool::default().text(Blob::open(path)?, None)?;
     if file.len() > limit {
         return Err(file.error(format_args!("its {} bytes are over the limit of {limit}", file.len())));
     }

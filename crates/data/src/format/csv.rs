@@ -6,15 +6,15 @@ use std::sync::Arc;
 
 use csv::ByteRecord;
 
-use super::dialect::{Dialect, Heading, is_blank, sniff};
-use super::{Block, Index, Opening, Table, Value, at_row, changed};
+use super::dialect::{Dialect, Heading, is_blank, is_total, sniff};
+use super::{Block, Index, Opening, Table, TextFormat, Value, at_row, changed};
 use crate::limits::{MAX_CSV_COLUMNS, MAX_ROW_BYTES};
 use crate::source::Blob;
+use crate::source::text::NOT_TEXT;
 use crate::{Origin, Result};
 
 /// Separates cells in a block. It never occurs in UTF-8.
 const SEPARATOR: u8 = 0xff;
-const NOT_UTF8: &str = "the text is not UTF-8; save the file as UTF-8";
 const RUNAWAY_QUOTE: &str = "a quote is never closed at the end of a cell, so it would swallow later rows";
 
 pub(crate) struct Csv {
@@ -64,21 +64,29 @@ fn head_of(file: &Blob) -> Result<Vec<u8>> {
 }
 
 pub(crate) fn open(file: &Blob, opening: &mut Opening) -> Result<Csv> {
-    let file = opening.spool.text(file.clone())?;
+    of_text(opening.spool.text(file.clone(), opening.format.encoding)?, opening.format, opening)
+}
+
+/// Opens a file of UTF-8.
+pub(super) fn of_text(file: Blob, format: TextFormat, opening: &Opening) -> Result<Csv> {
     let head = head_of(&file)?;
     if head.iter().take(1024).any(|&byte| byte == 0) {
-        return Err(file.error(NOT_UTF8));
+        return Err(file.error(NOT_TEXT));
     }
-    let sniffed = sniff(&head, head.len() as u64 == file.len());
+    let sniffed = sniff(&head, head.len() as u64 == file.len(), format, opening.is_first_edition);
     let is_named =
         |column: &str| sniffed.iter().flat_map(|own| &own.columns).any(|own| own.eq_ignore_ascii_case(column));
-    let lone_column =
-        opening.lone_column.filter(|column| file.name().to_lowercase().ends_with(".txt") && !is_named(column));
+    let holds_words = sniffed.as_ref().is_some_and(|own| !own.has_numbers) && format.delimiter.is_none();
+    let lone_column = opening.lone_column.or((opening.may_be_lines && holds_words).then_some("text"));
+    let lone_column = lone_column.filter(|column| file.name().to_lowercase().ends_with(".txt") && !is_named(column));
     let heading = lone_column.map(Heading::of_lines).or(sniffed).ok_or_else(|| file.error("the file has no rows"))?;
     if heading.columns.len() > MAX_CSV_COLUMNS {
         return Err(file.error(format_args!("it has more than {MAX_CSV_COLUMNS} columns, which is the limit")));
     } else if heading.columns.iter().any(|name| name.contains(char::REPLACEMENT_CHARACTER)) {
-        return Err(file.error(format_args!("in the header, {NOT_UTF8}")));
+        return Err(file.error(format_args!("in the header, {NOT_TEXT}")));
+    }
+    if let Some(units) = &heading.units {
+        tracing::warn!("{}: left out the row below the header, which holds units: {units}", file.name());
     }
     index(file, heading, opening)
 }
@@ -88,6 +96,8 @@ fn index(file: Blob, heading: Heading, opening: &Opening) -> Result<Csv> {
     let left = Cell::new(MAX_ROW_BYTES);
     let mut reader = heading.dialect.reader(RowLimit { stream: file.reader(), left: &left });
     let (mut record, mut blocks, mut skipped) = (ByteRecord::new(), Vec::new(), 0);
+    // The first row that looks like a total is held back, until it is clear that others follow.
+    let (mut total, mut may_have_total) = (None, !opening.is_first_edition);
     loop {
         let start = reader.position().clone();
         if !read_record(&mut reader, &mut record, &file)? {
@@ -117,8 +127,18 @@ fn index(file: Blob, heading: Heading, opening: &Opening) -> Result<Csv> {
             skipped += 1;
         } else {
             // Files that end lines with a bare carriage return have no lines to count.
-            opening.add_row(&mut blocks, start.byte(), end, start.line().max(start.record()));
+            let row = (start.byte(), end, start.line().max(start.record()));
+            if may_have_total && is_total(&record) {
+                (total, may_have_total) = (Some(row), false);
+                continue;
+            }
+            for (start, end, line) in total.take().into_iter().chain([row]) {
+                opening.add_row(&mut blocks, start, end, line);
+            }
         }
+    }
+    if total.is_some() {
+        tracing::warn!("{}: left out the last row, which holds totals", file.name());
     }
     Ok(Csv { index: Index::new(file.name(), heading.columns, blocks), dialect: heading.dialect, file })
 }
@@ -210,9 +230,9 @@ impl Block for Rows {
         let end = cells.len() + self.wanted_count;
         for cell in self.stored(row).split_inclusive(|&byte| byte == SEPARATOR) {
             let text = str::from_utf8(&cell[..cell.len() - 1]);
-            cells.push(text.map_or_else(|_| Value::Bad(NOT_UTF8.into()), |text| self.dialect.value(text)));
+            cells.push(text.map_or_else(|_| Value::Bad(NOT_TEXT.into()), |text| self.dialect.value(text)));
         }
-        if cells.len() == end { Ok(()) } else { Err(self.origin(row).error(NOT_UTF8)) }
+        if cells.len() == end { Ok(()) } else { Err(self.origin(row).error(NOT_TEXT)) }
     }
 
     fn origin(&self, row: usize) -> Origin {

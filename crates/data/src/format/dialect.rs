@@ -1,11 +1,12 @@
 //! Works out from its first rows how a text table is written: delimiter, title rows, header and decimal mark.
 
+use std::collections::HashSet;
 use std::io::Read;
 
 use csv::{ByteRecord, ReaderBuilder};
 
 use super::quotes::Quotes;
-use super::{Value, parse_number};
+use super::{TextFormat, Value, parse_number, without_grouping};
 use crate::images::is_image_name;
 
 /// In order of preference: a file that splits as evenly at `;` as at `,` has decimal commas.
@@ -18,6 +19,10 @@ enum DecimalMark {
     Comma,
     /// The first rows hold no fractions, and the delimiter allows both marks.
     Either,
+    /// Numbers such as `1.250` may have either a decimal mark or a thousands separator.
+    Unknown,
+    /// The user named this mark, so any other sets off thousands.
+    Given(char),
 }
 
 #[derive(Clone, Copy)]
@@ -32,18 +37,30 @@ pub(super) struct Heading {
     pub columns: Vec<String>,
     /// The number of rows before the data, not counting blank ones.
     pub rows: usize,
+    pub has_numbers: bool,
+    /// The row of units below the header, if there is one.
+    pub units: Option<String>,
 }
 
 impl Heading {
     /// That of a file with no header, whose every line is one cell.
     pub fn of_lines(column: &str) -> Self {
         let dialect = Dialect { delimiter: 0, has_quoting: false, decimal_mark: DecimalMark::Point };
-        Self { dialect, columns: vec![column.into()], rows: 0 }
+        Self { dialect, columns: vec![column.into()], rows: 0, has_numbers: false, units: None }
     }
 }
 
 pub(super) fn is_blank(record: &ByteRecord) -> bool {
     record.as_slice().trim_ascii().is_empty()
+}
+
+/// Whether a row is called a total, and has nothing else but numbers.
+pub(super) fn is_total(record: &ByteRecord) -> bool {
+    const NAMES: [&str; 6] = ["total", "totals", "total:", "grand total", "sum", "summe"];
+    let mut cells = record.iter().map(<[u8]>::trim_ascii).filter(|cell| !cell.is_empty()).peekable();
+    cells.next().is_some_and(|first| NAMES.iter().any(|name| first.eq_ignore_ascii_case(name.as_bytes())))
+        && cells.peek().is_some()
+        && cells.all(|cell| str::from_utf8(cell).is_ok_and(|cell| !is_word(cell)))
 }
 
 fn filled(row: &[String]) -> usize {
@@ -96,12 +113,22 @@ impl Dialect {
         if cell.is_empty() {
             return Value::Missing;
         }
-        if self.decimal_mark == DecimalMark::Comma && may_be_grouped(cell, '.') {
+        let is_ambiguous = match self.decimal_mark {
+            DecimalMark::Comma => may_be_grouped(cell, '.'),
+            DecimalMark::Unknown => may_be_grouped(cell, '.') || may_be_grouped(cell, ','),
+            _ => false,
+        };
+        if is_ambiguous {
             return Value::Bad(format!(
-                "{cell:?} is ambiguous in a file with decimal commas; write numbers without thousands separators"
+                "{cell:?} is ambiguous: its mark may set off thousands; name the decimal mark with --decimal"
             ));
         }
-        let number = if self.decimal_mark == DecimalMark::Point { None } else { with_decimal_comma(cell) };
+        let number = match self.decimal_mark {
+            DecimalMark::Point => None,
+            DecimalMark::Given('.') => without_grouping(cell, '.'),
+            DecimalMark::Given(mark) => without_grouping(cell, mark).or_else(|| with_decimal_comma(cell)),
+            _ => with_decimal_comma(cell),
+        };
         number.map_or(Value::Text(cell.into()), Value::Float)
     }
 
@@ -124,8 +151,9 @@ fn usual_width(rows: &[Vec<String>]) -> (usize, usize) {
 }
 
 /// Reads the heading from the file's first bytes, which are all of it if `is_whole`. `None` if it has no rows.
-pub(super) fn sniff(head: &[u8], is_whole: bool) -> Option<Heading> {
-    let candidates = DELIMITERS.iter().rev().map(|&delimiter| {
+pub(super) fn sniff(head: &[u8], is_whole: bool, format: TextFormat, is_first_edition: bool) -> Option<Heading> {
+    let delimiters = format.delimiter.as_ref().map_or(&DELIMITERS[..], std::slice::from_ref);
+    let candidates = delimiters.iter().rev().map(|&delimiter| {
         // pandas and Excel quote the cells of a TSV file. Most other programs leave quotes as they are.
         let has_quoting = delimiter != b'\t' || !Quotes::of(head, delimiter, is_whole).are_text();
         let dialect = Dialect { delimiter, has_quoting, decimal_mark: DecimalMark::Point };
@@ -152,15 +180,109 @@ pub(super) fn sniff(head: &[u8], is_whole: bool) -> Option<Heading> {
     {
         top = rest;
     }
-    dialect.decimal_mark = decimal_mark(dialect.delimiter, &rows[first..]);
-    let has_header = is_header(top, body);
+    dialect.decimal_mark = match format.decimal {
+        Some(mark) => DecimalMark::Given(mark),
+        None if is_first_edition => likely_mark(dialect.delimiter, &rows[first..]),
+        None => decimal_mark(dialect.delimiter, &rows[first..]),
+    };
+    let has_header = !format.no_header && is_header(top, body) && (is_first_edition || !is_like_body(top, body));
+    let units = body.split_first().filter(|(row, rest)| has_header && !is_first_edition && are_units(row, rest));
+    let units = units.map(|(row, _)| row.join(" ").trim().to_owned());
+    let has_numbers = (0..top.len()).any(|column| is_numeric(&rows[first + usize::from(has_header)..], column));
     let mut columns: Vec<_> =
         if has_header { top.to_vec() } else { (1..=top.len()).map(|number| number.to_string()).collect() };
     // NumPy writes a header as a comment.
     if let Some(name) = columns.first().and_then(|first| first.strip_prefix("# ")) {
         columns[0] = name.into();
     }
-    Some(Heading { dialect, columns, rows: first + usize::from(has_header) })
+    Some(Heading {
+        dialect,
+        columns,
+        rows: first + usize::from(has_header) + usize::from(units.is_some()),
+        has_numbers,
+        units,
+    })
+}
+
+fn is_word(cell: &str) -> bool {
+    !is_number(cell)
+        && without_grouping(cell, '.').or(without_grouping(cell, ',')).is_none()
+        && !Value::Text(cell.into()).seems_missing()
+}
+
+fn cells_of(rows: &[Vec<String>], column: usize) -> impl Iterator<Item = &String> + Clone {
+    rows.iter().filter_map(move |row| row.get(column))
+}
+
+fn is_numeric(rows: &[Vec<String>], column: usize) -> bool {
+    let count = |test: fn(&str) -> bool| cells_of(rows, column).filter(|cell| test(cell)).count();
+    count(is_number) > 0 && count(is_number) >= count(is_word)
+}
+
+/// Whether a first row that holds words is a sample all the same: it has no word above a column of numbers, and it
+/// shares a value, such as a label, with the rows below.
+fn is_like_body(top: &[String], body: &[Vec<String>]) -> bool {
+    let recurs = |(column, cell): (usize, &String)| {
+        !cell.is_empty() && body.iter().any(|row| !row.starts_with(top) && row.get(column) == Some(cell))
+    };
+    let names_numbers = |(column, cell): (usize, &String)| is_word(cell) && is_numeric(body, column);
+    let numbers = top.iter().filter(|cell| is_number(cell)).count();
+    let repeats = |(column, _): &(usize, &String)| {
+        HashSet::<&String>::from_iter(cells_of(body, *column)).len() < cells_of(body, *column).count()
+    };
+    // One column may well have its own name among its values.
+    let (shared, repeating) =
+        (top.iter().enumerate().filter(|&cell| recurs(cell)).count(), top.iter().enumerate().filter(repeats).count());
+    let is_usual_name = |cell: &String| ["text", "label", "target", "class"].contains(&cell.to_lowercase().as_str());
+    numbers <= 2
+        && shared > 0
+        && 2 * shared >= repeating
+        && !top.iter().any(is_usual_name)
+        && !top.iter().enumerate().any(names_numbers)
+}
+
+/// Whether a row has short words such as `kg` above the columns of numbers, no number, and no other row's value.
+fn are_units(row: &[String], rest: &[Vec<String>]) -> bool {
+    let words = || row.iter().enumerate().filter(|(_, cell)| is_word(cell));
+    let above_numbers = words().filter(|(column, _)| is_numeric(rest, *column)).count();
+    let is_short = |cell: &String| cell.chars().count() <= 16;
+    rest.len() > 1
+        && row.len() == rest[0].len()
+        && (above_numbers > 0 || row.iter().all(|cell| ["", "-"].contains(&cell.as_str())))
+        && (above_numbers > 1 || above_numbers == words().count())
+        && row.iter().all(|cell| is_short(cell) && !is_number(cell))
+        && words().all(|(column, cell)| cells_of(rest, column).all(|other| other != cell))
+}
+
+/// The likely mark, unless all that speaks for it could be thousands separators or lists of labels.
+fn decimal_mark(delimiter: u8, rows: &[Vec<String>]) -> DecimalMark {
+    let cells = || rows.iter().flatten();
+    let is_list = |cell: &String| {
+        cell.matches(',').count() > 1
+            && cell.split(',').all(|part| part.parse::<u32>().is_ok())
+            && without_grouping(cell, '.').is_none()
+    };
+    let lists_labels = |column: usize| {
+        let is_named = ["labels", "tags"].iter().any(|name| rows[0][column].eq_ignore_ascii_case(name));
+        is_named || cells_of(rows, column).any(is_list)
+    };
+    let has_comma = |column: &usize| cells_of(rows, *column).any(|cell| with_decimal_comma(cell).is_some());
+    let mut with_commas = (0..rows[0].len()).filter(has_comma).peekable();
+    if with_commas.peek().is_some() && with_commas.all(lists_labels) {
+        return DecimalMark::Point;
+    }
+    let is_grouped = |cell: &String| may_be_grouped(cell, '.') || may_be_grouped(cell, ',');
+    let is_fraction = |cell: &String| cell.contains(['.', ',']) && is_number(cell) && !is_grouped(cell);
+    // Among whole numbers in the hundreds, `1.022` is likelier a thousand than one.
+    let is_mixed = |column: usize| {
+        let is_hundreds =
+            |cell: &String| cell.parse::<i32>().is_ok_and(|number| (100..1000).contains(&number.unsigned_abs()));
+        cells_of(rows, column).any(is_hundreds) && cells_of(rows, column).any(is_grouped)
+    };
+    let likely = likely_mark(delimiter, rows);
+    let is_open = !cells().any(is_fraction)
+        && ((delimiter == b';' && likely != DecimalMark::Comma) || (0..rows[0].len()).any(is_mixed));
+    if is_open { DecimalMark::Unknown } else { likely }
 }
 
 fn is_header(top: &[String], body: &[Vec<String>]) -> bool {
@@ -175,7 +297,7 @@ fn is_header(top: &[String], body: &[Vec<String>]) -> bool {
         || top.iter().enumerate().any(|(column, cell)| is_name(cell) && holds_numbers(column))
 }
 
-fn decimal_mark(delimiter: u8, rows: &[Vec<String>]) -> DecimalMark {
+fn likely_mark(delimiter: u8, rows: &[Vec<String>]) -> DecimalMark {
     let cells = || rows.iter().flatten();
     let commas = || cells().filter(|cell| with_decimal_comma(cell).is_some());
     let has_points = cells().any(|cell| cell.contains('.') && parse_number(cell).is_some());

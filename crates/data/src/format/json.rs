@@ -8,9 +8,10 @@ use std::sync::Arc;
 use onnxfit_tensor::{DType, TensorType};
 use serde_json::{Map, Value as Json};
 
-use super::{Block, Index, Opening, Table, Value, at_row, changed};
+use super::{Block, Index, NAME_SEPARATOR, Opening, Table, Value, at_row, changed, records};
 use crate::limits::{MAX_ROW_BYTES, check_axes};
 use crate::source::Blob;
+use crate::source::text::{NOT_TEXT, peek};
 use crate::{Origin, Result};
 
 /// The keys of this many rows make the columns.
@@ -18,6 +19,7 @@ const KEY_ROWS: u64 = 200;
 
 pub(super) fn parse_object(text: &[u8]) -> Result<Map<String, Json>, String> {
     serde_json::from_slice(text).map_err(|error| match text.get(error.column().saturating_sub(1)..) {
+        _ if str::from_utf8(text).is_err() => NOT_TEXT.into(),
         // Python writes this, although JSON has no such word.
         Some([b'N', b'a', b'N', ..]) => format!("a value is missing (NaN) at column {}", error.column()),
         _ => format!("it is not a JSON object: {error}").replace("line 1 ", ""),
@@ -26,8 +28,7 @@ pub(super) fn parse_object(text: &[u8]) -> Result<Map<String, Json>, String> {
 
 /// Whether a `.json` file is really JSON Lines: a whole object on its first line, and more after it.
 pub(crate) fn has_lines(file: &Blob) -> bool {
-    let head = file.head(1 << 20).unwrap_or_default();
-    let text = encoding_rs::UTF_8.decode(&head).0;
+    let text = peek(file, 1 << 20);
     let first = text.trim().split_once('\n');
     first.is_some_and(|(line, rest)| rest.trim_start().starts_with('{') && parse_object(line.as_bytes()).is_ok())
 }
@@ -40,6 +41,10 @@ pub(super) fn cell(json: Option<Json>) -> Value<'static> {
         Some(Json::Number(number)) => number.as_f64().map_or(Value::Missing, Value::Float),
         Some(Json::String(text)) => Value::Text(text.into()),
         Some(Json::Object(_)) => Value::Bad("it is an object, not a value".into()),
+        Some(Json::Array(items)) if !items.is_empty() && items.iter().all(Json::is_string) => {
+            let names = items.iter().filter_map(Json::as_str);
+            Value::Names(names.flat_map(|name| name.chars().chain([NAME_SEPARATOR])).collect())
+        }
         Some(list) => {
             let firsts = std::iter::successors(list.as_array(), |items| items.first()?.as_array());
             let (shape, mut bytes): (Vec<_>, _) = (firsts.map(Vec::len).collect(), Vec::new());
@@ -74,7 +79,10 @@ pub(crate) struct JsonLines {
 }
 
 pub(crate) fn open(file: &Blob, opening: &mut Opening) -> Result<JsonLines> {
-    let file = opening.spool.text(file.clone())?;
+    let mut file = opening.spool.text(file.clone(), opening.format.encoding)?;
+    if records::is_list(&file) {
+        file = records::as_lines(&file, &mut opening.spool)?;
+    }
     let (mut reader, mut line, mut blocks) = (file.reader(), Vec::new(), Vec::new());
     let (mut keys, mut first_error, mut start, mut rows) = (Map::new(), None, 0, 0);
     for number in 1.. {

@@ -2,6 +2,7 @@
 
 pub(crate) mod arrays;
 pub(crate) mod csv;
+mod date;
 mod dialect;
 pub(crate) mod folder;
 pub(crate) mod idx;
@@ -13,11 +14,17 @@ pub(crate) mod parquet;
 #[cfg(feature = "parquet")]
 pub(crate) mod partition;
 mod quotes;
+pub(crate) mod records;
 pub(crate) mod shard;
+mod text;
 mod value;
+pub(crate) mod xlsx;
 
+pub use date::DateOrder;
+pub(crate) use date::parse_date;
+pub use text::TextFormat;
 pub use value::composed;
-pub(crate) use value::{CellError, Value, is_missing_label, parse_number};
+pub(crate) use value::{CellError, NAME_SEPARATOR, Value, is_missing_label, parse_number, without_grouping};
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -33,12 +40,14 @@ pub(crate) struct Index {
     blocks: Vec<Span>,
     /// The names of the classes that a column's numbers stand for, where the file declares them.
     pub classes: HashMap<String, Arc<[String]>>,
+    /// The columns that pandas calls its index.
+    pub row_labels: Vec<String>,
 }
 
 impl Index {
     fn new(name: &str, columns: Vec<String>, mut blocks: Vec<Span>) -> Self {
         blocks.shrink_to_fit();
-        Self { name: name.into(), columns: columns.into(), blocks, classes: HashMap::new() }
+        Self { name: name.into(), columns: columns.into(), blocks, classes: HashMap::new(), row_labels: Vec::new() }
     }
 }
 
@@ -104,6 +113,12 @@ pub(crate) struct Opening<'a> {
     pub may_copy: bool,
     /// The column of texts that is to be predicted. A `.txt` file that lacks it holds one text on each line.
     pub lone_column: Option<&'a str>,
+    /// Whether a `.txt` file of words may be such a list of texts, although no column was asked for.
+    pub may_be_lines: bool,
+    pub format: TextFormat,
+    pub is_first_edition: bool,
+    /// The part whose arrays are wanted, of a file that holds several.
+    pub split: Option<crate::Split>,
 }
 
 impl Opening<'_> {

@@ -11,9 +11,10 @@ use zip::{CompressionMethod, ZipArchive, ZipWriter};
 use super::Opening;
 use super::arrays::{Array, Arrays};
 use super::npy::{Npy, encode_header, to_row_major};
+use crate::dataset::split_of_word;
 use crate::limits::{check_sample_bytes, check_unpacked_bytes};
-use crate::source::{Blob, Spool};
-use crate::{Error, NamedTensors, Result, TARGET};
+use crate::source::{Blob, Entry, Spool};
+use crate::{Error, NamedTensors, Result, Split, TARGET};
 
 /// Uncompressed files up to this size have their checksums verified when they are opened.
 const VERIFIED_BYTES: u64 = 256 << 20;
@@ -54,9 +55,51 @@ fn for_each_member(file: &Blob, mut visit: impl FnMut(Member<'_>) -> Result<()>)
     Ok(())
 }
 
+/// The split that an array's name has a word for, and the rest of the name: `x_train` is `x` of the training part.
+pub(crate) fn split_in_name(name: &str) -> Option<(Split, String)> {
+    let mut words = Vec::from_iter(name.split(['_', '-', '.']));
+    let (at, split) = words.iter().enumerate().find_map(|(at, word)| Some((at, split_of_word(word)?)))?;
+    words.remove(at);
+    Some((split, words.join("_"))).filter(|(_, rest)| !rest.is_empty())
+}
+
+/// The names of a file's arrays.
+pub(crate) fn names(file: &Blob) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for_each_member(file, |member| {
+        names.push(member.name);
+        Ok(())
+    })?;
+    Ok(names)
+}
+
+/// Opens `.npy` files as the arrays of one table, each under its file's name.
+pub(crate) fn open_bare(name: &str, entries: &[Entry], opening: &mut Opening) -> Result<Arrays> {
+    let mut arrays = Vec::new();
+    for entry in entries {
+        let file = opening.spool.gunzip(entry.blob.clone())?;
+        let npy = Npy::read(&mut file.reader()).map_err(|cause| file.error(cause))?;
+        let len = file.len().saturating_sub(npy.data_start);
+        npy.check_len(len).map_err(|cause| file.error(cause))?;
+        let mut data = file.slice(npy.data_start, len)?;
+        if npy.fortran_order && len > 0 {
+            data = transpose(&npy, &data, &mut opening.spool)?;
+        }
+        let stem = entry.file_name().split('.').next().unwrap_or_default();
+        let column = split_in_name(stem).map_or(stem.into(), |(_, rest)| rest);
+        arrays.push((if split_of_word(stem).is_some() { "x".into() } else { column }, Array::new(npy.header, &data)?));
+    }
+    Arrays::new(name, arrays, opening)
+}
+
 pub(crate) fn open(file: &Blob, opening: &mut Opening) -> Result<Arrays> {
     let mut arrays = Vec::new();
     for_each_member(file, |Member { name, npy, stream, stored_at }| {
+        let name = match (opening.split, split_in_name(&name)) {
+            (None, _) => name,
+            (Some(wanted), Some((split, rest))) if split == wanted => rest,
+            _ => return Ok(()),
+        };
         let mut data = match stored_at {
             None => opening.spool.unpack(file, stream)?,
             Some(start) => {

@@ -8,11 +8,18 @@ use unicode_normalization::UnicodeNormalization;
 use crate::limits::check_sample_bytes;
 use crate::source::Blob;
 
+pub(crate) const NAME_SEPARATOR: char = '\u{1f}';
+
 pub(crate) enum Value<'a> {
     Missing,
     /// Text that may spell a number.
     Text(Cow<'a, str>),
     Float(f64),
+    /// Days since 1970.
+    #[cfg_attr(not(feature = "parquet"), expect(dead_code))]
+    Date(f64),
+    /// A list of strings, each followed by [`NAME_SEPARATOR`].
+    Names(Cow<'a, str>),
     /// Little-endian elements in row-major order.
     Array(Cow<'a, TensorType>, Cow<'a, [u8]>),
     /// The contents of a file, such as an image's.
@@ -49,6 +56,17 @@ pub(crate) fn parse_number(text: &str) -> Option<f64> {
         text if text.eq_ignore_ascii_case("false") => Some(0.0),
         text => text.strip_prefix('\u{2212}').map_or_else(|| plain(text), |size| Some(-plain(size)?)),
     })
+}
+
+/// A number with this decimal mark, whose thousands are set off by the other mark, a space or an apostrophe.
+pub(crate) fn without_grouping(text: &str, decimal: char) -> Option<f64> {
+    let (whole, fraction) = text.trim().split_once(decimal).unwrap_or((text.trim(), "0"));
+    let separators = [if decimal == '.' { ',' } else { '.' }, ' ', '\'', '\u{a0}', '\u{202f}'];
+    let (first, rest) = whole.trim_start_matches(['-', '+']).split_once(separators)?;
+    let is_grouped = (1..=3).contains(&first.len())
+        && !first.starts_with('0')
+        && rest.split(separators).all(|group| group.len() == 3);
+    is_grouped.then(|| parse_number(&format!("{}.{fraction}", whole.replace(separators, ""))))?
 }
 
 fn stands_for_missing(text: &str) -> bool {
@@ -175,6 +193,8 @@ impl Value<'_> {
             Self::Text(text) => excerpt(text),
             Self::Float(number) => number.to_string(),
             Self::Array(ty, _) => ty.to_string(),
+            Self::Date(_) => "a date".into(),
+            Self::Names(_) => "a list of strings".into(),
             Self::Bytes(_) | Self::File(_) => "a file".into(),
         };
         format!("expected {expected}, found {found}")

@@ -68,14 +68,4 @@ impl Spool {
         }
         self.unpack(&blob, flate2::bufread::MultiGzDecoder::new(blob.reader()))
     }
-
-    /// The blob's text as plain UTF-8 with no byte-order mark.
-    pub fn text(&mut self, blob: Blob) -> Result<Blob> {
-        let blob = self.gunzip(blob)?;
-        match encoding_rs::Encoding::for_bom(&blob.head(3)?) {
-            None => Ok(blob),
-            Some((_, 3)) => blob.slice(3, blob.len() - 3),
-            Some(_) => self.unpack(&blob, encoding_rs_io::DecodeReaderBytes::new(blob.reader())),
-        }
-    }
 }

@@ -56,9 +56,21 @@ options! {
         /// The target's column, or several joined by commas (default: inferred)
         #[arg(help_heading = "Data", value_name = "COLUMN")]
         target(impl Into<String>): String,
-        /// The input's columns, in order (default: all other columns of numbers)
+        /// The input's columns, in order (default: all that the model can take)
         #[arg(help_heading = "Data", value_name = "A,B", value_delimiter = ',')]
         columns(impl IntoIterator<Item = impl Into<String>>) by list: Vec<String>,
+        /// The encoding of text files, such as windows-1252 (default: UTF-8, or what a byte-order mark says)
+        #[arg(help_heading = "Data", value_name = "LABEL")]
+        encoding(impl Into<String>): String,
+        /// What parts the cells of a CSV file: one character, or tab (default: inferred)
+        #[arg(help_heading = "Data", value_name = "C")]
+        delimiter(impl Into<String>): String,
+        /// The decimal mark, a point or a comma; the other then sets off thousands (default: inferred)
+        #[arg(help_heading = "Data", value_name = "C")]
+        decimal(impl Into<String>): String,
+        /// A table's first row is a sample, and its columns are named 1, 2 and so on (default: inferred)
+        #[arg(help_heading = "Data", switch())]
+        no_header(bool): bool,
         /// fail or skip (default: fail)
         #[arg(help_heading = "Data", value_name = "ACTION", value_parser = word::<OnBadSample>)]
         #[rule(on_resume(Free))]

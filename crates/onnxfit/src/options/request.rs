@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use onnxfit_data::{LoaderOptions, OnBadSample};
+use onnxfit_data::{LoaderOptions, OnBadSample, TextFormat};
 use onnxfit_runtime::SessionOptions;
 use onnxfit_tasks::shared::facts::labels_in_config;
 use onnxfit_tasks::{Adapted, HeadChoice, Request};
@@ -20,6 +20,7 @@ impl EvalOptions {
         let (given, for_loaders) = (self.clone(), self.clone());
         Ok(Request {
             labels: self.read_labels()?,
+            format: self.text_format()?,
             session: self.session()?,
             loader: Arc::new(move |batch_size| for_loaders.loader(batch_size)),
             task: given.task,
@@ -46,6 +47,11 @@ impl EvalOptions {
             seed: 0,
             keeps_results: false,
         })
+    }
+
+    pub(crate) fn text_format(&self) -> Result<TextFormat> {
+        let Self { encoding, delimiter, decimal, no_header, .. } = self;
+        Ok(TextFormat::new(encoding.as_deref(), delimiter.as_deref(), decimal.as_deref(), *no_header == Some(true))?)
     }
 
     /// Starts a device, in `float32`.

@@ -150,5 +150,10 @@ fn split(opened: &Opened, data: &Dataset, request: &Request, given: &[Location])
     };
     let held: u64 = validation.iter().map(Part::len).sum();
     tracing::info!("data: {} samples to train on and {held} to validate on; {}", train.len(), description.input);
+    for (kind, columns) in [("categories", &description.categories), ("dates", &description.dates)] {
+        if !columns.is_empty() {
+            tracing::info!("{kind}: {}", columns.join(", "));
+        }
+    }
     Ok((train, validation))
 }

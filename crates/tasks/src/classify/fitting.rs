@@ -12,7 +12,7 @@ use crate::shared::head_fit::{HeadFit, classes_in};
 use crate::shared::labels::respelt;
 use crate::shared::network::Activation;
 use crate::shared::{facts, scores};
-use crate::{Error, HeadChoice, Job, Result};
+use crate::{Edition, Error, HeadChoice, Job, Purpose, Result};
 
 fn stored_criterion(job: &Job) -> Option<Criterion> {
     Criterion::deserialize(&job.opened.stored_for_output()?.criterion).ok()
@@ -41,6 +41,18 @@ pub(super) fn for_answers(job: &Job) -> Result<(Criterion, Vec<String>)> {
 /// Gives the network a head for the data's classes, unless it has one. Gives the criterion and the labels.
 pub(super) fn for_targets(job: &Job, fit: &mut HeadFit) -> Result<(Criterion, Vec<String>)> {
     let (examined, target) = (job.examined()?, fit.target()?);
+    let is_current = job.request.edition > Edition::First;
+    let has_no_classes =
+        job.request.labels.is_none() && job.description().form.has_names() && target.has_class_for_each_sample();
+    if is_current && job.purpose == Purpose::Train && has_no_classes {
+        let cause = format!(
+            "the target `{}` has {} classes, nearly one for each sample, so it is no classification; --target names \
+             another column, and --task regress learns numbers",
+            target.name,
+            target.classes.len()
+        );
+        return Err(Error::in_file(examined.sample.origin(0).path(), cause));
+    }
     if let Some(outputs) = lacking_head(job, examined, target) {
         fit.lacks_head(outputs)?;
     }
@@ -62,8 +74,11 @@ pub(super) fn for_targets(job: &Job, fit: &mut HeadFit) -> Result<(Criterion, Ve
         array_need(target, &fit.output, given)
     };
     // Columns of yes and no name their classes. Those of the model's own names were read in its order.
-    let columns = Vec::from_iter(target.name.split(',').map(str::to_owned));
-    let are_named = examined.is_unknown && !is_one_label && columns.len() == classes && known.len() == classes;
+    let lists_labels = target.label_separator.is_some();
+    let columns =
+        if lists_labels { target.labels() } else { Vec::from_iter(target.name.split(',').map(str::to_owned)) };
+    let is_compared = examined.is_unknown || (lists_labels && given.is_none());
+    let are_named = is_compared && !is_one_label && columns.len() == classes && known.len() == classes;
     if are_named && respelt(&known, &columns) != columns {
         if fit.choice == HeadChoice::Keep {
             let (name, known) = (&target.name, known.join(", "));
@@ -71,10 +86,13 @@ pub(super) fn for_targets(job: &Job, fit: &mut HeadFit) -> Result<(Criterion, Ve
                 format!("the targets `{name}` are not the model's classes, {known}; --labels names its outputs");
             return Err(Error::in_file(file, cause));
         }
-        (labels, need.is_met) = (columns, false);
+        (labels, need.is_met) = (columns.clone(), false);
     }
     if labels.is_empty() && need.is_met && fit.choice != HeadChoice::New && known.len() == classes {
         labels = known;
+    }
+    if labels.is_empty() && is_current && target.kind == TargetKind::MultiHot && target.shape == [columns.len()] {
+        labels = columns;
     }
     let has_several_labels = target.kind == TargetKind::MultiHot && !target.one_hot;
     let is_barred = fit.network.activation() == Some(Activation::Softmax) && has_several_labels;

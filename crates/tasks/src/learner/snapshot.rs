@@ -12,7 +12,7 @@ use onnxfit_runtime::{Parameters, Session, SessionOptions};
 use onnxfit_train::{Goal, Snapshot, Tensors};
 
 use crate::metrics::{AnyMetric, Stats};
-use crate::shared::ultralytics;
+use crate::shared::{table, ultralytics};
 use crate::{Error, Evaluator, Metadata, Network, Result, TaskModel};
 
 /// What a learner and its snapshots have in common.
@@ -56,6 +56,7 @@ impl ModelSnapshot {
         let Shared { network, metadata, task, undo, .. } = &*self.shared;
         let trained = network.scaling.absorb(&network.model().with_weights(self.tensors()?)?, true)?;
         let exported = task.export(network, undo.apply(&trained)?, metadata)?;
+        let exported = table::nodes::added(exported, metadata)?;
         metadata.write(&ultralytics::updated(&exported, metadata)?)
     }
 }

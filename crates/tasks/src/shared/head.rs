@@ -34,7 +34,7 @@ pub(crate) struct Slot {
     pub name: String,
     pub ty: TensorType,
     /// The node's output.
-    reader: String,
+    pub reader: String,
     input: usize,
 }
 
@@ -50,7 +50,7 @@ impl Slot {
     }
 
     /// Keeps the tensor's name, unless other nodes read it too or a Constant node holds it.
-    fn assign(&self, model: &Model, editor: &mut Editor, tensor: &Tensor) {
+    pub fn assign(&self, model: &Model, editor: &mut Editor, tensor: &Tensor) {
         if !self.is_shared(model) && model.producer(&self.name).is_none() {
             return editor.set_initializer(&self.name, tensor);
         }

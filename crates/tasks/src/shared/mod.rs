@@ -19,5 +19,6 @@ pub mod pretrained;
 mod recurrent_state;
 pub mod scaling;
 pub mod scores;
+pub(crate) mod table;
 pub mod text;
 pub(crate) mod ultralytics;

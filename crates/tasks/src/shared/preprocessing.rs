@@ -1,23 +1,27 @@
 //! How a data set's samples become a model's inputs.
 
+use std::sync::Arc;
+
 use onnxfit_data::sampler::BucketByLength;
-use onnxfit_data::{Encoding, ImagePipeline, Input, LoaderOptions, Target};
+use onnxfit_data::{Encoding, Features, ImagePipeline, Input, LoaderOptions, Target};
 
 use super::pooling::Pooling;
 use super::text::{self, Text};
-use super::{facts, images};
+use super::{facts, images, table};
 use crate::{Edition, Job, Metadata, Network, Result};
 
 /// Texts are sorted by length within this many batches, which leaves little padding and a well-mixed order.
 const BUCKETED_BATCHES: usize = 64;
 
-/// What is done to images or to texts. Numbers go in as they are.
+/// What is done to images, texts or a table's rows. Arrays go in as they are.
 #[derive(Clone, Default)]
 pub struct Preprocessing {
     /// For images.
     pub image: Option<ImagePipeline>,
     /// For texts.
     pub text: Option<Text>,
+    /// For a table.
+    pub(crate) features: Option<Arc<Features>>,
     /// How the model's makers pool its tokens. With none, it is by their mean.
     pub(crate) pooling: Vec<Pooling>,
 }
@@ -33,7 +37,7 @@ impl Preprocessing {
                 let reads_pooling = stored.is_none() && request.edition > Edition::First;
                 let pooling = if reads_pooling { facts::pooling(&job.opened.original)? } else { None };
                 let pooling = pooling.inspect(|(_, source)| tracing::info!("pooling: from {source}"));
-                Ok((Self { image: None, text, pooling: pooling.unwrap_or_default().0 }, network.clone()))
+                Ok((Self { text, pooling: pooling.unwrap_or_default().0, ..Self::default() }, network.clone()))
             }
             Input::Images { size, .. } => {
                 let stored = stored.and_then(|stored| stored.image.as_ref());
@@ -46,6 +50,10 @@ impl Preprocessing {
                 };
                 Ok((Self::of_images(pipeline), network))
             }
+            Input::Features { .. } => {
+                let (features, network) = table::fit(job)?;
+                Ok((Self { features: features.map(Arc::new), ..Self::default() }, network))
+            }
             _ => Ok((Self::default(), network.clone())),
         }
     }
@@ -57,7 +65,7 @@ impl Preprocessing {
 
     /// The fields that the loader reads: the input, and then targets in this form.
     pub fn encoding(&self, target: Target) -> Encoding {
-        let encoding = Encoding::new(target).images(self.image.clone());
+        let encoding = Encoding::new(target).images(self.image.clone()).features(self.features.clone());
         self.text.iter().fold(encoding, |encoding, text| encoding.text(text.encoder.clone()))
     }
 

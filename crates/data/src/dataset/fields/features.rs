@@ -1,10 +1,12 @@
 //! A table's numbers, as one row of `float32` for each sample.
 
+use std::sync::Arc;
+
 use onnxfit_tensor::{DType, Tensor};
 
 use super::{Collator, Field, SampleContext, TargetField};
 use crate::dataset::target::Targets;
-use crate::{NamedTensors, Result, Rows, Samples};
+use crate::{Features, NamedTensors, Result, Rows, Samples};
 
 /// The name of the tensor of a table's numbers.
 pub const FEATURES: &str = "features";
@@ -15,6 +17,7 @@ const CACHED_WIDTH: usize = 64;
 /// It holds the target too, so that a wide row of text is cached whole, and is not even split after the first epoch.
 pub(in crate::dataset) struct FeaturesField {
     pub width: usize,
+    pub encoding: Option<Arc<Features>>,
     pub target: Option<TargetField>,
 }
 
@@ -38,6 +41,9 @@ impl FeaturesField {
     fn write(&self, sample: &mut SampleContext<'_, '_>, place: &mut [f32], targets: &mut Targets) -> Result<()> {
         let (row, mut count, mut all_finite) = (sample.split()?, 0, true);
         self.target.iter().try_for_each(|target| target.push(row, targets))?;
+        if let Some(encoding) = &self.encoding {
+            return encoding.write(row.input_cells(), place).map_err(|(at, cause)| row.input_error(at, cause));
+        }
         for (at, cell) in row.input_cells().iter().enumerate() {
             let write = |number: f64| {
                 if let Some(value) = place.get_mut(count) {

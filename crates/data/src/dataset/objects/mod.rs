@@ -24,6 +24,7 @@ use super::files::Files;
 use super::part::Schema;
 use super::{Column, ColumnKind, Dataset, Description, Form, IMAGE, Input, OpenOptions, Part, Split, identity};
 use crate::format::folder::Folder;
+use crate::format::{json, records};
 use crate::source::{Entry, Listing, Spool};
 use crate::{Error, Image, Result};
 
@@ -52,7 +53,7 @@ impl Reading<'_> {
     fn file(&mut self, entry: &Entry) -> Result<Option<(Form, Splits)>> {
         let whole = |scenes| Splits::from([(Split::Train, scenes)]);
         Ok(match entry.extension().as_str() {
-            "json" if !crate::format::json::has_lines(&entry.blob) => {
+            "json" if !json::has_lines(&entry.blob) && !records::is_list(&entry.blob) => {
                 Some((Form::Coco, whole(coco::read(self, &entry.blob)?)))
             }
             "yaml" | "yml" => Some((Form::Yolo, yolo::read_settings(self, &entry.blob)?)),
@@ -83,7 +84,7 @@ pub(super) fn open(
     options: &OpenOptions,
     spool: &mut Spool,
 ) -> Result<Option<Dataset>> {
-    let files = Files::new(Some((data, listing)), options.copy_bytes, spool);
+    let files = Files::new(Some((data, listing)), options, spool);
     let mut reading = Reading { data, options, files, faults: Faults::default() };
     let found = match &listing.entries[..] {
         [entry] if listing.is_one_file => reading.file(entry)?,
@@ -115,7 +116,15 @@ fn assemble(form: Form, mut splits: Splits, reading: Reading<'_>) -> Result<Data
     let size = image.map(|image| [image.height(), image.width(), image.channels()]);
     let input = Input::Images { column: IMAGE.into(), size };
     let (input_names, all_names) = (input.columns(), input.columns());
-    let schema = Arc::new(Schema { name, input, input_names, targets: Vec::new(), all_names, is_text: false });
+    let schema = Arc::new(Schema {
+        name,
+        input,
+        input_names,
+        targets: Vec::new(),
+        features: Vec::new(),
+        all_names,
+        is_text: false,
+    });
 
     let part = |(&split, scenes): (&Split, &Arc<Scenes>)| Ok((split, part_of(scenes, &schema)?));
     let parts: BTreeMap<_, _> = kept.iter().map(part).collect::<Result<_>>()?;
@@ -127,6 +136,9 @@ fn assemble(form: Form, mut splits: Splits, reading: Reading<'_>) -> Result<Data
         objects.faults.iter().for_each(|fault| tracing::warn!("{fault}"));
     }
     let description = Description {
+        categories: Vec::new(),
+        dates: Vec::new(),
+        left_out: Vec::new(),
         form,
         files: kept.values().map(|scenes| scenes.files + scenes.scenes.len()).sum(),
         samples: splits.values().sum(),

@@ -188,6 +188,8 @@ pub(super) fn classes(parts: &[&Scenes], form: Form) -> TargetSummary {
         classes = sorted_classes(classes.into_iter().map(|class| (class.name, class.count)).collect());
     }
     TargetSummary {
+        label_separator: None,
+        first_fault: None,
         name: "objects".into(),
         kind: TargetKind::Objects,
         shape: Vec::new(),

@@ -13,7 +13,7 @@ use crate::dataset::discover::{split_by_folder, split_of_word};
 use crate::dataset::files::{Files, above, lines, path_of, places, stem};
 use crate::format::parse_number;
 use crate::images::is_image_name;
-use crate::limits::{MAX_DEPTH, MAX_SAMPLE_BYTES};
+use crate::limits::{MAX_DEPTH, MAX_ROW_BYTES, MAX_SAMPLE_BYTES};
 use crate::source::{Blob, Entry};
 use crate::{Origin, Result, Split};
 
@@ -136,7 +136,7 @@ impl Reader {
     }
 
     fn add(&mut self, reading: &mut Reading<'_>, file: &Blob) -> Result<()> {
-        let text = reading.files.text(file);
+        let text = reading.files.text_with_marks(file, MAX_ROW_BYTES);
         self.scenes.record(text.as_deref().unwrap_or_default().as_bytes());
         let parsed = text.and_then(|text| parse(&text, file.name()));
         let (written, size) = parsed.as_ref().map_or(("", None), |fields| (fields.text("filename"), fields.size()));
@@ -170,7 +170,7 @@ impl Reader {
         if name.is_empty() {
             return Err("it has no <name>".into());
         } else if name.contains(char::REPLACEMENT_CHARACTER) {
-            return Err("its <name> is not UTF-8; save the file as UTF-8".into());
+            return Err("its <name> is not UTF-8; name the file's encoding with --encoding".into());
         }
         let category = *self.categories.entry(name.into()).or_insert_with(|| {
             self.scenes.categories.push((name.into(), None));

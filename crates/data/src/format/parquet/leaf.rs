@@ -3,13 +3,14 @@
 use std::borrow::Cow;
 
 use onnxfit_tensor::{DType, TensorType, f16};
-use parquet::basic::{ConvertedType, LogicalType, Type as Physical};
+use parquet::basic::{ConvertedType, LogicalType, TimeUnit, Type as Physical};
 use parquet::column::reader::{ColumnReader, ColumnReaderImpl};
 use parquet::data_type::{ByteArray, DataType};
 use parquet::errors::{ParquetError, Result};
 use parquet::schema::types::ColumnDescPtr;
 
-use crate::format::Value;
+use crate::format::date::SECONDS_IN_DAY;
+use crate::format::{NAME_SEPARATOR, Value};
 use crate::images::is_image;
 
 /// The values of the rows last read, without the null ones.
@@ -55,6 +56,10 @@ pub(super) struct Leaf {
     column: ColumnDescPtr,
     reader: ColumnReader,
     is_time: bool,
+    /// For dates and timestamps, how many of the stored units make a day.
+    units_in_day: Option<f64>,
+    /// Whether dates and lists of strings are only refused. Their packed size decided the first edition's blocks.
+    is_first_edition: bool,
     levels: Levels,
     values: Values,
     /// The type of the last list. Its element type is that of all.
@@ -64,7 +69,7 @@ pub(super) struct Leaf {
 }
 
 impl Leaf {
-    pub fn new(column: ColumnDescPtr, reader: ColumnReader) -> Self {
+    pub fn new(column: ColumnDescPtr, reader: ColumnReader, is_first_edition: bool) -> Self {
         use ConvertedType::{DATE, TIME_MICROS, TIME_MILLIS, TIMESTAMP_MICROS, TIMESTAMP_MILLIS};
         let is_time = column.physical_type() == Physical::INT96
             || matches!(column.logical_type_ref(), Some(LogicalType::Time { .. } | LogicalType::Timestamp { .. }))
@@ -72,6 +77,21 @@ impl Leaf {
                 column.converted_type(),
                 DATE | TIME_MICROS | TIME_MILLIS | TIMESTAMP_MICROS | TIMESTAMP_MILLIS
             );
+        let units_in_day = match (column.logical_type_ref(), column.converted_type()) {
+            _ if is_first_edition || column.max_rep_level() > 0 => None,
+            (_, DATE) => Some(1.0),
+            (_, TIMESTAMP_MILLIS) => Some(1e3 * SECONDS_IN_DAY),
+            (_, TIMESTAMP_MICROS) => Some(1e6 * SECONDS_IN_DAY),
+            (Some(LogicalType::Timestamp(stamp)), _) => Some(
+                SECONDS_IN_DAY
+                    * match stamp.unit {
+                        TimeUnit::MILLIS => 1e3,
+                        TimeUnit::MICROS => 1e6,
+                        TimeUnit::NANOS => 1e9,
+                    },
+            ),
+            _ => None,
+        };
         let (levels, values) = (Levels::default(), Values::Numbers(Vec::new()));
         let dtype = match column.physical_type() {
             _ if column.converted_type() == ConvertedType::DECIMAL => DType::F64,
@@ -79,7 +99,18 @@ impl Leaf {
             Physical::INT32 | Physical::INT64 | Physical::BOOLEAN => DType::I64,
             _ => DType::F32,
         };
-        Self { column, reader, is_time, levels, values, list: TensorType::new(dtype, []), next_level: 0, next_value: 0 }
+        Self {
+            column,
+            reader,
+            is_time,
+            units_in_day,
+            is_first_edition,
+            levels,
+            values,
+            list: TensorType::new(dtype, []),
+            next_level: 0,
+            next_value: 0,
+        }
     }
 
     /// Passes over `skip` rows, and reads `rows` for [`next_cell`](Self::next_cell) to give.
@@ -126,7 +157,7 @@ impl Leaf {
             ColumnReader::Int64ColumnReader(reader) => {
                 let whole = |bits: i64| if is_unsigned { i128::from(bits as u64) } else { i128::from(bits) };
                 let all = levels.read(reader, skip, rows)?;
-                if is_decimal || all.iter().all(|&bits| whole(bits).abs() <= 1 << 53) {
+                if is_decimal || self.is_time || all.iter().all(|&bits| whole(bits).abs() <= 1 << 53) {
                     numbers(all, |bits| if is_unsigned { bits as u64 as f64 } else { bits as f64 / unit })
                 } else {
                     Values::Strings(all.into_iter().map(|bits| whole(bits).to_string().into_bytes().into()).collect())
@@ -150,7 +181,7 @@ impl Leaf {
     }
 
     pub fn next_cell(&mut self) -> Value<'_> {
-        if self.is_time {
+        if self.is_time && self.units_in_day.is_none() {
             return Value::Bad("it is a date or a time, not a number".into());
         }
         let rest = self.levels.repetition.get(self.next_level + 1..).unwrap_or_default();
@@ -168,7 +199,10 @@ impl Leaf {
             (Values::Numbers(numbers), _) if physical == Physical::BOOLEAN => {
                 Value::Text(if numbers[values.start] == 0.0 { "false" } else { "true" }.into())
             }
-            (Values::Numbers(numbers), _) => Value::Float(numbers[values.start]),
+            (Values::Numbers(numbers), _) => match self.units_in_day {
+                Some(units) => Value::Date(numbers[values.start] / units),
+                None => Value::Float(numbers[values.start]),
+            },
             (Values::Strings(strings), 0) => {
                 let bytes = strings[values.start].data();
                 let may_be_text = self.column.converted_type() == ConvertedType::UTF8 || !is_image(bytes);
@@ -176,6 +210,11 @@ impl Leaf {
                     .ok()
                     .filter(|_| may_be_text)
                     .map_or(Value::Bytes(bytes), |text| Value::Text(text.into()))
+            }
+            (Values::Strings(strings), 1) if !self.is_first_edition => {
+                let name = |bytes: &ByteArray| Some(format!("{}{NAME_SEPARATOR}", str::from_utf8(bytes.data()).ok()?));
+                let names: Option<String> = strings[values].iter().map(name).collect();
+                names.map_or_else(|| Value::Bad("it is a list of bytes".into()), |names| Value::Names(names.into()))
             }
             (Values::Strings(_), _) => Value::Bad("it is a list of strings, not of numbers".into()),
             (Values::Elements(bytes), axes) => {

@@ -85,12 +85,19 @@ fn column_name(leaf: &ColumnDescPtr, all: &[ColumnDescPtr]) -> Option<String> {
     }
 }
 
+/// The JSON that a writer left under this key.
+fn note(metadata: &ParquetMetaData, key: &str) -> Option<serde_json::Value> {
+    let note = metadata.file_metadata().key_value_metadata()?.iter().find(|note| note.key == key)?;
+    serde_json::from_str(note.value.as_deref()?).ok()
+}
+
 /// The names of each `ClassLabel` column, which Hugging Face's `datasets` stores as numbers.
-fn declared_classes(metadata: &ParquetMetaData) -> Option<HashMap<String, Arc<[String]>>> {
-    let note = metadata.file_metadata().key_value_metadata()?.iter().find(|note| note.key == "huggingface")?;
-    let note: serde_json::Value = serde_json::from_str(note.value.as_deref()?).ok()?;
-    let features = note["info"]["features"].as_object()?.iter().filter(|(_, feature)| feature["_type"] == "ClassLabel");
-    let named = features.filter_map(|(column, feature)| {
+fn declared_classes(metadata: &ParquetMetaData, with_lists: bool) -> Option<HashMap<String, Arc<[String]>>> {
+    let note = note(metadata, "huggingface")?;
+    let named = note["info"]["features"].as_object()?.iter().filter_map(|(column, feature)| {
+        let forms = [feature, &feature["feature"], &feature[0]];
+        let feature =
+            forms.into_iter().take(if with_lists { 3 } else { 1 }).find(|own| own["_type"] == "ClassLabel")?;
         let names = Vec::<String>::deserialize(&feature["names"]).ok()?;
         let are_distinct = HashSet::<&String>::from_iter(&names).len() == names.len();
         (are_distinct && !names.is_empty()).then(|| (column.clone(), names.into()))
@@ -117,6 +124,7 @@ struct Source {
     metadata: ParquetMetaData,
     /// The leaf of each column.
     leaves: Vec<usize>,
+    is_first_edition: bool,
 }
 
 impl Source {
@@ -125,7 +133,11 @@ impl Source {
             let chunk = group.column(self.leaves[column]);
             let pages = SerializedPageReader::new(self.file.clone(), chunk, group.num_rows() as usize, None)?;
             let pages = Box::new(CheckedPages::new(pages, chunk));
-            Ok(Leaf::new(chunk.column_descr_ptr(), get_column_reader(chunk.column_descr_ptr(), pages)))
+            Ok(Leaf::new(
+                chunk.column_descr_ptr(),
+                get_column_reader(chunk.column_descr_ptr(), pages),
+                self.is_first_edition,
+            ))
         };
         decoding(&self.file, || columns.map(reader).collect())
     }
@@ -186,8 +198,11 @@ pub(crate) fn open(file: &Blob, opening: &mut Opening) -> Result<Parquet> {
     let bytes = metadata.row_groups().iter().map(size).fold(0, u64::saturating_add);
     check_unpacked_bytes(bytes / 8, file.len()).map_err(|cause| file.error(cause))?;
 
-    let (classes, mut blocks) = (declared_classes(&metadata).unwrap_or_default(), Vec::new());
-    let source = Source { file: Arc::new(file.clone()), metadata, leaves };
+    let (classes, mut blocks) =
+        (declared_classes(&metadata, !opening.is_first_edition).unwrap_or_default(), Vec::new());
+    let row_labels =
+        note(&metadata, "pandas").and_then(|note| Vec::deserialize(&note["index_columns"]).ok()).unwrap_or_default();
+    let source = Source { file: Arc::new(file.clone()), metadata, leaves, is_first_edition: opening.is_first_edition };
     let rows = if opening.may_copy && bytes <= max_unpacked_bytes(file.len()) / 2 {
         Rows::Unpacked(source.unpack(opening, &mut blocks)?)
     } else {
@@ -202,7 +217,7 @@ pub(crate) fn open(file: &Blob, opening: &mut Opening) -> Result<Parquet> {
         }
         Rows::InPlace(source, groups)
     };
-    Ok(Parquet { index: Index { classes, ..Index::new(file.name(), columns, blocks) }, rows })
+    Ok(Parquet { index: Index { classes, row_labels, ..Index::new(file.name(), columns, blocks) }, rows })
 }
 
 impl Table for Parquet {

@@ -17,6 +17,8 @@ const TEXT: u8 = 3;
 const BYTES: u8 = 4;
 const BAD: u8 = 5;
 const ARRAY: u8 = 6;
+const DATE: u8 = 7;
+const NAMES: u8 = 8;
 
 fn put_len(out: &mut Vec<u8>, len: usize) {
     out.extend_from_slice(&(len as u32).to_le_bytes());
@@ -48,6 +50,11 @@ pub(super) fn put_cell(out: &mut Vec<u8>, cell: &Value<'_>) {
             out.push(DOUBLE);
             out.extend_from_slice(&number.to_le_bytes());
         }
+        Value::Date(days) => {
+            out.push(DATE);
+            out.extend_from_slice(&days.to_le_bytes());
+        }
+        Value::Names(names) => put_run(out, NAMES, names.as_bytes()),
         Value::Text(text) => put_run(out, TEXT, text.as_bytes()),
         Value::Bytes(bytes) => put_run(out, BYTES, bytes),
         Value::Bad(cause) => put_run(out, BAD, cause.as_bytes()),
@@ -84,6 +91,8 @@ impl<'a> Unpacker<'a> {
             [SINGLE] => Value::Float(f32::from_le_bytes(self.fixed()?).into()),
             [DOUBLE] => Value::Float(f64::from_le_bytes(self.fixed()?)),
             [TEXT] => Value::Text(String::from_utf8_lossy(self.run()?)),
+            [DATE] => Value::Date(f64::from_le_bytes(self.fixed()?)),
+            [NAMES] => Value::Names(String::from_utf8_lossy(self.run()?)),
             [BYTES] => Value::Bytes(self.run()?),
             [BAD] => Value::Bad(String::from_utf8_lossy(self.run()?).into()),
             [ARRAY] => {

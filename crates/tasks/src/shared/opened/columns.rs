@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use onnxfit_data::{Dataset, Description, Input, Location, OpenOptions};
 
 use super::Opened;
-use crate::shared::facts;
 use crate::shared::labels::respelt;
+use crate::shared::{facts, table};
 use crate::{Edition, Metadata, Request, Result};
 
 impl Opened {
@@ -38,18 +38,21 @@ impl Opened {
 
     /// Opens validation data. A table is read by the `training` data's columns, in whatever order it has them.
     pub fn data_like(&self, path: &Location, training: &Description, request: &Request) -> Result<Dataset> {
+        let sets = training.target.iter().filter(|target| target.label_separator.is_some());
+        let base =
+            sets.fold(OpenOptions::new(), |base, target| base.label_sets(target.labels(), target.label_separator));
         // --images is the training data's folder, whose images may have the same names as these.
         let open = |request: &Request| match self.data(
             path,
             &Request { images: None, ..request.clone() },
-            OpenOptions::new(),
+            base.clone(),
             false,
         ) {
             Ok(data) if request.images.is_none() || matches!(data.description().input, Input::Images { .. }) => {
                 Ok(data)
             }
             Err(error) if request.images.is_none() => Err(error),
-            _ => self.data(path, request, OpenOptions::new(), false),
+            _ => self.data(path, request, base.clone(), false),
         };
         let mut alike = request.clone();
         alike.columns = Self::input_columns(training).or(alike.columns);
@@ -75,6 +78,15 @@ impl Opened {
         must_have_them: bool,
     ) -> Result<Dataset> {
         let base = request.images.iter().map(Location::expose_secret).fold(base, OpenOptions::images);
+        let base = base.format(request.format).of_first_edition(request.edition == Edition::First);
+        let base = base.consumer(table::consumer(self, self.is_for_training, request));
+        let base = match (&request.labels, &self.stored) {
+            (Some(labels), _) => base.label_sets(labels.clone(), None),
+            (_, Some(stored)) => {
+                base.label_sets(stored.labels.clone(), stored.label_separator.filter(|_| must_have_them))
+            }
+            _ => base.label_sets(facts::labels(&self.original, request.edition)?.unwrap_or_default().0, None),
+        };
         let open = |columns: &[String], text: Option<&String>, target: Option<&String>| {
             let open = base.clone().columns(request.columns.as_deref().unwrap_or(columns));
             let open = request.text.as_ref().or(text).into_iter().fold(open, OpenOptions::text);

@@ -9,9 +9,9 @@ use onnxfit_onnx::Model;
 use onnxfit_repair::{Adapted, Repair, RepairKind, Repaired, Undo};
 use onnxfit_tensor::Tensor;
 
-use super::facts;
 pub use super::labels::OwnLabels;
 use super::network::Scored;
+use super::{facts, table};
 use crate::{Edition, Family, Metadata, Network, Request, Result, Task, registry};
 
 /// A model as the commands use it.
@@ -60,7 +60,8 @@ impl Opened {
             skipped.push(RepairKind::Axes);
         }
         let repair = if is_for_training { Repaired::new } else { Repaired::for_inference };
-        let adapted = Adapted::new(&registry::undo_export(original)?, sample, &skipped, session)?;
+        let as_trained = table::nodes::removed(registry::undo_export(original)?, stored.as_ref())?;
+        let adapted = Adapted::new(&as_trained, sample, &skipped, session)?;
         let Repaired { model, repairs, fixed, aliases, undo, .. } =
             adapted.then(|model, skipped| repair(model, skipped, session))?;
         let is_current = |stored: &&Metadata| model.outputs().iter().any(|output| output.name == stored.output);

@@ -221,7 +221,7 @@ impl Scaling {
 }
 
 /// The dense layer that alone reads the only input.
-fn first_layer(network: &Network) -> Option<Layer> {
+pub(super) fn first_layer(network: &Network) -> Option<Layer> {
     let model = network.model();
     let [input] = <[_; 1]>::try_from(model.inputs()).ok().filter(|[input]| input.dtype.is_some_and(DType::is_float))?;
     let mut node = sole_consumer(model, &input.name)?;

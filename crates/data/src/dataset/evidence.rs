@@ -1,0 +1,180 @@
+//! What a sample of a table's rows shows about each column.
+
+use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use super::fields::raw_image;
+use super::{ColumnKind, Form};
+use crate::format::{DateOrder, Table, Value, parse_date, parse_number};
+use crate::images::{is_image, is_image_name};
+use crate::{Image, Result};
+
+const FIRST_EDITION_ROWS: usize = 200;
+const SAMPLE_BLOCKS: usize = 32;
+const SAMPLE_ROWS: usize = 8192;
+const SAMPLE_BYTES: usize = 4 << 20;
+/// Fewer values may all differ by chance.
+const ENOUGH_VALUES: usize = 20;
+
+#[derive(Default)]
+pub(super) struct Evidence {
+    numbers: usize,
+    pub texts: usize,
+    /// How many of the texts are named as image files are.
+    image_names: usize,
+    unusable: usize,
+    other: Option<ColumnKind>,
+    pub image_size: Option<[usize; 3]>,
+    /// Hashes of the texts and the whole numbers.
+    distinct: HashSet<u64>,
+    words: usize,
+    /// Whether some number is not 0, 1, 2 or so on.
+    has_measures: bool,
+    greatest: f64,
+    /// How many texts are dates with the day first, and with the month first; and how many read the same both ways.
+    dates: [usize; 3],
+    stored_dates: usize,
+    pub has_names: bool,
+}
+
+impl Evidence {
+    fn note(&mut self, value: impl Hash) {
+        let mut hasher = DefaultHasher::new();
+        value.hash(&mut hasher);
+        self.distinct.insert(hasher.finish());
+    }
+
+    fn add_number(&mut self, number: Option<f64>) {
+        self.numbers += 1;
+        match number.filter(|number| *number >= 0.0 && number.fract() == 0.0 && !self.has_measures) {
+            Some(whole) => {
+                self.greatest = self.greatest.max(whole);
+                self.note(whole.to_bits());
+            }
+            None => self.has_measures = true,
+        }
+    }
+
+    fn add(&mut self, value: &Value<'_>, form: Form) {
+        match value {
+            _ if value.seems_missing() => {}
+            Value::Text(text) if parse_number(text).is_none() && !looks_numeric(text) => {
+                self.texts += 1;
+                self.image_names += usize::from(text.contains('.') && is_image_name(text));
+                // Scripts with no spaces have a word for every few letters.
+                self.words += text.split_whitespace().count() + text.chars().filter(|&c| c >= '\u{2e80}').count() / 2;
+                self.note(text);
+                let [day, month] = [DateOrder::DayFirst, DateOrder::MonthFirst].map(|order| parse_date(text, order));
+                for (count, is_one) in
+                    self.dates.iter_mut().zip([day.is_some(), month.is_some(), day.is_some() && day == month])
+                {
+                    *count += usize::from(is_one);
+                }
+            }
+            Value::Text(text) => self.add_number(parse_number(text)),
+            Value::Float(number) => self.add_number(Some(*number)),
+            Value::Bad(_) if matches!(form, Form::Csv | Form::Xlsx) => self.add_number(None),
+            Value::Date(_) => (self.unusable, self.stored_dates) = (self.unusable + 1, self.stored_dates + 1),
+            Value::Names(_) => (self.unusable, self.has_names) = (self.unusable + 1, true),
+            Value::Bad(_) => self.unusable += 1,
+            Value::Bytes(bytes) if !is_image(bytes) => self.unusable += 1,
+            _ if self.other.is_some() => {}
+            Value::Array(ty, _) => {
+                self.other = Some(ColumnKind::Array { dtype: ty.dtype, shape: ty.shape.clone() });
+                self.image_size = raw_image(value).map(|view| [view.height, view.width, view.channels]);
+            }
+            _ => {
+                let image = value.file().ok().and_then(|file| Image::decode(&file, "").ok());
+                self.image_size = image.map(|image| [image.height(), image.width(), image.channels()]);
+                self.other = Some(ColumnKind::Image);
+            }
+        }
+    }
+
+    pub fn kind(&self) -> ColumnKind {
+        self.other.clone().unwrap_or(match (self.numbers, self.texts) {
+            (0, 0) if self.unusable > 0 => ColumnKind::Other,
+            (0, 0) => ColumnKind::Empty,
+            (numbers, texts) if numbers >= texts => ColumnKind::Number,
+            _ => ColumnKind::Text,
+        })
+    }
+
+    pub fn names_images(&self) -> bool {
+        2 * self.image_names > self.texts
+    }
+
+    pub fn is_binary(&self) -> bool {
+        self.kind() == ColumnKind::Number && self.texts == 0 && !self.has_measures && self.greatest <= 1.0
+    }
+
+    /// Whether there are enough whole numbers or texts to tell, and hardly any repeats.
+    pub fn is_unique(&self) -> bool {
+        let count = self.numbers + self.texts;
+        count >= ENOUGH_VALUES
+            && (!self.has_measures || self.texts > self.numbers)
+            && 10 * self.distinct.len() > 9 * count
+    }
+
+    /// Whether it numbers a table of so many rows, in any order.
+    pub fn counts_rows(&self, rows: usize) -> bool {
+        self.is_unique() && self.texts == 0 && self.distinct.len() == self.numbers && self.greatest <= rows as f64
+    }
+
+    pub fn is_prose(&self) -> bool {
+        self.kind() == ColumnKind::Text
+            && !self.holds_dates()
+            && self.words >= 3 * self.texts
+            && 2 * self.distinct.len() > self.texts
+    }
+
+    /// Whether it holds names, or a few numbers among which a word such as `3+` recurs.
+    pub fn holds_categories(&self) -> bool {
+        let is_mixed = self.texts > 2 && !self.has_measures && self.distinct.len() <= ENOUGH_VALUES;
+        self.other.is_none() && (self.kind() == ColumnKind::Text || is_mixed)
+    }
+
+    pub fn holds_dates(&self) -> bool {
+        self.stored_dates > 0
+            || (self.kind() == ColumnKind::Text && 10 * self.dates[0].max(self.dates[1]) > 9 * self.texts)
+    }
+
+    /// `None` if the dates read in two ways.
+    pub fn date_order(&self) -> Option<DateOrder> {
+        let [day, month, alike] = self.dates;
+        if month > day {
+            Some(DateOrder::MonthFirst)
+        } else {
+            (day > month || day == alike).then_some(DateOrder::DayFirst)
+        }
+    }
+}
+
+/// Whether text is a dressed-up number, such as `$1,200` or `15%`. Its column must be refused, not left out as text.
+fn looks_numeric(text: &str) -> bool {
+    let bare: String = text.chars().filter(|&c| !c.is_whitespace() && !",.'$€£¥%()".contains(c)).collect();
+    // Dots that do not set off thousands are a date's, as in `02.01.2024`.
+    let is_date = matches!(text.split('.').collect::<Vec<_>>()[..], [_, month, _] if month.len() < 3);
+    !is_date && parse_number(&bare).is_some()
+}
+
+/// Looks at blocks from all over a table, since its rows may be sorted. The first edition looked at the first rows.
+pub(super) fn survey(table: &dyn Table, form: Form, is_first_edition: bool) -> Result<Vec<Evidence>> {
+    let all: Vec<usize> = (0..table.columns().len()).collect();
+    let mut evidence: Vec<_> = all.iter().map(|_| Evidence::default()).collect();
+    let is_spread = form.is_table() && !is_first_edition;
+    let step = if is_spread { table.blocks().len().div_ceil(SAMPLE_BLOCKS).max(1) } else { 1 };
+    let (mut left, mut bytes) = (if is_spread { SAMPLE_ROWS } else { FIRST_EDITION_ROWS }, 0);
+    let each = if is_spread { left / table.blocks().len().clamp(1, SAMPLE_BLOCKS) } else { left };
+    for (index, span) in table.blocks().iter().enumerate().step_by(step) {
+        let (block, rows) = (table.read(index, &all)?, span.rows.min(each).min(left));
+        for values in (0..rows).filter_map(|row| block.row(row).ok()) {
+            evidence.iter_mut().zip(&values).for_each(|(evidence, value)| evidence.add(value, form));
+        }
+        (left, bytes) = (left - rows, bytes + block.bytes());
+        if left == 0 || bytes > SAMPLE_BYTES {
+            break;
+        }
+    }
+    Ok(evidence)
+}

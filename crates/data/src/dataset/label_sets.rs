@@ -1,0 +1,228 @@
+//! Targets with several labels in a cell, as a list or as tags. They are read as multi-hot rows.
+
+use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use onnxfit_tensor::{DType, TensorType};
+
+use super::Class;
+use super::describe::some_of;
+use super::roles::{Finder, plain};
+use super::summary::sorted_classes;
+use crate::format::{Block, Index, NAME_SEPARATOR, Table, Value, parse_number, without_grouping};
+use crate::limits::MAX_CLASSES;
+use crate::{Origin, Result};
+
+const SEPARATORS: [char; 4] = ['|', ';', ',', ' '];
+pub(super) const PLURAL_NAMES: [&str; 6] = ["labels", "tags", "classes", "categories", "genres", "topics"];
+
+/// How the cells of a target name several classes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LabelSets {
+    /// What parts the tags in a text.
+    pub separator: char,
+    /// The classes, in order.
+    pub classes: Vec<String>,
+}
+
+/// The text within a list that Python or JSON wrote into a cell.
+fn within_brackets(text: &str) -> Option<&str> {
+    text.trim().strip_prefix('[')?.strip_suffix(']')
+}
+
+fn split(text: &str, separator: char) -> Vec<String> {
+    let label = |text: &str| Value::Text(text.into()).label().ok().map(String::from);
+    match within_brackets(text) {
+        _ if text.contains(NAME_SEPARATOR) => text.split(NAME_SEPARATOR).filter_map(label).collect(),
+        Some(list) if list.contains(['\'', '"']) => {
+            let quote = if list.trim_start().starts_with('"') { '"' } else { '\'' };
+            list.split(quote).skip(1).step_by(2).filter_map(label).collect()
+        }
+        Some(list) => list.split(if list.contains(',') { ',' } else { ' ' }).filter_map(label).collect(),
+        None => text.split(separator).filter_map(label).collect(),
+    }
+}
+
+/// A cell as text that [`split`] takes. A gap has no labels.
+fn text_of<'a>(cell: &'a Value<'_>) -> Result<Cow<'a, str>, String> {
+    match cell {
+        _ if matches!(cell, Value::Missing) => Ok("".into()),
+        Value::Text(text) | Value::Names(text) => Ok(Cow::Borrowed(text)),
+        Value::Array(ty, _) if ty.shape.len() == 1 => {
+            let mut text = String::new();
+            cell.numbers(|number| text += &format!("{number}{NAME_SEPARATOR}"))?;
+            Ok(text.into())
+        }
+        _ => cell.label(),
+    }
+}
+
+/// The distinct cells of a column, with their counts. `None` if they are plainly something else than labels.
+fn distinct_cells(tables: &[&dyn Table], name: &str) -> Result<Option<HashMap<String, u64>>> {
+    let mut cells = HashMap::<String, u64>::new();
+    for &table in tables {
+        let Ok(column) = Finder::new(table).find(name) else { continue };
+        for (index, span) in table.blocks().iter().enumerate() {
+            let block = table.read(index, &[column])?;
+            for row in (0..span.rows).filter_map(|row| block.row(row).ok()) {
+                let mut is_label = row[0].shape().len() <= 1;
+                _ = row[0].numbers(|number| is_label &= number >= 0.0 && number.fract() == 0.0);
+                if !is_label || cells.len() > 4 * MAX_CLASSES {
+                    return Ok(None);
+                } else if let Ok(text) = text_of(&row[0]) {
+                    *cells.entry(text.into()).or_default() += 1;
+                }
+            }
+        }
+    }
+    Ok(Some(cells))
+}
+
+/// Whether the cells are sets of labels, and not names that happen to hold the separator, or rows of numbers.
+fn are_sets(cells: &HashMap<String, u64>, separator: char, is_plural: bool) -> bool {
+    let sets = Vec::from_iter(cells.keys().map(|cell| split(cell, separator)));
+    let labels = HashSet::<&String>::from_iter(sets.iter().flatten());
+    let is_list = |cell: &String| cell.contains(NAME_SEPARATOR) || within_brackets(cell).is_some();
+    let filled = || sets.iter().filter(|set| !set.is_empty());
+    let is_uneven = filled().map(Vec::len).min() != filled().map(Vec::len).max();
+    let are_numbers = labels.iter().all(|label| parse_number(label).is_some());
+    let repeats = sets.iter().any(|set| HashSet::<&String>::from_iter(set).len() < set.len());
+    if cells.keys().all(|cell| cell.is_empty() || is_list(cell)) {
+        let are_flags = labels.iter().all(|label| ["0", "1"].contains(&label.as_str()));
+        let has_several = filled().any(|set| set.len() > 1);
+        return !are_numbers || (!repeats && (is_uneven || (is_plural && has_several && !are_flags)));
+    }
+    let mut joined = cells.keys().filter(|cell| cell.trim().contains(separator));
+    if joined.all(|cell| without_grouping(cell, '.').is_some()) || (repeats && are_numbers) {
+        return false;
+    }
+    let alone = HashSet::<&String>::from_iter(filled().filter(|set| set.len() == 1).flatten());
+    let recur = labels.len() < filled().map(Vec::len).sum();
+    match separator {
+        ' ' => is_uneven && (alone.len() == labels.len() || (is_plural && 2 * labels.len() <= sets.len())),
+        _ if is_plural => recur,
+        // Decimal commas join numbers too.
+        ',' if are_numbers => is_uneven && 2 * alone.len() > labels.len() && labels.len() < filled().count(),
+        _ => is_uneven && labels.len() < filled().count(),
+    }
+}
+
+/// The sets that a column holds, if it does, and each class with its count. `names` are those that the file or the user
+/// gives the classes, and are taken if they cover the data's. `separator` is given if the column is known to hold sets.
+pub(super) fn find(
+    tables: &[&dyn Table],
+    column: &str,
+    separator: Option<char>,
+    (names, is_closed): (&[String], bool),
+) -> Result<Option<(LabelSets, Vec<Class>)>> {
+    let Some(cells) = distinct_cells(tables, column)? else { return Ok(None) };
+    let is_plural = PLURAL_NAMES.contains(&plain(column).as_str());
+    let found = || SEPARATORS.into_iter().find(|&separator| are_sets(&cells, separator, is_plural));
+    let Some(separator) = separator.filter(|_| is_closed).or_else(found) else { return Ok(None) };
+    let mut counts = HashMap::<String, u64>::new();
+    for (cell, count) in &cells {
+        split(cell, separator).into_iter().for_each(|label| *counts.entry(label).or_default() += count);
+    }
+    let places = places(names);
+    let classes = if !names.is_empty() && (is_closed || counts.keys().all(|label| places.contains_key(label))) {
+        let mut classes = Vec::from_iter(names.iter().map(|name| Class { name: name.clone(), count: 0 }));
+        counts
+            .iter()
+            .filter_map(|(label, count)| Some((*places.get(label)?, count)))
+            .for_each(|(at, count)| classes[at].count += count);
+        classes
+    } else {
+        // Numbers are indices, so one that no sample has keeps its place.
+        let numbers: Option<Vec<usize>> = counts.keys().map(|label| label.parse().ok()).collect();
+        let last = numbers.and_then(|numbers| numbers.into_iter().max()).filter(|&last| last < 2 * counts.len());
+        (0..last.unwrap_or(0)).for_each(|number| _ = counts.entry(number.to_string()).or_default());
+        sorted_classes(counts)
+    };
+    let sets = LabelSets { separator, classes: classes.iter().map(|class| class.name.clone()).collect() };
+    Ok((2..=MAX_CLASSES).contains(&classes.len()).then_some((sets, classes)))
+}
+
+/// Each label's class. Numbers count into a list of names.
+fn places(classes: &[String]) -> HashMap<String, usize> {
+    let are_names = classes.iter().all(|name| parse_number(name).is_none());
+    let numbers = (0..classes.len()).filter(|_| are_names).map(|at| (at.to_string(), at));
+    numbers.chain(classes.iter().cloned().zip(0..)).collect()
+}
+
+struct Encoder {
+    sets: LabelSets,
+    places: HashMap<String, usize>,
+    row_type: TensorType,
+}
+
+impl Encoder {
+    fn row(&self, cell: &Value<'_>) -> Result<Value<'_>, String> {
+        let LabelSets { separator, classes } = &self.sets;
+        let mut row = vec![0; classes.len()];
+        for label in split(&text_of(cell)?, *separator) {
+            let unknown =
+                || format!("the label {label:?} is not one of the {} classes: {}", classes.len(), some_of(classes));
+            row[*self.places.get(&label).ok_or_else(unknown)?] = 1;
+        }
+        Ok(Value::Array(Cow::Borrowed(&self.row_type), row.into()))
+    }
+}
+
+struct MultiHot {
+    table: Box<dyn Table>,
+    column: usize,
+    encoder: Arc<Encoder>,
+}
+
+/// What makes a table give this column as multi-hot rows.
+pub(super) fn multi_hot(sets: &LabelSets, column: &str) -> impl Fn(Box<dyn Table>) -> Box<dyn Table> + use<> {
+    let (row_type, name) = (TensorType::new(DType::U8, [sets.classes.len()]), column.to_owned());
+    let encoder = Arc::new(Encoder { sets: sets.clone(), places: places(&sets.classes), row_type });
+    move |table| match Finder::new(&*table).find(&name) {
+        Ok(column) => Box::new(MultiHot { table, column, encoder: encoder.clone() }),
+        Err(_) => table,
+    }
+}
+
+impl Table for MultiHot {
+    fn index(&self) -> &Index {
+        self.table.index()
+    }
+
+    fn columns(&self) -> &[String] {
+        self.table.columns()
+    }
+
+    fn read(&self, block: usize, wanted: &[usize]) -> Result<Box<dyn Block>> {
+        let rows = self.table.read(block, wanted)?;
+        Ok(match wanted.iter().position(|&column| column == self.column) {
+            Some(at) => Box::new(Rows { rows, at, encoder: self.encoder.clone() }),
+            None => rows,
+        })
+    }
+}
+
+struct Rows {
+    rows: Box<dyn Block>,
+    /// The target's place in a row.
+    at: usize,
+    encoder: Arc<Encoder>,
+}
+
+impl Block for Rows {
+    fn bytes(&self) -> usize {
+        self.rows.bytes()
+    }
+
+    fn origin(&self, row: usize) -> Origin {
+        self.rows.origin(row)
+    }
+
+    fn push_row<'a>(&'a self, row: usize, cells: &mut Vec<Value<'a>>) -> Result<()> {
+        let at = cells.len() + self.at;
+        self.rows.push_row(row, cells)?;
+        cells[at] = self.encoder.row(&cells[at]).unwrap_or_else(Value::Bad);
+        Ok(())
+    }
+}

@@ -1,0 +1,177 @@
+//! Chooses the input's columns, and says why each of the others is left out.
+
+use onnxfit_tensor::DType;
+
+use super::{Chooser, ROW_NUMBER_NAMES, TEXT_NAMES, plain};
+use crate::dataset::describe::some_of;
+use crate::dataset::features::FeatureKind;
+use crate::dataset::{Column, ColumnKind, Consumer, Form, Input};
+use crate::{Error, Result};
+
+const INDEX_NAMES: [&str; 5] = ["level0", "rowid", "rownumber", "rownames", "uuid"];
+/// Names of one half of a pair of texts, without which the other cannot give the label.
+const PAIR_NAMES: [&str; 9] =
+    ["textpair", "text2", "textb", "sentence2", "question", "query", "premise", "hypothesis", "context"];
+const ID_WORDS: [&str; 7] = ["id", "uuid", "guid", "key", "no", "nr", "index"];
+
+impl Chooser<'_> {
+    pub(super) fn is_named_text(&self, index: usize) -> bool {
+        self.columns[index].kind == ColumnKind::Text && self.is_named(index, &TEXT_NAMES)
+    }
+
+    /// Whether its name ends like `customer_id` or `CustomerID`.
+    pub(super) fn has_id_name(&self, index: usize) -> bool {
+        let name = self.columns[index].name.trim_end_matches('.');
+        let word = name.rsplit(|c: char| !c.is_alphanumeric()).next().unwrap_or_default();
+        let is_named = ID_WORDS.contains(&word.to_lowercase().as_str()) || word.ends_with("Id") || word.ends_with("ID");
+        is_named && self.evidence[index].is_unique()
+    }
+
+    /// Whether it numbers or identifies the rows, and so says nothing that holds for others.
+    pub(super) fn is_index(&self, index: usize) -> bool {
+        let (name, seen) = (&self.columns[index].name, &self.evidence[index]);
+        if self.options.is_first_edition || !self.form.is_table() {
+            return self.is_named(index, &ROW_NUMBER_NAMES);
+        }
+        // With no header, the last place is all that marks a target.
+        let is_last_unnamed = index + 1 == self.columns.len() && name.parse::<usize>().is_ok();
+        self.is_named(index, &ROW_NUMBER_NAMES)
+            || self.is_named(index, &INDEX_NAMES)
+            || plain(name).starts_with("unnamed:0")
+            || self.table.index().row_labels.contains(name)
+            || self.has_id_name(index)
+            || (self.columns.len() > 2 && seen.counts_rows(self.rows) && !is_last_unnamed)
+    }
+
+    /// What a column gives a row of features, or why it gives nothing.
+    fn feature(&self, index: usize) -> Result<FeatureKind, &'static str> {
+        let seen = &self.evidence[index];
+        match seen.kind() {
+            _ if seen.holds_dates() => seen
+                .date_order()
+                .map(FeatureKind::Date)
+                .ok_or("dates whose day and month cannot be told apart; write them as 2024-01-31"),
+            ColumnKind::Empty => Err("empty"),
+            ColumnKind::Other => Err("neither numbers nor names"),
+            ColumnKind::Text if seen.is_prose() => Err("free text"),
+            ColumnKind::Text if seen.is_unique() || seen.names_images() => Err("a different text in nearly every row"),
+            _ if seen.holds_categories() => Ok(FeatureKind::Category),
+            _ => Ok(FeatureKind::Number),
+        }
+    }
+
+    /// The kind of each column of the input, if the columns are to be encoded.
+    pub(super) fn features(&self, indices: &[usize], input: &Input) -> Vec<FeatureKind> {
+        let is_plain = matches!(input, Input::Features { width, .. } if *width == indices.len());
+        let kind = |&index: &usize| match (self.feature(index), &self.evidence[index]) {
+            (Ok(kind), _) => kind,
+            (_, seen) if seen.holds_categories() && !seen.holds_dates() => FeatureKind::Category,
+            _ => FeatureKind::Number,
+        };
+        indices.iter().filter(|_| is_plain && self.encodes()).map(kind).collect()
+    }
+
+    fn encodes(&self) -> bool {
+        self.options.consumer != Consumer::Numbers && self.form.is_table()
+    }
+
+    pub(super) fn reason_to_leave_out(&self, index: usize, input: &Input, is_given: bool) -> &'static str {
+        match input {
+            _ if is_given => "not among the chosen columns",
+            _ if index < self.table.partitions() => "a partition",
+            _ if self.is_index(index) => "an index or an id",
+            Input::Text { .. } if self.columns[index].kind == ColumnKind::Text => {
+                "a second text; the input is one text"
+            }
+            Input::Text { .. } => "the input is a text",
+            Input::Images { .. } => "the input is an image",
+            _ => self.feature(index).err().unwrap_or("the model's input is for the columns of numbers alone"),
+        }
+    }
+
+    /// Refuses to choose one text of a pair for a model.
+    pub(super) fn check_lone_text(&self, input: &Input, unused: &[usize]) -> Result<()> {
+        let is_for_model =
+            self.options.labelled && self.options.consumer != Consumer::Unknown && !self.options.is_first_edition;
+        let is_half =
+            |index: &&usize| self.columns[**index].kind == ColumnKind::Text && self.is_named(**index, &PAIR_NAMES);
+        match (input, unused.iter().find(is_half)) {
+            (Input::Text { column }, Some(&other)) if is_for_model => {
+                let other = &self.columns[other].name;
+                let cause = format_args!("`{column}` and `{other}` are a pair of texts; choose one with --text");
+                Err(Error::input(self.table.name(), cause))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn default_inputs(&self, targets: &[usize]) -> Vec<usize> {
+        let free = || (0..self.columns.len()).filter(|index| !targets.contains(index));
+        let is_text = |index: &usize| self.columns[*index].kind == ColumnKind::Text;
+        if matches!(self.form, Form::Npz | Form::Npy | Form::Idx) {
+            let (texts, arrays): (_, Vec<_>) = free().partition(is_text);
+            return if arrays.is_empty() { texts } else { arrays };
+        }
+        let candidates =
+            Vec::from_iter(free().filter(|&index| index >= self.table.partitions() && !self.is_index(index)));
+        let those =
+            |test: &dyn Fn(usize) -> bool| Vec::from_iter(candidates.iter().copied().filter(|&index| test(index)));
+        let numbers = those(&|index| matches!(self.columns[index].kind, ColumnKind::Number | ColumnKind::Array { .. }));
+        let has_arrays = numbers.iter().any(|&index| self.columns[index].kind != ColumnKind::Number);
+        let features = those(&|index| self.encodes() && !has_arrays && self.feature(index).is_ok());
+        let takes_row = matches!(self.options.consumer, Consumer::Row(_)) && !features.is_empty();
+        let image = free().find(|&index| self.columns[index].kind == ColumnKind::Image);
+        if let Some(only) = image.or(free().find(|&index| !takes_row && self.is_named_text(index))) {
+            return vec![only];
+        }
+        let prose = those(&|index| !self.options.is_first_edition && self.evidence[index].is_prose());
+        let texts = those(&|index| is_text(&index));
+        match self.options.consumer {
+            _ if numbers.is_empty() && !takes_row && !prose.is_empty() => prose,
+            Consumer::Row(Some(width)) if width == numbers.len() && width != features.len() => numbers,
+            _ if takes_row || features.len() > 1 || (!features.is_empty() && !numbers.is_empty()) => features,
+            _ if numbers.is_empty() => texts,
+            _ => numbers,
+        }
+    }
+
+    pub(super) fn input(&self, indices: &[usize]) -> Result<Input> {
+        let chosen: Vec<Column> = indices.iter().map(|&index| self.columns[index].clone()).collect();
+        let fail = |cause: String| Err(Error::input(self.table.name(), cause));
+        let is_array = |column: &Column| matches!(column.kind, ColumnKind::Array { .. });
+        let are_features = self.encodes()
+            && self.options.text.is_none()
+            && match self.options.consumer {
+                Consumer::Row(_) if !self.options.columns.is_empty() => true,
+                consumer => {
+                    (indices.len() > 1 || consumer != Consumer::Unknown)
+                        && indices.iter().all(|&index| self.feature(index).is_ok())
+                }
+            };
+        if let [Column { name, kind }] = &chosen[..] {
+            let size = self.evidence[indices[0]].image_size;
+            let is_raw_image = matches!(kind, ColumnKind::Array { dtype: DType::U8, .. }) && size.is_some();
+            if *kind == ColumnKind::Image || (self.form == Form::Idx && is_raw_image) {
+                return Ok(Input::Images { column: name.clone(), size });
+            } else if (*kind == ColumnKind::Text && !are_features)
+                || (self.options.text.is_some() && self.form.has_names())
+            {
+                return Ok(Input::Text { column: name.clone() });
+            }
+        }
+        if chosen.is_empty() {
+            return fail(format!("no column is left for the input, of {}", some_of(self.table.columns())));
+        } else if chosen.iter().all(is_array) {
+            return Ok(Input::Arrays { arrays: chosen });
+        } else if !are_features && chosen.iter().all(|column| column.kind == ColumnKind::Text) {
+            let names = some_of(chosen.iter().map(|column| &column.name));
+            return fail(format!("several columns hold text ({names}); choose one with --text"));
+        }
+        let width = |column: &Column| match &column.kind {
+            ColumnKind::Array { shape, .. } => shape.iter().product(),
+            _ => 1,
+        };
+        let width = chosen.iter().map(width).sum();
+        Ok(Input::Features { columns: chosen.into_iter().map(|column| column.name).collect(), width })
+    }
+}

@@ -1,0 +1,157 @@
+//! Decides which columns are the input and which the target.
+
+mod input;
+mod target;
+
+use super::describe::some_of;
+use super::evidence::{Evidence, survey};
+use super::features::FeatureKind;
+use super::{Column, ColumnKind, Form, Input, LeftOut, OpenOptions};
+use crate::format::Table;
+use crate::{Error, Result};
+
+const TARGET_NAMES: [&str; 9] = ["target", "label", "labels", "class", "cls", "y", "category", "intent", "outcome"];
+const TEXT_NAMES: [&str; 6] = ["text", "sentence", "review", "content", "message", "txt"];
+const ROW_NUMBER_NAMES: [&str; 6] = ["", "id", "idx", "index", "unnamed:0", "indexlevel0"];
+
+/// A name without its letter case, spaces and underscores.
+pub(super) fn plain(name: &str) -> String {
+    name.chars().filter(|&c| !c.is_whitespace() && c != '_').flat_map(char::to_lowercase).collect()
+}
+
+/// Finds columns by name: exactly, or else whatever the letter case and spaces.
+pub(super) struct Finder<'a> {
+    table: &'a dyn Table,
+    by_plain_name: std::collections::HashMap<String, Vec<usize>>,
+}
+
+impl<'a> Finder<'a> {
+    pub fn new(table: &'a dyn Table) -> Self {
+        let mut by_plain_name = std::collections::HashMap::<_, Vec<_>>::new();
+        for (index, name) in table.columns().iter().enumerate() {
+            by_plain_name.entry(plain(name)).or_default().push(index);
+        }
+        Self { table, by_plain_name }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.by_plain_name.contains_key(&plain(name))
+    }
+
+    pub fn find(&self, name: &str) -> Result<usize> {
+        let columns = self.table.columns();
+        let alike = self.by_plain_name.get(&plain(name)).map(Vec::as_slice).unwrap_or_default();
+        let exact: Vec<usize> = alike.iter().copied().filter(|&index| columns[index] == name).collect();
+        let cause = match (&exact[..], alike) {
+            (&[index], _) | (_, &[index]) => return Ok(index),
+            (_, []) => {
+                format!("it has no `{name}`; it has {}", some_of(columns.iter().map(|name| format!("`{name}`"))))
+            }
+            _ => format!("{} columns are named `{name}`; rename all but one", alike.len()),
+        };
+        Err(Error::input(self.table.name(), cause))
+    }
+}
+
+/// The column that names image files, if those are the table's input. Beside numbers or a column that is named like
+/// text, the options must say so. In a given folder, the names need no extension.
+pub(super) fn image_names(table: &dyn Table, form: Form, options: &OpenOptions) -> Result<Option<String>> {
+    if !form.is_table() || options.text.is_some() || options.columns.len() > 1 {
+        return Ok(None);
+    }
+    let chooser = Chooser::new(table, form, options)?;
+    let evidence = &chooser.evidence;
+    if evidence.iter().any(|seen| seen.kind() == ColumnKind::Image) {
+        return Ok(None);
+    }
+    let is_one_of = |name: &str, names: &[&str]| names.iter().any(|other| plain(other) == plain(name));
+    let has_extension = Evidence::names_images;
+    let mut free = Vec::from_iter(table.columns().iter().zip(evidence).skip(table.partitions()));
+    let is_current = !options.is_first_edition;
+    let is_index = |name: &str| chooser.finder.find(name).is_ok_and(|index| chooser.is_index(index));
+    let others = || free.iter().filter(|(name, seen)| !has_extension(seen) && !is_index(name));
+    let are_flags =
+        is_current && options.target.is_none() && others().count() > 1 && others().all(|(_, seen)| seen.is_binary());
+    let targets = options.target.as_ref().map_or(TARGET_NAMES.into(), |given| Vec::from_iter(given.split(',')));
+    if let [given] = &options.columns[..] {
+        free.retain(|(name, _)| is_one_of(name, &[given]));
+    } else if free.iter().any(|(name, _)| is_one_of(name, &targets)) {
+        free.retain(|(name, _)| !is_one_of(name, &targets));
+    } else if are_flags {
+        free.retain(|(_, seen)| !seen.is_binary());
+    } else if let Some(last) = free.iter().rposition(|(_, seen)| !has_extension(seen)).filter(|_| options.labelled) {
+        free.remove(last);
+    }
+    free.retain(|(name, seen)| !name.is_empty() && seen.kind() != ColumnKind::Empty);
+    let is_rival = |(name, seen): &(&String, &Evidence)| match seen.kind() {
+        ColumnKind::Text => is_one_of(name, &TEXT_NAMES) && !has_extension(seen),
+        _ => !is_one_of(name, &ROW_NUMBER_NAMES) && !is_index(name),
+    };
+    match (free.iter().find(|(_, seen)| has_extension(seen)), &free[..]) {
+        (Some((name, _)), _) if options.images.is_some() || !free.iter().any(is_rival) => Ok(Some((*name).clone())),
+        _ if options.images.is_none() => Ok(None),
+        (_, [(only, _)]) => Ok(Some((*only).clone())),
+        _ => Err(Error::input(table.name(), "no column plainly names the images; choose one with --columns")),
+    }
+}
+
+pub(super) struct Roles {
+    pub columns: Vec<Column>,
+    pub input: Input,
+    pub targets: Vec<Column>,
+    /// What each column of the input holds, if they are to be encoded.
+    pub features: Vec<FeatureKind>,
+    pub left_out: Vec<LeftOut>,
+}
+
+pub(super) fn assign(table: &dyn Table, form: Form, options: &OpenOptions) -> Result<Roles> {
+    let chooser = Chooser::new(table, form, options)?;
+    let given = chooser.given_inputs()?;
+    let (targets, is_given) = (chooser.targets(&given)?, !given.is_empty());
+    let inputs = if is_given { given } else { chooser.default_inputs(&targets) };
+    let input = chooser.input(&inputs)?;
+    let mut is_used = vec![false; chooser.columns.len()];
+    inputs.iter().chain(&targets).for_each(|&index| is_used[index] = true);
+    let unused = Vec::from_iter((0..is_used.len()).filter(|&index| !is_used[index] && form.has_names()));
+    if !is_given {
+        chooser.check_lone_text(&input, &unused)?;
+    }
+    let left_out = Vec::from_iter(unused.into_iter().map(|index| LeftOut {
+        name: chooser.columns[index].name.clone(),
+        reason: chooser.reason_to_leave_out(index, &input, is_given),
+    }));
+    if !is_given && left_out.iter().any(|column| !column.name.is_empty()) {
+        tracing::warn!("{}: left out {}; --columns chooses", table.name(), some_of(&left_out));
+    }
+    let targets = targets.iter().filter(|_| options.labelled).map(|&index| chooser.columns[index].clone()).collect();
+    Ok(Roles { features: chooser.features(&inputs, &input), columns: chooser.columns, input, targets, left_out })
+}
+
+struct Chooser<'a> {
+    table: &'a dyn Table,
+    form: Form,
+    options: &'a OpenOptions,
+    finder: Finder<'a>,
+    columns: Vec<Column>,
+    evidence: Vec<Evidence>,
+    rows: usize,
+}
+
+impl<'a> Chooser<'a> {
+    fn new(table: &'a dyn Table, form: Form, options: &'a OpenOptions) -> Result<Self> {
+        let evidence = survey(table, form, options.is_first_edition)?;
+        let named = table.columns().iter().zip(&evidence);
+        let columns = named.map(|(name, evidence)| Column { name: name.clone(), kind: evidence.kind() }).collect();
+        let rows = table.blocks().iter().map(|span| span.rows).sum();
+        Ok(Self { table, form, options, finder: Finder::new(table), columns, evidence, rows })
+    }
+
+    fn is_named(&self, index: usize, names: &[&str]) -> bool {
+        names.contains(&plain(&self.columns[index].name).as_str())
+    }
+
+    fn given_inputs(&self) -> Result<Vec<usize>> {
+        let names = self.options.text.as_ref().map_or(&self.options.columns[..], std::slice::from_ref);
+        names.iter().filter(|_| self.form.has_names()).map(|name| self.finder.find(name)).collect()
+    }
+}

@@ -1,0 +1,162 @@
+//! From files that show as tables to a data set: its roles, its parts and its target.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use onnxfit_tensor::DType;
+
+use super::discover::{self, Found};
+use super::features::FeatureKind;
+use super::part::Schema;
+use super::summary::Tally;
+use super::{
+    Class, Column, ColumnKind, Dataset, Description, Form, Input, LabelSets, OpenOptions, Part, Split, TargetSummary,
+    identity, label_sets, listed, roles,
+};
+use crate::format::{Opening, Table, Value};
+use crate::{Error, Fingerprint, Result};
+
+type Splits = BTreeMap<Split, (Vec<Box<dyn Table>>, Fingerprint)>;
+
+pub(super) fn open(name: &str, found: Found, options: &OpenOptions, opening: &mut Opening) -> Result<Dataset> {
+    let (form, files) = (found.form, found.files());
+    let splits = open_splits(name, found, options, opening)?;
+    let no_samples = || Error::input(name, "it holds no samples");
+    let first = splits.get(&Split::Train).and_then(|(tables, _)| tables.first()).ok_or_else(no_samples)?;
+    let roles::Roles { columns, input, mut targets, features, left_out } = roles::assign(&**first, form, options)?;
+    let (input_names, all_names) = (input.columns(), first.columns().to_vec());
+
+    let may_hold_sets = form.is_table() && !options.is_first_edition && !is_sequence(&input, &targets);
+    let sets = match &targets[..] {
+        [target] if may_hold_sets => find_sets(&splits, &target.name, options)?,
+        _ => None,
+    };
+    let multi_hot = sets.as_ref().map(|(sets, _)| {
+        targets[0].kind = ColumnKind::Array { dtype: DType::U8, shape: vec![sets.classes.len()] };
+        label_sets::multi_hot(sets, &targets[0].name)
+    });
+    let is_text = matches!(form, Form::Csv | Form::JsonLines | Form::Xlsx);
+    let schema = Arc::new(Schema { name: name.into(), input, input_names, targets, features, all_names, is_text });
+
+    let mut parts = BTreeMap::new();
+    for (split, (tables, fingerprint)) in splits {
+        let bind = |table| schema.bind(multi_hot.iter().fold(table, |table, wrap| wrap(table)));
+        match tables.into_iter().map(bind).collect::<Result<Vec<_>>>() {
+            Ok(files) if files.is_empty() => tracing::warn!("{name}: left out the {split} part, which is empty"),
+            Ok(files) => drop(parts.insert(split, Part::new(schema.clone(), files, fingerprint))),
+            // A competition's test part has no labels.
+            Err(error) if split == Split::Test => tracing::warn!("left out the test part: {error}"),
+            Err(error) => return Err(error),
+        }
+    }
+    if !options.is_first_edition && !schema.targets.is_empty() && form.has_names() && is_withheld(&parts)? {
+        tracing::warn!("{name}: left out the test part, whose labels are all -1 or missing");
+        parts.remove(&Split::Test);
+    }
+    let splits: BTreeMap<_, _> = parts.iter().map(|(&split, part)| (split, part.len())).collect();
+    let those = |test: fn(&FeatureKind) -> bool| {
+        let kinds = schema.input_names.iter().zip(&schema.features);
+        kinds.filter(|(_, kind)| test(kind)).map(|(name, _)| name.clone()).collect()
+    };
+    let description = Description {
+        form,
+        files,
+        samples: splits.values().sum(),
+        splits,
+        columns,
+        input: schema.input.clone(),
+        categories: those(|kind| *kind == FeatureKind::Category),
+        dates: those(|kind| matches!(kind, FeatureKind::Date(_))),
+        left_out,
+        target: summarise(&schema, form, &parts, sets)?,
+        objects: None,
+    };
+    Ok(Dataset { description, parts })
+}
+
+/// Whether the target is as long as an input, and so has a class for each position.
+fn is_sequence(input: &Input, targets: &[Column]) -> bool {
+    let length = |column: &Column| match &column.kind {
+        ColumnKind::Array { shape, .. } => shape.first().copied(),
+        _ => None,
+    };
+    matches!((input, targets), (Input::Arrays { arrays }, [target]) if arrays.iter().any(|array| length(array) == length(target)))
+}
+
+fn open_splits(name: &str, found: Found, options: &OpenOptions, opening: &mut Opening) -> Result<Splits> {
+    let (mut image_names, mut splits) = (None, Splits::new());
+    for (split, entries) in found.splits {
+        opening.split = found.shares_files.then_some(split);
+        let fingerprint = identity::fingerprint(&entries);
+        let mut tables = discover::open_tables(name, found.form, entries, options.labelled, opening)?;
+        tables.retain(|table| !table.blocks().is_empty());
+        if let (true, Some(table)) = (splits.is_empty(), tables.first()) {
+            image_names = roles::image_names(&**table, found.form, options)?;
+        }
+        let with_images = |table| match &image_names {
+            Some(column) => listed::with_images(table, column, options, &mut opening.spool),
+            None => Ok(table),
+        };
+        match tables.into_iter().map(with_images).collect::<Result<Vec<_>>>() {
+            Err(error) if split == Split::Test => tracing::warn!("left out the test part: {error}"),
+            tables => drop(splits.insert(split, (tables?, fingerprint))),
+        }
+    }
+    Ok(splits)
+}
+
+fn find_sets(splits: &Splits, target: &str, options: &OpenOptions) -> Result<Option<(LabelSets, Vec<Class>)>> {
+    let tables = Vec::from_iter(splits.values().take(2).flat_map(|(tables, _)| tables).map(|table| &**table));
+    let declared = tables[0].index().classes.get(target).map_or(&[][..], |names| names);
+    let names = if options.classes.is_empty() { declared } else { &options.classes };
+    label_sets::find(&tables, target, options.label_separator, (names, options.label_separator.is_some()))
+}
+
+/// Whether the test part's labels are all -1 or missing, where -1 is no value of the training part's.
+fn is_withheld(parts: &BTreeMap<Split, Part>) -> Result<bool> {
+    let count = |part: &Part, with_gaps: bool| {
+        let mut count = 0;
+        part.for_each_target(&mut |_, _, cells| {
+            let is_mark = |cell: &Value<'_>| {
+                let mut is_mark = true;
+                cell.numbers(|number| is_mark &= number == -1.0).map_or(with_gaps && cell.seems_missing(), |()| is_mark)
+            };
+            count += u64::from(cells.is_ok_and(|cells| cells.iter().all(is_mark)));
+            Ok(())
+        })?;
+        Ok::<_, Error>(count)
+    };
+    let Some(test) = parts.get(&Split::Test) else { return Ok(false) };
+    let train = &parts[&Split::Train];
+    Ok(count(test, true)? == test.len()
+        && (!train.declared_classes().is_empty() || count(test, false)? == 0 || count(train, false)? == 0))
+}
+
+fn summarise(
+    schema: &Schema,
+    form: Form,
+    parts: &BTreeMap<Split, Part>,
+    sets: Option<(LabelSets, Vec<Class>)>,
+) -> Result<Option<TargetSummary>> {
+    if schema.targets.is_empty() {
+        return Ok(None);
+    }
+    let declared = parts.values().next().map(Part::declared_classes).filter(|names| !names.is_empty());
+    let mut tally = Tally::new(&schema.targets, declared.is_some() || matches!(form, Form::Idx | Form::Images));
+    // The first two are the training part and the one that stands for validation.
+    for part in parts.values().take(2) {
+        part.for_each_target(&mut |_, _, cells| {
+            tally.add(cells.ok());
+            Ok(())
+        })?;
+    }
+    let mut summary = tally.finish().map_err(|cause| Error::input(&schema.name, cause))?;
+    match (sets, declared) {
+        (Some((sets, classes)), _) => (summary.label_separator, summary.classes) = (Some(sets.separator), classes),
+        (None, Some(declared)) if !summary.classes.is_empty() || summary.shape.is_empty() => {
+            summary.name_classes(declared)
+        }
+        _ => {}
+    }
+    Ok(Some(summary))
+}
