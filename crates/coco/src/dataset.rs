@@ -63,6 +63,9 @@ pub struct Annotation {
     pub area: Option<f64>,
     /// Whether it is a crowd, which any number of detections may match to no gain or loss.
     pub crowd: bool,
+    /// Whether this crowd is one of VOC's `difficult` objects, which are matched as its devkit does.
+    #[doc(hidden)]
+    pub difficult: bool,
     /// How many keypoints are labelled. If absent, they are counted.
     pub num_keypoints: Option<u32>,
 }
@@ -70,7 +73,7 @@ pub struct Annotation {
 impl Annotation {
     /// A single object.
     pub fn new(image: usize, category: usize, geometry: Geometry<'static>) -> Self {
-        Self { id: None, image, category, geometry, area: None, crowd: false, num_keypoints: None }
+        Self { id: None, image, category, geometry, area: None, crowd: false, difficult: false, num_keypoints: None }
     }
 }
 

@@ -39,6 +39,12 @@ pub const MAX_CLASSES: usize = 1 << 18;
 /// Bytes in one COCO annotation file.
 pub const MAX_COCO_BYTES: u64 = 4 << 30;
 
+/// Bytes in one file of LabelMe, CVAT or Label Studio, or in one table of boxes.
+pub(crate) const MAX_EXPORT_BYTES: u64 = 256 << 20;
+
+/// Pixels in the boxes of all painted masks of a CVAT file.
+pub(crate) const MAX_MASK_PIXELS: u64 = 1 << 33;
+
 /// Objects in one image.
 pub const MAX_OBJECTS: usize = 1 << 16;
 

@@ -51,7 +51,8 @@ impl Matcher {
     /// Calls `matched(detection, object)` for each match.
     ///
     /// From the best detection down, each takes the free object that it overlaps most, the later one in a tie. It
-    /// settles for an ignored object only where no other will do. A crowd is always free.
+    /// settles for an ignored object only where no other will do. A crowd is always free. A `difficult` object
+    /// takes the detections that overlap it more than any other object, and no more.
     pub fn run(
         &mut self,
         objects: &[Object],
@@ -65,9 +66,15 @@ impl Matcher {
         }
         self.taken.fill(false);
         for links in self.links.chunk_by(|a, b| a.detection == b.detection) {
-            let merit = |link: &Link| (!objects[link.object].is_ignored_in(range), link.iou);
+            let merit =
+                |link: &Link| (objects[link.object].difficult || !objects[link.object].is_ignored_in(range), link.iou);
             let free = links.iter().filter(|link| link.iou >= threshold && !self.taken[link.object]);
             if let Some(best) = free.reduce(|best, link| if merit(link) >= merit(best) { link } else { best }) {
+                if objects[best.object].difficult
+                    && links.iter().any(|link| link.iou > best.iou && self.taken[link.object])
+                {
+                    continue;
+                }
                 self.taken[best.object] = !objects[best.object].crowd;
                 matched(best.detection, best.object);
             }

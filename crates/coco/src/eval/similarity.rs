@@ -81,14 +81,16 @@ impl<'e> Comparer<'e> {
         for Ranked { index, candidate } in group.detections {
             let (objects, mut area) = (group.objects.iter(), candidate.area);
             match &candidate.shape {
-                Shape::Box(bbox) => out.ious.extend(objects.map(|object| box_iou(*bbox, object.bbox, object.crowd))),
+                Shape::Box(bbox) => {
+                    out.ious.extend(objects.map(|object| box_iou(*bbox, object.bbox, object.is_region())))
+                }
                 Shape::Mask(mask) => {
                     let mask = mask.decode_into(self.size, std::mem::take(&mut out.spare_mask)).map_err(|error| {
                         let image = &dataset.images()[self.image].id;
                         Error::invalid(format!("{}: result {} (image {image})", self.source, index + 1), error)
                     })?;
                     let truths = objects.zip(&out.object_masks);
-                    out.ious.extend(truths.map(|(object, truth)| mask.iou_from(floor, truth, object.crowd)));
+                    out.ious.extend(truths.map(|(object, truth)| mask.iou_from(floor, truth, object.is_region())));
                     if area.is_nan() {
                         area = mask.area().into();
                     }

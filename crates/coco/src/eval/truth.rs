@@ -22,6 +22,7 @@ pub(super) struct Object {
     pub bbox: [f64; 4],
     pub area: f64,
     pub crowd: bool,
+    pub difficult: bool,
     /// Neither to be found nor missed, whatever the area range.
     pub ignored: bool,
     pub is_finite: bool,
@@ -103,6 +104,11 @@ fn category_axis(dataset: &Dataset, params: &Params) -> (Vec<Category>, Vec<Opti
 }
 
 impl Object {
+    /// Whether an overlap with it is a part of the detection's area, rather than of the union.
+    pub fn is_region(&self) -> bool {
+        self.crowd && !self.difficult
+    }
+
     fn new(
         index: usize,
         placement: Placement,
@@ -126,8 +132,9 @@ impl Object {
         };
         warnings.add(Warning::MissingArea, stated_area.is_none().into());
 
-        let crowd = annotation.crowd;
-        let mut object = Self { index, placement, bbox, area, crowd, ignored: crowd, is_finite: true, stand_in: None };
+        let (crowd, difficult) = (annotation.crowd, annotation.difficult);
+        let mut object =
+            Self { index, placement, bbox, area, crowd, difficult, ignored: crowd, is_finite: true, stand_in: None };
         match (params.iou_type, &geometry.segmentation) {
             (IouType::Bbox, _) => {
                 object.is_finite = all_finite(&bbox);

@@ -36,6 +36,15 @@ pub enum Form {
     Voc,
     /// YOLO's text files, and their images.
     Yolo,
+    /// LabelMe's JSON files, and their images.
+    #[serde(rename = "labelme")]
+    LabelMe,
+    /// CVAT's XML files, and their images.
+    Cvat,
+    /// Label Studio's JSON files, and their images.
+    LabelStudio,
+    /// CSV files with a row for each box, and their images.
+    BoxTable,
 }
 
 impl Form {
@@ -49,7 +58,7 @@ impl Form {
     }
 
     pub(super) const EXPECTED: &str = "expected NPZ, NPY, IDX, CSV, TSV, JSON, Parquet, XLSX, tar or zip \
-        files, a folder of images for each class, or COCO, VOC or YOLO annotations";
+        files, a folder of images for each class, or COCO, VOC, YOLO, LabelMe, CVAT or Label Studio annotations";
 }
 
 impl fmt::Display for Form {
@@ -67,6 +76,10 @@ impl fmt::Display for Form {
             Self::Coco => "COCO",
             Self::Voc => "Pascal VOC",
             Self::Yolo => "YOLO",
+            Self::LabelMe => "LabelMe",
+            Self::Cvat => "CVAT",
+            Self::LabelStudio => "Label Studio",
+            Self::BoxTable => "CSV of boxes",
         })
     }
 }
@@ -146,7 +159,7 @@ pub struct Column {
     pub kind: ColumnKind,
 }
 
-/// A column that is neither input nor target.
+/// A column or a folder that is neither input nor target.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct LeftOut {
@@ -227,7 +240,7 @@ pub struct Description {
     /// The input's columns that hold dates.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub dates: Vec<String>,
-    /// The columns that are neither input nor target.
+    /// The columns and the folders that are neither input nor target.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub left_out: Vec<LeftOut>,
     /// What is to be learnt, if the data has it.

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::class_folders::{folders_of, part_of};
 use super::describe::some_of;
 use super::files::Files;
-use super::{Form, OpenOptions, Split, ordered_map, sniff};
+use super::{Form, LeftOut, OpenOptions, Split, ordered_map, sniff};
 use crate::format::folder::Folder;
 use crate::format::{self, Opening, Table};
 use crate::images::{IMAGE_EXTENSIONS, is_image, is_image_name};
@@ -18,6 +19,8 @@ pub(super) struct Found {
     pub splits: BTreeMap<Split, Vec<Entry>>,
     /// Whether the same files hold every split.
     pub shares_files: bool,
+    /// The folders of images that are in no split.
+    pub left_out: Vec<LeftOut>,
 }
 
 impl Found {
@@ -48,13 +51,6 @@ impl Found {
     }
 }
 
-/// Whether there are images, and files beside them of the kinds that hold boxes.
-pub(super) fn may_hold_annotations(entries: &[Entry]) -> bool {
-    let count = |extensions: &[&str]| entries.iter().filter(|entry| extensions.contains(&&*entry.extension())).count();
-    entries.iter().any(|entry| is_image_name(&entry.path))
-        && (count(&["xml", "yaml", "yml", "json"]) > 0 || count(&["txt"]) > 2)
-}
-
 /// The forms that count only in a folder with no other, since their files are often notes or by-products.
 fn minor_form(entry: &Entry) -> Option<Form> {
     match &*entry.extension() {
@@ -67,7 +63,7 @@ fn minor_form(entry: &Entry) -> Option<Form> {
     }
 }
 
-fn form_of_name(name: &str) -> Option<Form> {
+pub(super) fn form_of_name(name: &str) -> Option<Form> {
     let name = name.to_ascii_lowercase();
     let name = name.strip_suffix(".gz").unwrap_or(&name);
     match name.rsplit_once('.').map_or("", |(_, extension)| extension) {
@@ -148,7 +144,7 @@ pub(super) fn split_by_folder(entries: Vec<&Entry>) -> BTreeMap<Split, Vec<&Entr
 }
 
 /// Goes down through folders that hold nothing but one more folder of folders, as archives unpack.
-fn unwrap_folders(entries: &mut [Entry]) {
+pub(super) fn unwrap_folders(entries: &mut [Entry]) {
     while let Some((top, _)) = entries.first().and_then(|entry| entry.path.split_once('/')) {
         let top = format!("{top}/");
         if !entries.iter().all(|entry| entry.path.strip_prefix(&top).is_some_and(|rest| rest.contains('/'))) {
@@ -196,9 +192,15 @@ fn choose_form(name: &str, entries: &[Entry], labelled: bool) -> Result<Form> {
     }
 }
 
-pub(super) fn discover(name: &str, listing: Listing, labelled: bool) -> Result<Found> {
-    let whole =
-        |form, entries| Ok(Found { form, splits: BTreeMap::from([(Split::Train, entries)]), shares_files: false });
+pub(super) fn holds_images(listing: &Listing) -> bool {
+    choose_form("", &listing.entries, true).is_ok_and(|form| form == Form::Images)
+}
+
+pub(super) fn discover(name: &str, listing: Listing, options: &OpenOptions) -> Result<Found> {
+    let labelled = options.labelled;
+    let whole = |form, entries| {
+        Ok(Found { form, splits: BTreeMap::from([(Split::Train, entries)]), shares_files: false, left_out: Vec::new() })
+    };
     if listing.is_one_file {
         let (form, mut entries) = (form_of_lone_file(&listing.entries[0])?, listing.entries);
         entries.extend((form == Form::Idx).then(|| labels_beside(&entries[0])).flatten());
@@ -234,6 +236,10 @@ pub(super) fn discover(name: &str, listing: Listing, labelled: bool) -> Result<F
         unwrap_folders(&mut entries);
     }
 
+    let split_of = |path: &str, form| match path.split_once('/') {
+        Some((folder, _)) if form == Form::Images && !options.is_first_edition => part_of(folder),
+        _ => split_of(path, form),
+    };
     // A folder of images called `train` is a class of vehicle, unless there are classes inside it.
     let is_training = |entry: &Entry| {
         split_of(&entry.path, form) == Some(Split::Train)
@@ -253,8 +259,10 @@ pub(super) fn discover(name: &str, listing: Listing, labelled: bool) -> Result<F
         }
         splits.entry(split).or_default().push(entry);
     }
-    warn_unused(&loose, "not in a train, val or test part");
-    Ok(Found { form, splits, shares_files: false })
+    let reason = "not in a train, val or test part";
+    warn_unused(&loose, reason);
+    let left_out = if form == Form::Images { folders_of(&loose, reason) } else { Vec::new() };
+    Ok(Found { form, splits, shares_files: false, left_out })
 }
 
 /// Opens and indexes the files of one split.
@@ -280,7 +288,7 @@ pub(super) fn open_tables(
         #[cfg(not(feature = "parquet"))]
         Form::Parquet => Err(Error::input(name, "reading Parquet needs a build with the `parquet` feature")),
         Form::Idx => open_idx(name, entries, opening),
-        Form::Images | Form::Coco | Form::Voc | Form::Yolo => Ok(vec![Box::new(open_images(name, entries, labelled))]),
+        _ => Ok(vec![Box::new(open_images(name, entries, labelled, opening.is_first_edition))]),
     }
 }
 
@@ -318,11 +326,14 @@ fn warn_of_wrong_level(name: &str, entries: &[Entry]) {
     }
 }
 
-fn open_images(name: &str, mut entries: Vec<Entry>, labelled: bool) -> Folder {
+fn open_images(name: &str, mut entries: Vec<Entry>, labelled: bool, is_first_edition: bool) -> Folder {
     if labelled && entries.iter().any(|entry| entry.path.contains('/')) {
-        unwrap_folders(&mut entries);
-        let loose: Vec<_> = entries.extract_if(.., |entry| !entry.path.contains('/')).collect();
-        warn_unused(&loose, "not in a class's folder");
+        // Later editions have chosen the classes' folders by now.
+        if is_first_edition {
+            unwrap_folders(&mut entries);
+            let loose: Vec<_> = entries.extract_if(.., |entry| !entry.path.contains('/')).collect();
+            warn_unused(&loose, "not in a class's folder");
+        }
         warn_of_wrong_level(name, &entries);
     }
     let mut class: Option<Arc<str>> = None;

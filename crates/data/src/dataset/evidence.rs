@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use super::fields::raw_image;
 use super::{ColumnKind, Form};
 use crate::format::{DateOrder, Table, Value, parse_date, parse_number};
-use crate::images::{is_image, is_image_name};
+use crate::images::{is_image, is_image_name, warn_of_range};
 use crate::{Image, Result};
 
 const FIRST_EDITION_ROWS: usize = 200;
@@ -84,7 +84,8 @@ impl Evidence {
                 self.image_size = raw_image(value).map(|view| [view.height, view.width, view.channels]);
             }
             _ => {
-                let image = value.file().ok().and_then(|file| Image::decode(&file, "").ok());
+                let file = value.file().ok().inspect(|file| warn_of_range(file));
+                let image = file.and_then(|file| Image::decode(&file, "").ok());
                 self.image_size = image.map(|image| [image.height(), image.width(), image.channels()]);
                 self.other = Some(ColumnKind::Image);
             }

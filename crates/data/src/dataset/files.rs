@@ -1,17 +1,20 @@
-//! Finds the files that annotations and tables name, on this machine or in an object store.
+//! Finds the files that annotations and tables name, on this machine, in an archive or in an object store.
 //!
 //! Labelling tools write paths of the machine that they ran on, so a path is only a hint.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use percent_encoding::percent_decode_str;
+
 use super::OpenOptions;
-use crate::Result;
-use crate::images::IMAGE_EXTENSIONS;
+use crate::images::{IMAGE_EXTENSIONS, is_later_image_name};
 use crate::limits::{MAX_DEPTH, MAX_ROW_BYTES};
 use crate::source::text::{decoded, not_text};
 use crate::source::{Blob, Listing, Spool, is_url};
+use crate::{Result, composed};
 
 /// The folder that holds `path`.
 pub(super) fn above(path: &Path) -> PathBuf {
@@ -45,27 +48,30 @@ pub(super) fn places<'a>(folders: &'a [PathBuf], written: &'a str, least: usize)
     is_here.then(|| PathBuf::from(written)).into_iter().chain(joined)
 }
 
+/// A place whose files are all known already: a URL or an archive.
+pub(super) type Indexed<'a> = (&'a Path, &'a Listing);
+
 pub(super) struct Files<'a> {
     spool: &'a mut Spool,
     options: &'a OpenOptions,
     /// The objects below `listed`.
     remote: BTreeMap<PathBuf, Blob>,
     listed: Vec<PathBuf>,
-    /// What is listed already, if it is remote. It is indexed only once the data turns out to be annotations.
-    given: Option<(&'a Path, &'a Listing)>,
-    /// For local folders, their files by lower-case name.
-    by_lower_case: HashMap<PathBuf, HashMap<String, PathBuf>>,
+    /// What is listed already. It is indexed only once the data turns out to be annotations.
+    given: Option<Indexed<'a>>,
+    /// For a folder as it was asked for, what it holds, by [`Self::key`].
+    children: RefCell<HashMap<PathBuf, HashMap<String, PathBuf>>>,
 }
 
 impl<'a> Files<'a> {
-    pub fn new(listed: Option<(&'a Path, &'a Listing)>, options: &'a OpenOptions, spool: &'a mut Spool) -> Self {
-        let given = listed.filter(|(data, _)| is_url(data));
-        Self { spool, options, remote: BTreeMap::new(), listed: Vec::new(), given, by_lower_case: HashMap::new() }
+    pub fn new(given: Option<Indexed<'a>>, options: &'a OpenOptions, spool: &'a mut Spool) -> Self {
+        Self { spool, options, remote: BTreeMap::new(), listed: Vec::new(), given, children: RefCell::default() }
     }
 
     fn index(&mut self, root: &Path, listing: &Listing) {
         self.remote.extend(listing.entries.iter().map(|entry| (path_of(&entry.blob).into(), entry.blob.clone())));
         self.listed.push(root.into());
+        self.children.get_mut().clear();
     }
 
     /// Must be called with each folder that will be searched. A remote one is listed.
@@ -85,42 +91,91 @@ impl<'a> Files<'a> {
         from_here.take_while(move |(path, _)| path.starts_with(folder)).map(|(_, blob)| blob)
     }
 
+    fn is_indexed(&self, path: &Path) -> bool {
+        is_url(path) || self.listed.iter().any(|root| path.starts_with(root))
+    }
+
+    fn is_seen(&self, name: &str) -> bool {
+        !(self.options.is_first_edition && is_later_image_name(name))
+    }
+
+    fn is_folder_as_spelt(&self, path: &Path) -> bool {
+        if self.is_indexed(path) { self.remote_below(path).next().is_some() } else { path.join(".").is_dir() }
+    }
+
+    fn file_as_spelt(&self, path: &Path) -> Option<Blob> {
+        if self.is_indexed(path) {
+            return self.remote.get(path).cloned();
+        }
+        Some(Blob::local(path.into(), Some(&path.metadata().ok().filter(|file| file.is_file())?)))
+    }
+
+    /// A name without what other systems and tools change in it: letter case, percent escapes and Unicode's form.
+    fn key(&self, path: &Path) -> String {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if self.options.is_first_edition {
+            return name.to_lowercase();
+        }
+        composed(&percent_decode_str(&name).decode_utf8().unwrap_or_else(|_| name.clone())).to_lowercase()
+    }
+
+    /// The path that differs from this one only in how its names are spelt.
+    fn respelt(&self, path: &Path) -> Option<PathBuf> {
+        let asked = path.file_name().map(|_| above(path)).filter(|_| path.components().nth(4 * MAX_DEPTH).is_none())?;
+        if !self.children.borrow().contains_key(&asked) {
+            let mut children: Vec<PathBuf> = match self.folder(&asked) {
+                Some(folder) if self.is_indexed(&folder) && !self.options.is_first_edition => {
+                    let first = |file| Some(folder.join(path_of(file).strip_prefix(&folder).ok()?.iter().next()?));
+                    self.remote_below(&folder).filter_map(first).collect()
+                }
+                Some(folder) => {
+                    let children = fs::read_dir(folder.join(".")).into_iter().flatten().flatten();
+                    children.map(|child| folder.join(child.file_name())).collect()
+                }
+                None => Vec::new(),
+            };
+            children.sort_unstable();
+            let children = children.into_iter().map(|child| (self.key(&child), child)).collect();
+            self.children.borrow_mut().insert(asked.clone(), children);
+        }
+        self.children.borrow()[&asked].get(&self.key(path)).cloned()
+    }
+
+    /// The folder at `path`, however that is spelt.
+    fn folder(&self, path: &Path) -> Option<PathBuf> {
+        if self.is_folder_as_spelt(path) {
+            return Some(path.into());
+        }
+        (!self.options.is_first_edition).then(|| self.respelt(path))?.filter(|path| self.is_folder_as_spelt(path))
+    }
+
     pub fn is_folder(&self, path: &Path) -> bool {
-        if is_url(path) { self.remote_below(path).next().is_some() } else { path.join(".").is_dir() }
+        self.folder(path).is_some()
     }
 
     /// The files in a folder and in the folders within it, in order.
     pub fn below(&mut self, folder: &Path) -> Result<Vec<Blob>> {
-        if is_url(folder) {
-            return Ok(self.remote_below(folder).cloned().collect());
-        }
-        let folder = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
-        Ok(Listing::new(&folder.into(), 0, self.spool)?.entries.into_iter().map(|entry| entry.blob).collect())
+        let folder = self.folder(folder).unwrap_or_else(|| folder.into());
+        let mut files = if self.is_indexed(&folder) {
+            Vec::from_iter(self.remote_below(&folder).cloned())
+        } else {
+            let folder = if folder.as_os_str().is_empty() { ".".into() } else { folder };
+            Listing::new(&folder.into(), 0, self.spool)?.entries.into_iter().map(|entry| entry.blob).collect()
+        };
+        files.retain(|file| self.is_seen(file.name()));
+        Ok(files)
     }
 
-    /// The file at `path`. A local file's name may differ in letter case, which Windows and macOS do not mind.
-    pub fn get(&mut self, path: &Path) -> Option<Blob> {
-        if is_url(path) {
-            return self.remote.get(path).cloned();
-        }
-        let local =
-            |path: &Path| Some(Blob::local(path.into(), Some(&path.metadata().ok().filter(|file| file.is_file())?)));
-        let lower_case = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        local(path).or_else(|| {
-            let names = self.by_lower_case.entry(above(path)).or_insert_with_key(|folder| {
-                let children = fs::read_dir(folder.join(".")).into_iter().flatten().flatten();
-                let mut children: Vec<_> = children.map(|child| folder.join(child.file_name())).collect();
-                children.sort_unstable();
-                children.into_iter().map(|child| (lower_case(&child), child)).collect()
-            });
-            local(names.get(&lower_case(path))?)
-        })
+    /// The file at `path`, however that is spelt.
+    pub fn get(&self, path: &Path) -> Option<Blob> {
+        self.file_as_spelt(path).or_else(|| self.file_as_spelt(&self.respelt(path)?))
     }
 
     /// The image of this name, whatever its extension.
-    pub fn image(&mut self, folders: &[PathBuf], stem: &str) -> Option<Blob> {
+    pub fn image(&self, folders: &[PathBuf], stem: &str) -> Option<Blob> {
         let names = |folder: &PathBuf| IMAGE_EXTENSIONS.map(|extension| folder.join(format!("{stem}.{extension}")));
-        folders.iter().flat_map(names).find_map(|path| self.get(&path))
+        let paths = folders.iter().flat_map(names);
+        paths.filter(|path| self.is_seen(&path.to_string_lossy())).find_map(|path| self.get(&path))
     }
 
     /// A small text file.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::OpenOptions;
-use super::files::{Files, above, places, stem};
+use super::files::{Files, Indexed, above, places, stem};
 use super::roles::Finder;
 use crate::format::{Block, Index, Table, Value};
 use crate::source::{Blob, Spool};
@@ -25,10 +25,11 @@ struct ImageList {
 pub(super) fn with_images(
     table: Box<dyn Table>,
     column: &str,
+    archive: Option<Indexed<'_>>,
     options: &OpenOptions,
     spool: &mut Spool,
 ) -> Result<Box<dyn Table>> {
-    let (column, mut finder) = (Finder::new(&*table).find(column)?, Files::new(None, options, spool));
+    let (column, mut finder) = (Finder::new(&*table).find(column)?, Files::new(archive, options, spool));
     let base = options.images.as_deref().map_or_else(|| above(Path::new(table.name())), PathBuf::from);
     finder.reach(&base)?;
     // `train.csv` goes with `train/` or `train_images/`.
@@ -51,7 +52,7 @@ pub(super) fn with_images(
     }
     let mut all = files.iter().flat_map(|block| block.iter());
     match all.clone().next() {
-        Some((name, _)) if all.all(|(_, file)| file.is_none()) => {
+        Some((name, _)) if !name.is_empty() && all.all(|(_, file)| file.is_none()) => {
             let cause = format!(
                 "none of its images, such as {name}, was found; --images names their folder, and --text or --columns \
                  another input"
@@ -101,6 +102,7 @@ impl Block for Rows {
         self.rows.push_row(row, cells)?;
         cells[first + self.at] = match &self.files[row] {
             (_, Some(file)) => Value::File(file),
+            (_, None) if matches!(cells[first + self.at], Value::Bytes(_)) => return Ok(()),
             (name, None) if name.is_empty() => Value::Missing,
             (name, None) => Value::Bad(format!("the image {name} was not found")),
         };

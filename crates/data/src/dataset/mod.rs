@@ -1,5 +1,6 @@
 //! Data sets as people keep them: [`open`] finds the form, the splits, the input and the target.
 
+mod class_folders;
 mod describe;
 mod discover;
 mod evidence;
@@ -9,6 +10,9 @@ mod files;
 mod identity;
 mod label_sets;
 mod listed;
+mod mask_coding;
+mod mask_files;
+mod metadata;
 mod objects;
 pub(crate) mod ordered_map;
 mod own_outputs;
@@ -28,16 +32,18 @@ pub(crate) use discover::split_of_word;
 pub use features::{Feature, Features, InGraph, Term};
 pub use fields::{FEATURES, IMAGE};
 use label_sets::LabelSets;
+pub use mask_coding::MaskCoding;
 pub use objects::{BOXES, COUNTS, Fault, MASKS, ObjectSummary, ObjectTarget};
 pub use own_outputs::{DRAWING_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
 pub use part::Part;
 pub use reader::{Encoding, PartReader, Rows};
 pub use summary::{Class, TargetKind, TargetSummary};
-pub use target::{IGNORED, Target, read_labels, read_text};
+pub use target::{IGNORED, Target, read_labels, read_labels_as, read_text};
 
+use crate::Result;
 use crate::format::{Opening, TextFormat};
+use crate::images::{Rules, is_later_image_name};
 use crate::source::{Listing, Location, Spool, archive, is_url};
-use crate::{Error, Result};
 
 /// Data of 256 MiB to 16 GiB is cut into this many blocks, so that its index takes about 1 MiB whatever its size.
 const USUAL_BLOCKS: u64 = 1 << 14;
@@ -71,6 +77,8 @@ pub struct OpenOptions {
     classes: Vec<String>,
     label_separator: Option<char>,
     is_first_edition: bool,
+    /// Whether a table is known to label images, whatever else it holds.
+    labels_images: bool,
 }
 
 impl Default for OpenOptions {
@@ -87,6 +95,7 @@ impl Default for OpenOptions {
             classes: Vec::new(),
             label_separator: None,
             is_first_edition: false,
+            labels_images: false,
         }
     }
 }
@@ -154,6 +163,10 @@ impl OpenOptions {
     pub fn of_first_edition(self, is_first_edition: bool) -> Self {
         Self { is_first_edition, ..self }
     }
+
+    fn image_rules(&self) -> Rules {
+        if self.is_first_edition { Rules::FirstEdition } else { Rules::Current }
+    }
 }
 
 /// An opened data set.
@@ -213,18 +226,23 @@ fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {
     if !options.labelled {
         own_outputs::leave_out(&mut listing);
     }
+    if options.is_first_edition && !listing.is_one_file {
+        listing.entries.retain(|entry| !is_later_image_name(&entry.path));
+    }
+    let mut members = None;
     if listing.is_one_file && listing.entries[0].extension() == "zip" {
-        listing = archive::list(&listing.entries[0].blob, &mut spool)?;
-        if discover::may_hold_annotations(&listing.entries) {
-            return Err(Error::input(
-                name,
-                "annotated images are not read from an archive; unpack it, and give its folder",
-            ));
-        }
-    } else if let Some(annotated) = objects::open(data, &listing, options, &mut spool)? {
+        let file = listing.entries[0].blob.clone();
+        listing = archive::list(&file, &mut spool)?;
+        members = Some((PathBuf::from(file.name()), listing.clone()));
+    }
+    let archive = members.as_ref().map(|(file, listing)| (&**file, listing));
+    if let Some(annotated) = objects::open(data, &listing, archive, options, &mut spool)? {
         return Ok(annotated);
     }
-    let mut found = discover::discover(&name, listing, options.labelled)?;
+    let may_have_tables = options.labelled && !options.is_first_edition && !listing.is_one_file;
+    let tables = may_have_tables.then(|| metadata::find(&listing, archive, options)).flatten();
+    let options = &OpenOptions { labels_images: tables.is_some(), ..options.clone() };
+    let mut found = discover::discover(&name, tables.unwrap_or(listing), options)?;
     let bytes: u64 = found.splits.values().flatten().map(|entry| entry.blob.len()).sum();
     let may_copy = bytes <= options.copy_bytes;
     // Small blocks let a window mix widely. They grow only to keep the index small, or requests few.
@@ -237,5 +255,5 @@ fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {
     let may_be_lines = !options.labelled && options.columns.is_empty();
     let mut opening =
         Opening { spool, block_bytes, may_copy, lone_column, may_be_lines, format, is_first_edition, split: None };
-    tables::open(&name, found, options, &mut opening)
+    tables::open(&name, found, archive, options, &mut opening)
 }

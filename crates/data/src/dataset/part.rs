@@ -10,6 +10,7 @@ use super::summary::{name_of, shape_of};
 use super::target::{TargetEncoder, Targets, cell_error};
 use super::{Column, Encoding, Input, PartReader, Target, ordered_map};
 use crate::format::{Block, Table, Value};
+use crate::images::Rules;
 use crate::{Error, Fingerprint, Result, Rng};
 
 type TargetVisitor<'a> = dyn FnMut(&dyn Block, usize, Result<&[Value<'_>]>) -> Result<()> + 'a;
@@ -32,6 +33,7 @@ pub(super) struct Schema {
     pub all_names: Vec<String>,
     /// Whether numbers must be parsed from text.
     pub is_text: bool,
+    pub image_rules: Rules,
 }
 
 impl Schema {
@@ -154,7 +156,7 @@ impl Part {
     /// The objects as the COCO evaluator takes them, in the images' own pixels and with the files' own ids.
     ///
     /// An image's position is its [`Placement::index`](crate::Placement::index), and a category's is its place in
-    /// `classes`. A `difficult` object is a crowd. An image that is known to be a bad sample has no objects.
+    /// `classes`. A `difficult` object is marked as a crowd. An image that is known to be a bad sample has no objects.
     pub fn truth(&self, classes: &[String]) -> Result<onnxfit_coco::Dataset> {
         self.scenes()?.truth(self.numbers(), classes, &self.schema.name)
     }

@@ -138,7 +138,7 @@ impl PartReader {
             Input::Images { .. } => {
                 let pipeline = encoding.images.as_ref().ok_or_else(|| lacks("no image pipeline was given"))?;
                 pipeline.check()?;
-                fields.push(Arc::new(ImageField(pipeline.clone())));
+                fields.push(Arc::new(ImageField(pipeline.clone(), part.schema.image_rules)));
                 if let Some(objects) = objects {
                     fields.push(Arc::new(ObjectsField(ObjectEncoder::new(part.scenes()?, objects, pipeline))));
                 }

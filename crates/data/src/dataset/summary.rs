@@ -6,6 +6,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::describe::some_of;
+use super::mask_coding::{Levels, MaskCoding};
 use super::target::IGNORED;
 use super::{Column, ColumnKind};
 use crate::format::{Value, is_missing_label, parse_number};
@@ -66,6 +67,10 @@ pub struct TargetSummary {
     #[doc(hidden)]
     #[serde(skip)]
     pub label_separator: Option<char>,
+    /// How its values stand for classes, if it seems to be a mask and they are not plain indices.
+    #[doc(hidden)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mask: Option<MaskCoding>,
 }
 
 impl TargetSummary {
@@ -109,6 +114,7 @@ impl fmt::Display for TargetSummary {
         let (least, greatest) = self.range.unwrap_or_default();
         write!(f, "`{name}`, ")?;
         match self.kind {
+            _ if self.mask.is_some() => self.mask.iter().try_for_each(|mask| write!(f, "{mask}, of shape {shape:?}")),
             TargetKind::Classes | TargetKind::Objects => {
                 let counts = some_of(classes.iter().map(|class| format!("{} ({})", class.name, class.count)));
                 write!(f, "{} {}: {counts}", classes.len(), if classes.len() == 1 { "class" } else { "classes" })
@@ -156,6 +162,7 @@ struct Numbers {
     range: Option<(f64, f64)>,
     any_ignored: bool,
     any_fraction: bool,
+    levels: Levels,
 }
 
 impl Numbers {
@@ -164,6 +171,7 @@ impl Numbers {
             self.origin = number;
         }
         self.count += 1;
+        self.levels.add(number);
         self.sum += number - self.origin;
         self.squares += (number - self.origin) * (number - self.origin);
         self.any_fraction |= number != number as i64 as f64;
@@ -271,6 +279,9 @@ impl<'a> Tally<'a> {
             classes.clear();
         }
         let kind = if is_numeric { self.numeric_kind(&name, classes.len()) } else { TargetKind::Classes };
+        let has_pixels = shape_of(self.targets).iter().filter(|&&side| side > 1).count() > 1;
+        let range = self.numbers.range.filter(|_| has_pixels && !self.numbers.any_fraction);
+        let mask = range.and_then(|range| self.numbers.levels.coding(range, kind == TargetKind::Real));
         if self.numbers.any_ignored && kind != TargetKind::PerPosition {
             self.numbers.include(IGNORED as f64);
         }
@@ -282,6 +293,7 @@ impl<'a> Tally<'a> {
             bad: self.bad,
             first_fault: self.first_fault,
             label_separator: None,
+            mask,
             name,
             kind,
             classes,

@@ -5,22 +5,30 @@ use std::sync::Arc;
 
 use onnxfit_tensor::DType;
 
+use super::class_folders::ClassFolders;
 use super::discover::{self, Found};
 use super::features::FeatureKind;
+use super::files::Indexed;
 use super::part::Schema;
 use super::summary::Tally;
 use super::{
-    Class, Column, ColumnKind, Dataset, Description, Form, Input, LabelSets, OpenOptions, Part, Split, TargetSummary,
-    identity, label_sets, listed, roles,
+    Class, Column, ColumnKind, Dataset, Description, Form, Input, LabelSets, LeftOut, OpenOptions, Part, Split,
+    TargetSummary, identity, label_sets, listed, roles,
 };
 use crate::format::{Opening, Table, Value};
 use crate::{Error, Fingerprint, Result};
 
 type Splits = BTreeMap<Split, (Vec<Box<dyn Table>>, Fingerprint)>;
 
-pub(super) fn open(name: &str, found: Found, options: &OpenOptions, opening: &mut Opening) -> Result<Dataset> {
+pub(super) fn open(
+    name: &str,
+    found: Found,
+    archive: Option<Indexed<'_>>,
+    options: &OpenOptions,
+    opening: &mut Opening,
+) -> Result<Dataset> {
     let (form, files) = (found.form, found.files());
-    let splits = open_splits(name, found, options, opening)?;
+    let (splits, unused_folders) = open_splits(name, found, archive, options, opening)?;
     let no_samples = || Error::input(name, "it holds no samples");
     let first = splits.get(&Split::Train).and_then(|(tables, _)| tables.first()).ok_or_else(no_samples)?;
     let roles::Roles { columns, input, mut targets, features, left_out } = roles::assign(&**first, form, options)?;
@@ -36,7 +44,16 @@ pub(super) fn open(name: &str, found: Found, options: &OpenOptions, opening: &mu
         label_sets::multi_hot(sets, &targets[0].name)
     });
     let is_text = matches!(form, Form::Csv | Form::JsonLines | Form::Xlsx);
-    let schema = Arc::new(Schema { name: name.into(), input, input_names, targets, features, all_names, is_text });
+    let schema = Arc::new(Schema {
+        name: name.into(),
+        input,
+        input_names,
+        targets,
+        features,
+        all_names,
+        is_text,
+        image_rules: options.image_rules(),
+    });
 
     let mut parts = BTreeMap::new();
     for (split, (tables, fingerprint)) in splits {
@@ -67,8 +84,8 @@ pub(super) fn open(name: &str, found: Found, options: &OpenOptions, opening: &mu
         input: schema.input.clone(),
         categories: those(|kind| *kind == FeatureKind::Category),
         dates: those(|kind| matches!(kind, FeatureKind::Date(_))),
-        left_out,
-        target: summarise(&schema, form, &parts, sets)?,
+        left_out: [left_out, unused_folders].concat(),
+        target: summarise(&schema, form, &parts, sets, options)?,
         objects: None,
     };
     Ok(Dataset { description, parts })
@@ -83,18 +100,31 @@ fn is_sequence(input: &Input, targets: &[Column]) -> bool {
     matches!((input, targets), (Input::Arrays { arrays }, [target]) if arrays.iter().any(|array| length(array) == length(target)))
 }
 
-fn open_splits(name: &str, found: Found, options: &OpenOptions, opening: &mut Opening) -> Result<Splits> {
+fn open_splits(
+    name: &str,
+    found: Found,
+    archive: Option<Indexed<'_>>,
+    options: &OpenOptions,
+    opening: &mut Opening,
+) -> Result<(Splits, Vec<LeftOut>)> {
+    let mut folders = ClassFolders::default();
     let (mut image_names, mut splits) = (None, Splits::new());
-    for (split, entries) in found.splits {
+    for (split, mut entries) in found.splits {
         opening.split = found.shares_files.then_some(split);
         let fingerprint = identity::fingerprint(&entries);
+        if found.form == Form::Images && options.labelled && !options.is_first_edition {
+            entries = folders.samples(name, split, entries)?;
+            if entries.is_empty() {
+                continue;
+            }
+        }
         let mut tables = discover::open_tables(name, found.form, entries, options.labelled, opening)?;
         tables.retain(|table| !table.blocks().is_empty());
         if let (true, Some(table)) = (splits.is_empty(), tables.first()) {
             image_names = roles::image_names(&**table, found.form, options)?;
         }
         let with_images = |table| match &image_names {
-            Some(column) => listed::with_images(table, column, options, &mut opening.spool),
+            Some(column) => listed::with_images(table, column, archive, options, &mut opening.spool),
             None => Ok(table),
         };
         match tables.into_iter().map(with_images).collect::<Result<Vec<_>>>() {
@@ -102,7 +132,7 @@ fn open_splits(name: &str, found: Found, options: &OpenOptions, opening: &mut Op
             tables => drop(splits.insert(split, (tables?, fingerprint))),
         }
     }
-    Ok(splits)
+    Ok((splits, [found.left_out, folders.left_out].concat()))
 }
 
 fn find_sets(splits: &Splits, target: &str, options: &OpenOptions) -> Result<Option<(LabelSets, Vec<Class>)>> {
@@ -137,6 +167,7 @@ fn summarise(
     form: Form,
     parts: &BTreeMap<Split, Part>,
     sets: Option<(LabelSets, Vec<Class>)>,
+    options: &OpenOptions,
 ) -> Result<Option<TargetSummary>> {
     if schema.targets.is_empty() {
         return Ok(None);
@@ -151,6 +182,7 @@ fn summarise(
         })?;
     }
     let mut summary = tally.finish().map_err(|cause| Error::input(&schema.name, cause))?;
+    summary.mask = summary.mask.filter(|_| !options.is_first_edition);
     match (sets, declared) {
         (Some((sets, classes)), _) => (summary.label_separator, summary.classes) = (Some(sets.separator), classes),
         (None, Some(declared)) if !summary.classes.is_empty() || summary.shape.is_empty() => {

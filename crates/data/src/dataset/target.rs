@@ -5,10 +5,11 @@ use std::path::Path;
 
 use onnxfit_tensor::Tensor;
 
-use super::ObjectTarget;
 use super::describe::some_of;
-use crate::format::{Value, composed, is_missing_label, parse_number};
+use super::{MaskCoding, ObjectTarget};
+use crate::format::{TextFormat, Value, composed, is_missing_label, parse_number};
 use crate::limits::{MAX_CLASSES, MAX_ROW_BYTES};
+use crate::source::text::NOT_TEXT;
 use crate::source::{Blob, Spool};
 use crate::{Error, Origin, Result};
 
@@ -27,6 +28,9 @@ pub enum Target {
     Classes(Vec<String>),
     /// `int64` in the target's own shape: class indices below this count, or [`IGNORED`].
     Indices(usize),
+    /// As `Indices`, of values in this coding.
+    #[doc(hidden)]
+    Mask(usize, MaskCoding),
     /// `float32` in the target's own shape, from 0 to 1.
     MultiHot,
     /// `float32` in the target's own shape.
@@ -37,8 +41,13 @@ pub enum Target {
 
 /// Reads class names from a text file with one name on each line, or from a JSON list.
 pub fn read_labels(path: impl AsRef<Path>) -> Result<Vec<String>> {
-    let path = path.as_ref();
-    let (text, refuse) = (read_text(path, MAX_ROW_BYTES)?, |cause: String| Error::input(path.display(), cause));
+    read_labels_as(path.as_ref(), TextFormat::default())
+}
+
+/// Reads class names from a file in this format's encoding.
+pub fn read_labels_as(path: &Path, format: TextFormat) -> Result<Vec<String>> {
+    let (text, refuse) =
+        (read_text_as(path, MAX_ROW_BYTES, format)?, |cause: String| Error::input(path.display(), cause));
     let lines = || text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty()).map(String::from).collect();
     let names: Vec<String> = serde_json::from_str(&text).unwrap_or_else(|_| lines());
     if names.is_empty() {
@@ -51,17 +60,22 @@ pub fn read_labels(path: impl AsRef<Path>) -> Result<Vec<String>> {
 
 /// The text of a local file of at most `limit` bytes, read as a data file's is.
 pub fn read_text(path: &Path, limit: u64) -> Result<String> {
-    let file = Spool::default().text(Blob::open(path)?, None)?;
+    read_text_as(path, limit, TextFormat::default())
+}
+
+fn read_text_as(path: &Path, limit: u64, format: TextFormat) -> Result<String> {
+    let file = Spool::default().text(Blob::open(path)?, format.encoding)?;
     if file.len() > limit {
         return Err(file.error(format_args!("its {} bytes are over the limit of {limit}", file.len())));
     }
-    String::from_utf8(file.read(0, file.len())?).map_err(|_| file.error("the text is not UTF-8"))
+    String::from_utf8(file.read(0, file.len())?).map_err(|_| file.error(NOT_TEXT))
 }
 
 /// A [`Target`], ready to look labels up.
 pub(super) struct TargetEncoder {
     target: Target,
     shape: Vec<usize>,
+    coding: Option<MaskCoding>,
     /// `None` for a name that several classes share, as two of ImageNet's do.
     places: HashMap<String, Option<i64>>,
     takes_places: bool,
@@ -92,6 +106,10 @@ impl Targets {
 
 impl TargetEncoder {
     pub fn new(target: Target, mut shape: Vec<usize>) -> Self {
+        let (target, coding) = match target {
+            Target::Mask(classes, coding) => (Target::Indices(classes), Some(coding)),
+            other => (other, None),
+        };
         let mut places = HashMap::new();
         if let Target::Classes(names) = &target {
             shape.clear();
@@ -102,7 +120,7 @@ impl TargetEncoder {
         }
         let numbered = (0..=places.len()).map(|number| *places.get(&number.to_string())?).collect();
         let takes_places = places.keys().all(|name| parse_number(name).is_none());
-        Self { takes_places, numbered, declared: Vec::new(), target, shape, places }
+        Self { takes_places, numbered, declared: Vec::new(), target, shape, coding, places }
     }
 
     /// Reads numbers as these names, unless none of them is a class.
@@ -137,6 +155,7 @@ impl TargetEncoder {
         }
         let mut misfit = None;
         let mut push = |number: f64| {
+            let number = self.coding.map_or(number, |coding| coding.class_of(number));
             let fits = match self.target {
                 Target::Indices(classes) => {
                     let index = number as i64;

@@ -16,6 +16,7 @@ pub(crate) mod partition;
 mod quotes;
 pub(crate) mod records;
 pub(crate) mod shard;
+mod shard_keys;
 mod text;
 mod value;
 pub(crate) mod xlsx;
@@ -42,12 +43,21 @@ pub(crate) struct Index {
     pub classes: HashMap<String, Arc<[String]>>,
     /// The columns that pandas calls its index.
     pub row_labels: Vec<String>,
+    /// The columns that hold each file's bytes, or else its path.
+    pub file_columns: Vec<String>,
 }
 
 impl Index {
     fn new(name: &str, columns: Vec<String>, mut blocks: Vec<Span>) -> Self {
         blocks.shrink_to_fit();
-        Self { name: name.into(), columns: columns.into(), blocks, classes: HashMap::new(), row_labels: Vec::new() }
+        Self {
+            name: name.into(),
+            columns: columns.into(),
+            blocks,
+            classes: HashMap::new(),
+            row_labels: Vec::new(),
+            file_columns: Vec::new(),
+        }
     }
 }
 
@@ -122,6 +132,20 @@ pub(crate) struct Opening<'a> {
 }
 
 impl Opening<'_> {
+    /// For a file that is read through once.
+    pub fn plain(format: TextFormat) -> Self {
+        Self {
+            spool: Spool::default(),
+            block_bytes: 64 << 10,
+            may_copy: false,
+            lone_column: None,
+            may_be_lines: false,
+            format,
+            is_first_edition: false,
+            split: None,
+        }
+    }
+
     /// Adds the row that lies at `start..end` to the last block, or to a new one if that is full.
     pub fn add_row(&self, blocks: &mut Vec<Span>, start: u64, end: u64, number: u64) {
         match blocks.last_mut() {

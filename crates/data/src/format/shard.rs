@@ -1,18 +1,20 @@
-//! WebDataset shards: tar files in which neighbouring members that share a name up to its first dot make a sample.
+//! WebDataset shards: tar files in which neighbouring members that share a name up to a dot make a sample.
 //!
 //! The rest of the name is the column. A sample's first image is the column `image`, whatever its extension, and the
 //! keys of a `json` member are columns too.
 
 use std::borrow::Cow;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Read};
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::npy::Npy;
+use super::shard_keys::KeyEnd;
 use super::{Block, Index, Opening, Table, Value, changed, json};
 use crate::images::is_image_name;
-use crate::limits::{MAX_ROW_BYTES, check_sample_bytes};
+use crate::limits::{MAX_ROW_BYTES, MAX_SAMPLE_BYTES, check_sample_bytes};
 use crate::source::{Blob, is_stray};
 use crate::{Origin, Result};
 
@@ -29,9 +31,18 @@ pub(crate) struct Shard {
     index: Index,
     file: Blob,
     sources: Arc<[Source]>,
+    naming: Naming,
+}
+
+#[derive(Clone, Copy)]
+struct Naming {
+    key_end: KeyEnd,
+    /// Whether `cls.gz` is unpacked as `cls`.
+    unpacks: bool,
 }
 
 struct Member<'a> {
+    path: &'a str,
     /// The sample's name, if this is its first member.
     starts: Option<&'a str>,
     extension: &'a str,
@@ -41,7 +52,7 @@ struct Member<'a> {
 }
 
 /// Visits the members of samples, and returns where the last member of any kind ends.
-fn walk(file: &Blob, mut visit: impl FnMut(Member<'_>) -> io::Result<()>) -> Result<u64> {
+fn walk(file: &Blob, naming: Naming, mut visit: impl FnMut(Member<'_>) -> io::Result<()>) -> Result<u64> {
     let failed = |error: io::Error| match error.kind() {
         // The tar library gives its own complaints this kind; stores never do.
         io::ErrorKind::Other => file.error("it is not a tar file, or it is damaged or cut short"),
@@ -57,29 +68,61 @@ fn walk(file: &Blob, mut visit: impl FnMut(Member<'_>) -> io::Result<()>) -> Res
         let name = path.rsplit('/').next().unwrap_or_default();
         let is_metadata = path.split('/').next().is_some_and(|top| top.starts_with("__") && top.ends_with("__"));
         let is_data = entry.header().entry_type().is_file() && !is_stray(name) && !is_metadata;
-        let Some((_, extension)) = name.split_once('.').filter(|_| is_data) else { continue };
+        let Some((key, extension)) = naming.key_end.split(&path).filter(|_| is_data) else { continue };
         check_sample_bytes(entry.size()).map_err(|cause| Origin::file(file.name()).at(&path).error(cause))?;
-        let key = &path[..path.len() - extension.len() - 1];
         let starts = (sample.as_deref() != Some(key)).then(|| &**sample.insert(key.into()));
         if starts.is_some() {
             taken = HashSet::new();
         }
-        let extension = extension.to_ascii_lowercase();
+        let unpacked = extension.strip_suffix(".gz").filter(|_| naming.unpacks);
+        let extension = unpacked.unwrap_or(extension).to_ascii_lowercase();
         if !taken.insert(extension.clone()) {
             return Err(Origin::file(file.name()).at(&path).error("its sample has two members of this name"));
         }
         let is_first_image = !extension.contains('.') && is_image_name(&extension) && taken.insert("image".into());
         let extension = if is_first_image { "image" } else { &extension };
-        visit(Member { starts, extension, place: start..end, contents: &mut entry }).map_err(failed)?;
+        let contents: &mut dyn Read = match unpacked {
+            Some(_) => &mut flate2::read::MultiGzDecoder::new(entry).take(2 * MAX_SAMPLE_BYTES + 1),
+            None => &mut entry,
+        };
+        visit(Member { path: &path, starts, extension, place: start..end, contents }).map_err(failed)?;
     }
     Ok(end)
 }
 
 pub(crate) fn open(file: &Blob, opening: &mut Opening) -> Result<Shard> {
     let file = opening.spool.gunzip(file.clone())?;
+    let naming = Naming { key_end: KeyEnd::FirstDot, unpacks: !opening.is_first_edition };
+    let (mut shard, mut stray) = index(&file, naming, opening)?;
+    if opening.is_first_edition {
+        return Ok(shard);
+    } else if shard.sources.iter().any(|source| source.extension.contains('.')) {
+        let mut paths = Vec::new();
+        walk(&file, naming, |member| {
+            paths.push(member.path.to_owned());
+            Ok(())
+        })?;
+        if KeyEnd::of(&paths) == KeyEnd::LastDot {
+            (shard, stray) = index(&file, Naming { key_end: KeyEnd::LastDot, ..naming }, opening)?;
+        }
+    }
+    let cause = "it lies apart from the rest of its sample; pack the shard in order, as `tar --sort=name` does";
+    stray.map_or(Ok(shard), |path| Err(Origin::file(file.name()).at(path).error(cause)))
+}
+
+/// The shard, and the first member that belongs to an earlier sample.
+fn index(file: &Blob, naming: Naming, opening: &Opening) -> Result<(Shard, Option<String>)> {
+    // Whole samples may share a key, but then they start alike.
+    let (mut first_members, mut stray, hasher) = (HashMap::new(), None, BuildHasherDefault::<DefaultHasher>::default());
     let (mut blocks, mut sample) = (Vec::new(), None::<Range<u64>>);
     let (mut sources, mut json_keys) = (Vec::<Source>::new(), Vec::new());
-    let end = walk(&file, |Member { starts, extension, place, contents }| {
+    let end = walk(file, naming, |Member { path, starts, extension, place, contents }| {
+        if let Some(key) = starts {
+            let kind = hasher.hash_one(extension);
+            if *first_members.entry(hasher.hash_one(key)).or_insert(kind) != kind {
+                stray.get_or_insert_with(|| path.to_owned());
+            }
+        }
         if let Some(done) = sample.take_if(|_| starts.is_some()) {
             opening.add_row(&mut blocks, done.start, done.end, 0);
         }
@@ -106,7 +149,10 @@ pub(crate) fn open(file: &Blob, opening: &mut Opening) -> Result<Shard> {
     json_keys.retain(|key| sources.iter().all(|source| source.extension != *key));
     sources.extend(json_keys.into_iter().map(|key| Source { extension: "json".into(), json_key: Some(key) }));
     let columns = sources.iter().map(|source| source.json_key.as_ref().unwrap_or(&source.extension).clone()).collect();
-    Ok(Shard { index: Index::new(file.name(), columns, blocks), sources: sources.into(), file })
+    Ok((
+        Shard { index: Index::new(file.name(), columns, blocks), sources: sources.into(), file: file.clone(), naming },
+        stray,
+    ))
 }
 
 impl Table for Shard {
@@ -117,7 +163,7 @@ impl Table for Shard {
     fn read(&self, block: usize, wanted: &[usize]) -> Result<Box<dyn Block>> {
         let span = self.index.blocks[block];
         let (mut keys, mut cells, mut contents) = (Vec::new(), Vec::new(), Vec::new());
-        walk(&self.file.slice(span.start, span.bytes)?, |member| {
+        walk(&self.file.slice(span.start, span.bytes)?, self.naming, |member| {
             if let Some(key) = member.starts {
                 keys.push(key.to_owned());
                 cells.resize(keys.len() * wanted.len(), None);
@@ -128,6 +174,9 @@ impl Table for Shard {
                     if read.is_none() {
                         let start = contents.len();
                         read = Some(start..start + member.contents.read_to_end(&mut contents)?);
+                        check_sample_bytes((contents.len() as u64).saturating_sub(span.bytes)).map_err(|cause| {
+                            io::Error::new(io::ErrorKind::InvalidData, format!("{}: {cause}", member.path))
+                        })?;
                     }
                     cell.clone_from(&read);
                 }

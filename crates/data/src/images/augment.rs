@@ -72,13 +72,30 @@ impl Augment {
         self.brightness + self.contrast + self.saturation + self.hue > 0.0
     }
 
+    /// The factors of brightness, contrast and saturation, and the turn of the hue.
+    fn draw_colour(&self, rng: &mut Rng) -> [f32; 4] {
+        let mut factor = |range: f64| rng.uniform(1.0 - range, 1.0 + range) as f32;
+        let [brightness, contrast, saturation] = [self.brightness, self.contrast, self.saturation].map(&mut factor);
+        [brightness, contrast, saturation, rng.uniform(-self.hue, self.hue) as f32]
+    }
+
+    /// As [`jitter`](Self::jitter), with nothing rounded or clipped.
+    pub(super) fn jitter_deep(&self, levels: &mut [f32], channels: usize, rng: &mut Rng) {
+        let [brightness, contrast, saturation, turn] = self.draw_colour(rng);
+        let total: f64 = levels.chunks_exact(channels).map(|pixel| f64::from(deep_luma(pixel))).sum();
+        let mean = brightness * (total / (levels.len() / channels) as f64) as f32;
+        levels.iter_mut().for_each(|level| *level = mean + (*level * brightness - mean) * contrast);
+        if channels == 3 {
+            for pixel in levels.as_chunks_mut::<3>().0 {
+                let gray = deep_luma(pixel);
+                *pixel = turn_deep_hue(pixel.map(|level| gray + (level - gray) * saturation), turn);
+            }
+        }
+    }
+
     /// Changes brightness, contrast, saturation and hue, in that order.
     pub(super) fn jitter(&self, pixels: &mut [u8], channels: usize, rng: &mut Rng) {
-        let mut factor = |range: f64| rng.uniform(1.0 - range, 1.0 + range) as f32;
-        let (brightness, contrast, saturation) =
-            (factor(self.brightness), factor(self.contrast), factor(self.saturation));
-        let turn = rng.uniform(-self.hue, self.hue) as f32;
-
+        let [brightness, contrast, saturation, turn] = self.draw_colour(rng);
         let brighten = |value: u8| (f32::from(value) * brightness + 0.5) as u8;
         let gray =
             |pixel: &[u8]| if let &[r, g, b] = pixel { luma([r, g, b].map(brighten)) } else { brighten(pixel[0]) };
@@ -108,9 +125,16 @@ pub(super) fn luma([red, green, blue]: [u8; 3]) -> u8 {
     ((u32::from(red) * 19595 + u32::from(green) * 38470 + u32::from(blue) * 7471 + 0x8000) >> 16) as u8
 }
 
-/// Turns the hue of HSV by a part of the circle, keeping the largest and the smallest channel.
+pub(super) fn deep_luma(pixel: &[f32]) -> f32 {
+    if let [red, green, blue] = pixel { 0.299 * red + 0.587 * green + 0.114 * blue } else { pixel[0] }
+}
+
 fn turn_hue(pixel: [u8; 3], turn: f32) -> [u8; 3] {
-    let [red, green, blue] = pixel.map(f32::from);
+    turn_deep_hue(pixel.map(f32::from), turn).map(|level| (level + 0.5) as u8)
+}
+
+/// Turns the hue of HSV by a part of the circle, keeping the largest and the smallest channel.
+fn turn_deep_hue(pixel @ [red, green, blue]: [f32; 3], turn: f32) -> [f32; 3] {
     let high = red.max(green).max(blue);
     let chroma = high - red.min(green).min(blue);
     let sextant = match high {
@@ -125,7 +149,7 @@ fn turn_hue(pixel: [u8; 3], turn: f32) -> [u8; 3] {
     let turned = if turned < 0.0 { turned + 6.0 } else { wrap(turned) };
     [5.0, 3.0, 1.0].map(|phase| {
         let place = wrap(phase + turned);
-        (high - chroma * place.min(4.0 - place).clamp(0.0, 1.0) + 0.5) as u8
+        high - chroma * place.min(4.0 - place).clamp(0.0, 1.0)
     })
 }
 

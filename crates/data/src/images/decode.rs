@@ -1,4 +1,4 @@
-//! Image files to upright 8-bit gray or RGB pixels. The format is told by the content, never by the name.
+//! Image files to upright gray or RGB pixels. The format is told by the content, never by the name.
 
 use std::io::Cursor;
 use std::ops::Range;
@@ -11,18 +11,35 @@ use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 use zune_jpeg::{JpegDecoder, ScanlineReadStatus};
 
-use super::View;
+use super::deep::DeepImage;
+use super::{View, orientation, tiff};
 use crate::limits::{MAX_IMAGE_SIDE, MAX_PIXELS, check_sample_bytes};
 use crate::source::Blob;
 use crate::{Error, Result};
 
+const PNG_MAGIC: &[u8] = b"\x89PNG";
 const JPEG_MAGIC: [u8; 3] = [0xff, 0xd8, 0xff];
 
 /// Some of these cannot be decoded. They count as images so that they are reported, not passed over.
-pub(crate) const IMAGE_EXTENSIONS: [&str; 16] = [
+pub(crate) const IMAGE_EXTENSIONS: [&str; 19] = [
     "jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm", "pnm", "heic", "heif",
-    "avif",
+    "avif", "mpo", "jp2", "jxl",
 ];
+
+/// Whether the first edition passed such a file over.
+pub(crate) fn is_later_image_name(name: &str) -> bool {
+    name.rsplit('.')
+        .next()
+        .is_some_and(|own| IMAGE_EXTENSIONS[16..].iter().any(|later| own.eq_ignore_ascii_case(later)))
+}
+
+/// How files are decoded.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Rules {
+    /// Levels are cut to 8 bits, fewer TIFF files are read, and fewer ways to state a rotation.
+    FirstEdition,
+    Current,
+}
 
 pub(crate) fn is_image_name(name: &str) -> bool {
     IMAGE_EXTENSIONS.iter().any(|known| name.rsplit('.').next().is_some_and(|own| own.eq_ignore_ascii_case(known)))
@@ -58,7 +75,7 @@ impl Image {
 
     /// Decodes the contents of an image's file. `name` stands for it in errors.
     pub fn decode(file: &[u8], name: &str) -> Result<Self> {
-        Encoded::open(file).and_then(Encoded::into_image).map_err(|cause| Error::input(name, cause))
+        Encoded::open(file, Rules::Current).and_then(Encoded::into_image).map_err(|cause| Error::input(name, cause))
     }
 
     /// The image as a PNG file.
@@ -114,11 +131,11 @@ impl Image {
     }
 }
 
-fn damaged(error: impl std::fmt::Display) -> String {
+pub(super) fn damaged(error: impl std::fmt::Display) -> String {
     format!("the image cannot be decoded: {}", error.to_string().trim())
 }
 
-fn check_size(height: u64, width: u64) -> Result<(), String> {
+pub(super) fn check_size(height: u64, width: u64) -> Result<(), String> {
     match height * width {
         0 => Err("the image is empty".into()),
         1..=MAX_PIXELS if height.max(width) > MAX_IMAGE_SIDE => {
@@ -134,15 +151,16 @@ pub(super) enum Encoded<'a> {
     /// An upright JPEG, of which a crop needs only some rows.
     Rows(Box<Jpeg<'a>>),
     Decoded(Image),
+    Deep(DeepImage),
 }
 
 impl<'a> Encoded<'a> {
-    pub fn open(file: &'a [u8]) -> Result<Self, String> {
+    pub fn open(file: &'a [u8], rules: Rules) -> Result<Self, String> {
         if !file.starts_with(&JPEG_MAGIC) {
-            return decode_other(file).map(Self::Decoded);
+            return decode_other(file, rules);
         }
         let jpeg = Box::new(Jpeg::open(file)?);
-        let orientation = jpeg.orientation();
+        let orientation = jpeg.orientation(rules);
         if orientation == Orientation::NoTransforms {
             return Ok(Self::Rows(jpeg));
         }
@@ -157,6 +175,7 @@ impl<'a> Encoded<'a> {
     pub fn into_image(self) -> Result<Image, String> {
         match self {
             Self::Decoded(decoded) => Ok(decoded),
+            Self::Deep(deep) => deep.rounded().ok_or_else(|| "the image is empty".into()),
             Self::Rows(mut jpeg) => {
                 let mut pixels = Vec::new();
                 jpeg.read_rows(0..jpeg.height, &mut pixels)?;
@@ -167,34 +186,69 @@ impl<'a> Encoded<'a> {
 }
 
 /// The height and the width of an image once it is upright, from its header where that is enough.
-pub(crate) fn upright_size(file: &Blob) -> Result<(usize, usize)> {
+pub(crate) fn upright_size(file: &Blob, rules: Rules) -> Result<(usize, usize)> {
     const HEADER_BYTES: u64 = 32 << 10;
     let size = |bytes: &[u8]| {
         let (height, width, orientation) = if bytes.starts_with(&JPEG_MAGIC) {
-            Jpeg::open(bytes).map(|jpeg| (jpeg.height, jpeg.width, jpeg.orientation()))?
+            Jpeg::open(bytes).map(|jpeg| (jpeg.height, jpeg.width, jpeg.orientation(rules)))?
         } else {
-            let (decoder, orientation) = open_other(bytes)?;
-            (decoder.dimensions().1 as usize, decoder.dimensions().0 as usize, orientation)
+            match open_other(bytes, rules) {
+                Ok((decoder, turn)) => (decoder.dimensions().1 as usize, decoder.dimensions().0 as usize, turn),
+                Err(_) if is_own_tiff(bytes, rules) => {
+                    return tiff::decode(bytes).map(|(image, _)| (image.height, image.width));
+                }
+                Err(cause) => return Err(cause),
+            }
         };
-        use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
-        let is_turned = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
+        let [is_turned, ..] = orientation::steps(orientation);
         Ok::<_, String>(if is_turned { (width, height) } else { (height, width) })
     };
     check_sample_bytes(file.len()).map_err(|cause| file.error(cause))?;
     // Other formats may keep their EXIF data at the end.
     let head = file.head(HEADER_BYTES)?;
-    match (head.starts_with(&JPEG_MAGIC) || head.starts_with(b"\x89PNG")).then(|| size(&head)) {
+    let tail = || file.read(file.len() - head.len() as u64, head.len() as u64);
+    let is_enough = head.starts_with(&JPEG_MAGIC) || (head.starts_with(PNG_MAGIC) && !orientation::may_be_in(&tail()?));
+    match is_enough.then(|| size(&head)) {
         Some(Ok(size)) => Ok(size),
         _ => size(&file.read(0, file.len())?).map_err(|cause| file.error(cause)),
     }
 }
 
-fn decode_other(file: &[u8]) -> Result<Image, String> {
-    let (decoder, orientation) = open_other(file)?;
-    Image::from_image(DynamicImage::from_decoder(decoder).map_err(damaged)?, orientation)
+/// Says so once if a deep image is far darker or brighter than the range of its type suggests.
+pub(crate) fn warn_of_range(file: &[u8]) {
+    static SAID: std::sync::Once = std::sync::Once::new();
+    let Ok(Encoded::Deep(image)) = Encoded::open(file, Rules::Current) else { return };
+    let brightest = image.levels.iter().copied().fold(0.0, f32::max) / 255.0;
+    if !(0.07..=2.0).contains(&brightest) {
+        SAID.call_once(|| {
+            tracing::warn!(
+                "the first image's levels reach {brightest:.4}, where white is 1; --mean and --std scale them"
+            );
+        });
+    }
 }
 
-fn open_other(file: &[u8]) -> Result<(impl ImageDecoder, Orientation), String> {
+fn is_own_tiff(file: &[u8], rules: Rules) -> bool {
+    rules == Rules::Current && image::guess_format(file).is_ok_and(|format| format == image::ImageFormat::Tiff)
+}
+
+fn decode_other(file: &[u8], rules: Rules) -> Result<Encoded<'static>, String> {
+    let (decoder, orientation) = match open_other(file, rules) {
+        Err(_) if is_own_tiff(file, rules) => {
+            let (image, is_shallow) = tiff::decode(file)?;
+            let image = Encoded::Deep(image);
+            return if is_shallow { image.into_image().map(Encoded::Decoded) } else { Ok(image) };
+        }
+        opened => opened?,
+    };
+    let image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
+    match (rules == Rules::Current).then(|| DeepImage::of(&image)).flatten() {
+        Some(deep) => Ok(Encoded::Deep(deep.upright(orientation))),
+        None => Image::from_image(image, orientation).map(Encoded::Decoded),
+    }
+}
+
+fn open_other(file: &[u8], rules: Rules) -> Result<(impl ImageDecoder, Orientation), String> {
     let mut reader = ImageReader::new(Cursor::new(file)).with_guessed_format().map_err(damaged)?;
     if !reader.format().is_some_and(|format| format.reading_enabled()) {
         let what = if file.is_empty() {
@@ -210,9 +264,14 @@ fn open_other(file: &[u8]) -> Result<(impl ImageDecoder, Orientation), String> {
     let mut decoder = reader.into_decoder().map_err(damaged)?;
     let (width, height) = decoder.dimensions();
     check_size(height.into(), width.into())?;
-    // Some programs start a WebP's EXIF data with the mark that it has in a JPEG.
-    let marked = decoder.exif_metadata().ok().flatten();
-    let marked = marked.and_then(|exif| Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0")?));
+    let exif = decoder.exif_metadata().ok().flatten();
+    let marked = match rules {
+        Rules::FirstEdition => exif.and_then(|exif| Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0")?)),
+        Rules::Current if file.starts_with(PNG_MAGIC) => orientation::of_png(file),
+        Rules::Current => {
+            orientation::of_metadata(exif.as_deref().or(Some(file)), decoder.xmp_metadata().ok().flatten().as_deref())
+        }
+    };
     let orientation = marked.or_else(|| decoder.orientation().ok()).unwrap_or(Orientation::NoTransforms);
     Ok((decoder, orientation))
 }
@@ -240,8 +299,13 @@ impl<'a> Jpeg<'a> {
         Ok(Self { decoder, height, width, channels: if is_gray { 1 } else { 3 }, seems_whole })
     }
 
-    fn orientation(&self) -> Orientation {
-        self.decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif)).unwrap_or(Orientation::NoTransforms)
+    fn orientation(&self, rules: Rules) -> Orientation {
+        let exif = self.decoder.exif().map(|exif| &exif[..]);
+        let found = match rules {
+            Rules::FirstEdition => exif.and_then(Orientation::from_exif_chunk),
+            Rules::Current => orientation::of_metadata(exif, self.decoder.xmp().map(|xmp| &xmp[..])),
+        };
+        found.unwrap_or(Orientation::NoTransforms)
     }
 
     /// Decodes down to the last of `rows`, and returns them from within `buffer`.

@@ -2,14 +2,19 @@
 
 mod augment;
 mod decode;
+mod deep;
+mod orientation;
 mod pipeline;
 mod placement;
 mod plan;
+mod tiff;
 mod transform;
 
 pub use augment::Augment;
 pub use decode::Image;
-pub(crate) use decode::{IMAGE_EXTENSIONS, is_image, is_image_name, upright_size};
+pub(crate) use decode::{
+    IMAGE_EXTENSIONS, Rules, is_image, is_image_name, is_later_image_name, upright_size, warn_of_range,
+};
 pub use pipeline::{Channels, Filter, ImagePipeline, Layout, Normalize, Resize, Scaled};
 pub use placement::{PLACEMENTS, Placement};
 pub(crate) use transform::{Transformer, View};

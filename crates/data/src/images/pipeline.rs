@@ -3,7 +3,7 @@
 use onnxfit_tensor::{DType, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::{Augment, Image, Transformer};
+use super::{Augment, Image, Rules, Transformer};
 use crate::limits::check_sample_bytes;
 use crate::{Error, Result, Rng};
 
@@ -218,7 +218,9 @@ impl ImagePipeline {
     pub fn apply(&self, image: &Image, mut rng: Rng) -> Result<Tensor> {
         self.check()?;
         let mut sample = Tensor::zeros(DType::F32, self.shape());
-        Transformer::new(self).write_pixels(image.view(), &mut rng, sample.values_mut()?).map_err(Error::Options)?;
+        Transformer::new(self, Rules::Current)
+            .write_pixels(image.view(), &mut rng, sample.values_mut()?)
+            .map_err(Error::Options)?;
         Ok(sample)
     }
 

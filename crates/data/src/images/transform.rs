@@ -1,29 +1,31 @@
 //! Crops, resizes, augments and normalises one image, straight into its place in a batch.
 
 use fast_image_resize::images::{TypedImage, TypedImageRef};
-use fast_image_resize::pixels::{U8, U8x3};
+use fast_image_resize::pixels::{F32, F32x3, U8, U8x3};
 use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
 
-use super::augment::luma;
+use super::augment::{deep_luma, luma};
 use super::decode::Encoded;
+use super::deep::DeepImage;
 use super::plan::Plan;
-use super::{Channels, Filter, Image, ImagePipeline, Layout, Placement};
+use super::{Channels, Filter, Image, ImagePipeline, Layout, Placement, Rules};
 use crate::Rng;
 
 const LETTERBOX_GREY: u8 = 114;
 
 /// Borrowed gray or RGB pixels.
 #[derive(Clone, Copy)]
-pub(crate) struct View<'a> {
+pub(crate) struct View<'a, T = u8> {
     pub height: usize,
     pub width: usize,
     pub channels: usize,
-    pub pixels: &'a [u8],
+    pub pixels: &'a [T],
 }
 
 /// Applies a pipeline to image after image, reusing its buffers.
 pub(crate) struct Transformer<'a> {
     pipeline: &'a ImagePipeline,
+    rules: Rules,
     /// For each of the input's channels, the normalised value of each byte.
     levels: Vec<[f32; 256]>,
     resizer: Resizer,
@@ -35,7 +37,7 @@ pub(crate) struct Transformer<'a> {
 }
 
 impl<'a> Transformer<'a> {
-    pub fn new(pipeline: &'a ImagePipeline) -> Self {
+    pub fn new(pipeline: &'a ImagePipeline, rules: Rules) -> Self {
         let levels = |channel| {
             let (mean, std) = pipeline.statistics(channel);
             let is_raw = mean == 0.0 && std == 1.0 / 255.0;
@@ -44,6 +46,7 @@ impl<'a> Transformer<'a> {
         let levels = (0..pipeline.channels.count()).map(levels).collect();
         Self {
             pipeline,
+            rules,
             levels,
             resizer: Resizer::new(),
             decoded: vec![],
@@ -55,7 +58,8 @@ impl<'a> Transformer<'a> {
 
     /// Decodes no more of the file than the crop needs.
     pub fn write_file(&mut self, file: &[u8], rng: &mut Rng, out: &mut [f32]) -> Result<Placement, String> {
-        let mut jpeg = match Encoded::open(file)? {
+        let mut jpeg = match Encoded::open(file, self.rules)? {
+            Encoded::Deep(image) => return self.write_deep(&image, rng, out),
             Encoded::Decoded(image) => return self.write_pixels(image.view(), rng, out),
             Encoded::Rows(jpeg) => jpeg,
         };
@@ -70,23 +74,28 @@ impl<'a> Transformer<'a> {
 
     /// What is worth keeping of a file for later epochs. Writing it gives the same bits as writing the file.
     pub fn prepare(&mut self, file: &[u8]) -> Result<Prepared, String> {
-        let image = Encoded::open(file)?.into_image()?;
+        let image = match Encoded::open(file, self.rules)? {
+            Encoded::Deep(image) => return Ok(Prepared(Kept::Deep(image))),
+            other => other.into_image()?,
+        };
         let is_small = image.height() * image.width() <= self.pipeline.height * self.pipeline.width;
         if is_small || self.pipeline.augment.crops() {
-            return Ok(Prepared { image, resized: None });
+            return Ok(Prepared(Kept::Whole(image)));
         }
         let plan = Plan::new(self.pipeline, image.height(), image.width(), &mut Rng::keyed(&[]));
         let resized = resize(&mut self.resizer, self.pipeline.filter, image.view(), &plan, &mut self.resized)?;
         let placement = plan.placement(image.height(), image.width());
         let image = Image::new(resized.height, resized.width, resized.channels, resized.pixels.into());
-        Ok(Prepared { image: image.ok_or("the image is empty")?, resized: Some(placement) })
+        Ok(Prepared(Kept::Resized(image.ok_or("the image is empty")?, placement)))
     }
 
     pub fn write_prepared(&mut self, prepared: &Prepared, rng: &mut Rng, out: &mut [f32]) -> Result<Placement, String> {
-        let view = prepared.image.view();
-        match prepared.resized {
-            Some(placement) => self.write_rows(view, &Plan::unchanged(view.height, view.width), placement, rng, out),
-            None => self.write_pixels(view, rng, out),
+        match &prepared.0 {
+            Kept::Resized(image, placement) => {
+                self.write_rows(image.view(), &Plan::unchanged(image.height(), image.width()), *placement, rng, out)
+            }
+            Kept::Whole(image) => self.write_pixels(image.view(), rng, out),
+            Kept::Deep(image) => self.write_deep(image, rng, out),
         }
     }
 
@@ -114,17 +123,7 @@ impl<'a> Transformer<'a> {
         let is_padded = (view.height, view.width) != (height, width);
         self.window = [0.0, 0.0, width as f64, height as f64];
         if is_padded || needs_luma || augment.shift > 0 || augment.changes_colour() {
-            let corner = plan.corner.unwrap_or([(height - view.height) / 2, (width - view.width) / 2]);
-            let [top, left] =
-                corner.map(|at| (at + rng.below(2 * augment.shift + 1)) as isize - augment.shift as isize);
-            placement.offset = [placement.offset[0] + left as f64, placement.offset[1] + top as f64];
-            let [right, bottom] = [left + view.width as isize, top + view.height as isize];
-            let window = [left.max(0), top.max(0), right.min(width as isize), bottom.min(height as isize)];
-            self.window = window.map(|edge| edge as f64);
-            self.canvas.clear();
-            let is_grey = is_padded && self.pipeline.scaled.is_none();
-            self.canvas.resize(height * width * view.channels, if is_grey { LETTERBOX_GREY } else { 0 });
-            paste(view, &mut self.canvas, width, top, left);
+            self.window = lay_out(self.pipeline, view, plan, &mut placement, rng, &mut self.canvas);
             if augment.changes_colour() {
                 augment.jitter(&mut self.canvas, view.channels, rng);
             }
@@ -134,33 +133,99 @@ impl<'a> Transformer<'a> {
             view = View { height, width, channels: if needs_luma { 1 } else { view.channels }, pixels: &self.canvas };
         }
         normalize(self.pipeline, &self.levels, view, flip, out);
-        if flip {
-            (placement.scale[0], placement.offset[0]) = (-placement.scale[0], width as f64 - placement.offset[0]);
-            (self.window[0], self.window[2]) = (width as f64 - self.window[2], width as f64 - self.window[0]);
+        Ok(if flip { self.mirrored(placement) } else { placement })
+    }
+
+    /// The same steps in floats, so that no level is lost.
+    fn write_deep(&mut self, image: &DeepImage, rng: &mut Rng, out: &mut [f32]) -> Result<Placement, String> {
+        let ImagePipeline { height, width, ref augment, filter, channels, layout, .. } = *self.pipeline;
+        let (plan, stride) = (Plan::new(self.pipeline, image.height, image.width, rng), image.width * image.channels);
+        let pixels = &image.levels[plan.rows.start * stride..plan.rows.end * stride];
+        let (mut resized, mut canvas) = (Vec::new(), Vec::new());
+        let view = resize(
+            &mut self.resizer,
+            filter,
+            View { height: plan.rows.len(), pixels, ..image.view() },
+            &plan,
+            &mut resized,
+        )?;
+        let (flip, mut placement) = (augment.flip && rng.chance(0.5), plan.placement(image.height, image.width));
+        self.window = lay_out(self.pipeline, view, &plan, &mut placement, rng, &mut canvas);
+        if augment.changes_colour() {
+            augment.jitter_deep(&mut canvas, image.channels, rng);
         }
-        Ok(placement)
+        for channel in 0..channels.count() {
+            let (mean, std) = self.pipeline.statistics(channel);
+            let is_raw = mean == 0.0 && std == 1.0 / 255.0;
+            let colour = if channels == Channels::Bgr { 2 - channel } else { channel }.min(image.channels - 1);
+            for (at, pixel) in canvas.chunks_exact(image.channels).enumerate() {
+                let level = if channels == Channels::Gray { deep_luma(pixel) } else { pixel[colour] };
+                let at = if flip { at - at % width + (width - 1 - at % width) } else { at };
+                let at = if layout == Layout::Nchw {
+                    channel * height * width + at
+                } else {
+                    at * channels.count() + channel
+                };
+                out[at] = if is_raw { level } else { (level / 255.0 - mean) / std };
+            }
+        }
+        Ok(if flip { self.mirrored(placement) } else { placement })
+    }
+
+    fn mirrored(&mut self, mut placement: Placement) -> Placement {
+        let width = self.pipeline.width as f64;
+        (placement.scale[0], placement.offset[0]) = (-placement.scale[0], width - placement.offset[0]);
+        (self.window[0], self.window[2]) = (width - self.window[2], width - self.window[0]);
+        placement
     }
 }
 
+/// Puts `view` on a canvas of the input's size, padded and shifted. Returns the part that it fills.
+fn lay_out<T: Copy + From<u8>>(
+    pipeline: &ImagePipeline,
+    view: View<'_, T>,
+    plan: &Plan,
+    placement: &mut Placement,
+    rng: &mut Rng,
+    canvas: &mut Vec<T>,
+) -> [f64; 4] {
+    let (height, width, shift) = (pipeline.height, pipeline.width, pipeline.augment.shift);
+    let corner = plan.corner.unwrap_or([(height - view.height) / 2, (width - view.width) / 2]);
+    let [top, left] = corner.map(|at| (at + rng.below(2 * shift + 1)) as isize - shift as isize);
+    placement.offset = [placement.offset[0] + left as f64, placement.offset[1] + top as f64];
+    let is_grey = (view.height, view.width) != (height, width) && pipeline.scaled.is_none();
+    canvas.clear();
+    canvas.resize(height * width * view.channels, T::from(if is_grey { LETTERBOX_GREY } else { 0 }));
+    paste(view, canvas, width, top, left);
+    let [right, bottom] = [left + view.width as isize, top + view.height as isize];
+    [left.max(0), top.max(0), right.min(width as isize), bottom.min(height as isize)].map(|edge| edge as f64)
+}
+
 /// A decoded image, already resized if that is the same in every epoch and makes it smaller.
-pub(crate) struct Prepared {
-    image: Image,
-    resized: Option<Placement>,
+pub(crate) struct Prepared(Kept);
+
+enum Kept {
+    Whole(Image),
+    Resized(Image, Placement),
+    Deep(DeepImage),
 }
 
 impl Prepared {
     pub fn bytes(&self) -> usize {
-        self.image.pixels().len()
+        match &self.0 {
+            Kept::Whole(image) | Kept::Resized(image, _) => image.pixels().len(),
+            Kept::Deep(image) => size_of_val(&image.levels[..]),
+        }
     }
 }
 
-fn resize<'a>(
+fn resize<'a, T: bytemuck::Pod>(
     resizer: &mut Resizer,
     filter: Filter,
-    source: View<'a>,
+    source: View<'a, T>,
     plan: &Plan,
-    buffer: &'a mut Vec<u8>,
-) -> Result<View<'a>, String> {
+    buffer: &'a mut Vec<T>,
+) -> Result<View<'a, T>, String> {
     fn typed<P: PixelTrait>(
         resizer: &mut Resizer,
         options: &ResizeOptions,
@@ -180,14 +245,22 @@ fn resize<'a>(
     let filter = if filter == Filter::Bicubic { FilterType::CatmullRom } else { FilterType::Bilinear };
     let options =
         ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter)).crop(left, top, crop_width, crop_height);
-    buffer.resize(height * width * source.channels, 0);
-    let resize = if source.channels == 1 { typed::<U8> } else { typed::<U8x3> };
-    resize(resizer, &options, source, plan, buffer).map_err(|error| format!("it cannot be resized: {error}"))?;
+    buffer.resize(height * width * source.channels, T::zeroed());
+    let resize = match (size_of::<T>(), source.channels) {
+        (1, 1) => typed::<U8>,
+        (1, _) => typed::<U8x3>,
+        (_, 1) => typed::<F32>,
+        _ => typed::<F32x3>,
+    };
+    let pixels = bytemuck::cast_slice(source.pixels);
+    let bytes = View { height: source.height, width: source.width, channels: source.channels, pixels };
+    resize(resizer, &options, bytes, plan, bytemuck::cast_slice_mut(buffer))
+        .map_err(|error| format!("it cannot be resized: {error}"))?;
     Ok(View { height, width, channels: source.channels, pixels: buffer })
 }
 
 /// Copies `view` onto a canvas with its corner at `top`, `left`, leaving out what falls outside.
-fn paste(view: View<'_>, canvas: &mut [u8], width: usize, top: isize, left: isize) {
+fn paste<T: Copy>(view: View<'_, T>, canvas: &mut [T], width: usize, top: isize, left: isize) {
     let channels = view.channels;
     let (skipped, start) = ((-left).max(0) as usize, left.max(0) as usize);
     let len = view.width.saturating_sub(skipped).min(width.saturating_sub(start)) * channels;

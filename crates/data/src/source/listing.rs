@@ -34,6 +34,7 @@ impl Entry {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Listing {
     /// Sorted by path.
     pub entries: Vec<Entry>,

@@ -115,6 +115,15 @@ fn a_difficult_object_is_a_crowd_and_a_box_with_no_area_is_gone() {
 }
 
 #[test]
+fn only_the_first_edition_scores_a_difficult_object_as_a_region() {
+    for is_first in [false, true] {
+        let files = voc(7);
+        let data = open(files.path(), &OpenOptions::new().of_first_edition(is_first)).unwrap();
+        assert_eq!(data.train().truth(&names(&["cat", "dog"])).unwrap().annotations()[1].difficult, !is_first);
+    }
+}
+
+#[test]
 fn edited_annotations_are_refused_on_resume() {
     let loader = |x2| {
         let reader = opened(&voc(x2)).train().reader(&Encoding::default().images(letterbox())).unwrap();

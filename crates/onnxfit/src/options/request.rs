@@ -73,7 +73,10 @@ impl EvalOptions {
 
     /// What the file of `--labels` holds.
     pub(super) fn read_labels(&self) -> Result<Option<Vec<String>>> {
-        let read = |path: &PathBuf| labels_in_config(path)?.map_or_else(|| Ok(onnxfit_data::read_labels(path)?), Ok);
+        let format = self.text_format()?;
+        let read = |path: &PathBuf| {
+            labels_in_config(path)?.map_or_else(|| Ok(onnxfit_data::read_labels_as(path, format)?), Ok)
+        };
         self.labels.as_ref().map(read).transpose()
     }
 }

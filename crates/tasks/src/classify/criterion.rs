@@ -71,7 +71,9 @@ impl Criterion {
     /// The form in which the loader should give targets like these.
     pub fn encoding(self, target: &TargetSummary, output: &[usize], labels: &[String]) -> Target {
         let is_like_output = without_ones(&target.shape) == without_ones(output);
-        if target.shape.iter().product::<usize>() == 1 && !is_numbered(labels) {
+        if let Some(coding) = target.mask {
+            Target::Mask(self.classes(output).unwrap_or(2), coding)
+        } else if target.shape.iter().product::<usize>() == 1 && !is_numbered(labels) {
             Target::Classes(labels.to_vec())
         } else if is_like_output && matches!(target.kind, TargetKind::MultiHot | TargetKind::Real) {
             Target::MultiHot

@@ -41,6 +41,8 @@ pub(super) fn for_answers(job: &Job) -> Result<(Criterion, Vec<String>)> {
 /// Gives the network a head for the data's classes, unless it has one. Gives the criterion and the labels.
 pub(super) fn for_targets(job: &Job, fit: &mut HeadFit) -> Result<(Criterion, Vec<String>)> {
     let (examined, target) = (job.examined()?, fit.target()?);
+    let target = &super::masks::decoded(target, examined);
+    target.mask.iter().for_each(|coding| tracing::info!("the target `{}` holds {coding}", target.name));
     let is_current = job.request.edition > Edition::First;
     let has_no_classes =
         job.request.labels.is_none() && job.description().form.has_names() && target.has_class_for_each_sample();

@@ -4,6 +4,7 @@ mod classes;
 mod criterion;
 mod fitting;
 mod imprint;
+mod masks;
 mod model;
 mod need;
 
@@ -51,7 +52,7 @@ impl TaskKind for Classify {
             (fitting::for_answers(job)?, Target::None)
         } else {
             let (criterion, labels) = fitting::for_targets(job, &mut fit)?;
-            let target = criterion.encoding(fit.target()?, &fit.output, &labels);
+            let target = criterion.encoding(&masks::decoded(fit.target()?, job.examined()?), &fit.output, &labels);
             ((criterion, labels), target)
         };
         let pictures = job.examined()?.preprocessing.image.clone().filter(|_| job.purpose == Purpose::Train);
@@ -83,6 +84,7 @@ fn holds_classes(target: &TargetSummary, examined: &Examined, stored: Option<Tas
     let are_indices = !target.classes.is_empty() && least >= 0.0 && greatest < outputs as f64;
     match (stored, target.kind) {
         (Some(task), _) if task != Task::Classify && outputs == target.shape.iter().product::<usize>() => false,
+        _ if masks::coding(target, examined).is_some() => true,
         (Some(Task::Classify), TargetKind::Real) => !target.classes.is_empty(),
         (_, TargetKind::Real) => are_indices && outputs > 1,
         // Whole numbers, such as ratings, for a model that gives one plain number.

@@ -35,7 +35,7 @@ pub(crate) use {dense::sides, detection::draw, fitting::adapt, tensors::MaskPred
 
 use crate::shared::facts;
 use crate::shared::opened::Opened;
-use crate::{Adapted, Family, Fit, Job, Purpose, Request, Result, Task, TaskKind, word_of};
+use crate::{Adapted, Edition, Family, Fit, Job, Purpose, Request, Result, Task, TaskKind, word_of};
 use classes::Classes;
 use form::{Convention, Criterion, Form, Parts};
 use tensors::{RawPredictions, Targets, floats, objects_of, rows, shaped};
@@ -57,6 +57,8 @@ impl TaskKind for Detect {
             Fit::No(format!("{model} is not a detector of a known form; `onnxfit train` makes one of a classifier"))
         } else if job.request.loss_output.is_some() {
             Fit::No("--loss-output does not go with boxes and masks".into())
+        } else if would_drop_keypoints(job) {
+            Fit::OnRequest("the data has keypoints, which would be left out".into())
         } else if !is_scored && job.request.output.is_some() {
             Fit::OnRequest("--output names a single output".into())
         } else {
@@ -100,6 +102,11 @@ impl TaskKind for Detect {
         }
         Ok(())
     }
+}
+
+fn would_drop_keypoints(job: &Job) -> bool {
+    let has_keypoints = job.description().objects.as_ref().is_some_and(|objects| objects.has_keypoints);
+    has_keypoints && job.purpose == Purpose::Train && job.request.edition > Edition::First
 }
 
 /// Whether the job's model gives masks, or gets a head that does if it is trained.

@@ -5,14 +5,14 @@ use onnxfit_tensor::{DType, Tensor};
 
 use super::{Collator, Crop, Field, SampleContext};
 use crate::format::Value;
-use crate::images::{Transformer, View};
+use crate::images::{Rules, Transformer, View};
 use crate::limits::MAX_BATCH_BYTES;
 use crate::{Error, ImagePipeline, NamedTensors, Result, Rows, Samples};
 
 /// The name of the tensor of images.
 pub const IMAGE: &str = "image";
 
-pub(in crate::dataset) struct ImageField(pub ImagePipeline);
+pub(in crate::dataset) struct ImageField(pub ImagePipeline, pub Rules);
 
 struct Images<'a> {
     transformer: Transformer<'a>,
@@ -22,7 +22,7 @@ struct Images<'a> {
 
 impl Field for ImageField {
     fn start<'a>(&'a self, samples: &Samples<'_, Rows>) -> Result<Box<dyn Collator + 'a>> {
-        let (shape, transformer) = (self.0.shape(), Transformer::new(&self.0));
+        let (shape, transformer) = (self.0.shape(), Transformer::new(&self.0, self.1));
         let each = shape.iter().product();
         check_batch_bytes(samples.len(), each * size_of::<f32>())?;
         Ok(Box::new(Images { transformer, tensor: samples.buffer(DType::F32, &shape), each }))

@@ -28,7 +28,8 @@ pub(super) fn read_folder(reading: &mut Reading<'_>, entries: &[Entry]) -> Resul
     // COCO's own download has captions and keypoints beside the instances.
     let is_instances = |entry: &&Entry| entry.file_name().starts_with("instances");
     if files.iter().any(is_instances) {
-        files.retain(is_instances);
+        let others = Vec::from_iter(files.extract_if(.., |entry| !is_instances(entry)).cloned());
+        warn_unused(&others, "the `instances` files come first");
     }
     let mut by_split = BTreeMap::<_, Vec<Entry>>::new();
     for &entry in &files {
@@ -52,7 +53,7 @@ pub(super) fn read_folder(reading: &mut Reading<'_>, entries: &[Entry]) -> Resul
 }
 
 /// The folders that the file's images may lie in, the likeliest first.
-fn image_folders(reading: &mut Reading<'_>, file: &Path) -> Result<Vec<PathBuf>> {
+pub(super) fn image_folders(reading: &mut Reading<'_>, file: &Path) -> Result<Vec<PathBuf>> {
     let own = above(file);
     let bases =
         reading.options.images.as_deref().map_or_else(|| vec![own.clone(), above(&own)], |given| vec![given.into()]);
@@ -78,6 +79,10 @@ pub(super) fn read(reading: &mut Reading<'_>, file: &Blob) -> Result<Scenes> {
         return Err(file.error(format_args!("it is one JSON list, which is not read as data; {advice}")));
     }
     scenes.record(&contents);
+    let contents = match reading.options.format.encoding {
+        Some(_) => reading.files.text_within(file, MAX_COCO_BYTES)?.into_bytes(),
+        None => contents,
+    };
     let truth = Dataset::parse(&Document::new(file.name(), contents)).map_err(|error| match error {
         onnxfit_coco::Error::Invalid { place, cause } => Error::input(place, cause),
         other => file.error(other),

@@ -1,10 +1,15 @@
-//! Images with boxes and masks: COCO, Pascal VOC and YOLO.
+//! Images with boxes and masks: COCO, Pascal VOC, YOLO, and the labelling tools' own files.
 //!
 //! Annotations are read whole when the data is opened. The images then stream like those of a folder.
 
+mod box_table;
 mod coco;
+mod cvat;
 mod encode;
+mod label_studio;
+mod labelme;
 mod scene;
+mod sheet;
 mod summary;
 mod voc;
 mod yaml;
@@ -20,12 +25,14 @@ pub(super) use scene::{Scene, Scenes};
 use summary::Faults;
 pub use summary::{Fault, ObjectSummary};
 
-use super::files::Files;
+use super::files::{Files, Indexed};
 use super::part::Schema;
-use super::{Column, ColumnKind, Dataset, Description, Form, IMAGE, Input, OpenOptions, Part, Split, identity};
+use super::{
+    Column, ColumnKind, Consumer, Dataset, Description, Form, IMAGE, Input, OpenOptions, Part, Split, identity,
+};
 use crate::format::folder::Folder;
 use crate::format::{json, records};
-use crate::source::{Entry, Listing, Spool};
+use crate::source::{Blob, Entry, Listing, Spool, is_url};
 use crate::{Error, Image, Result};
 
 /// In a folder, only so many files of one kind are looked into, to tell its form.
@@ -42,6 +49,21 @@ struct Reading<'a> {
 
 type Splits = BTreeMap<Split, Scenes>;
 
+/// A form whose files each describe some images.
+struct Tool {
+    form: Form,
+    extensions: &'static [&'static str],
+    claims: fn(&Blob) -> bool,
+    read: fn(&mut Reading<'_>, &Entry) -> Result<Vec<sheet::Sheet>>,
+}
+
+const TOOLS: [Tool; 4] = [
+    Tool { form: Form::LabelMe, extensions: &["json"], claims: labelme::claims, read: labelme::read },
+    Tool { form: Form::Cvat, extensions: &["xml"], claims: cvat::claims, read: cvat::read },
+    Tool { form: Form::LabelStudio, extensions: &["json"], claims: label_studio::claims, read: label_studio::read },
+    Tool { form: Form::BoxTable, extensions: &["csv", "tsv"], claims: box_table::claims, read: box_table::read },
+];
+
 /// The files with one of these extensions, the least deep first.
 fn with_extension<'a>(entries: &'a [Entry], extensions: &[&str]) -> Vec<&'a Entry> {
     let mut found: Vec<_> = entries.iter().filter(|entry| extensions.contains(&entry.extension().as_str())).collect();
@@ -50,7 +72,33 @@ fn with_extension<'a>(entries: &'a [Entry], extensions: &[&str]) -> Vec<&'a Entr
 }
 
 impl Reading<'_> {
+    fn tool(&mut self, entries: &[Entry]) -> Result<Option<(Form, Splits)>> {
+        let OpenOptions { target, columns, text, consumer, is_first_edition, .. } = self.options;
+        let wants_table =
+            target.is_some() || !columns.is_empty() || text.is_some() || matches!(consumer, Consumer::Row(_));
+        for tool in TOOLS.iter().filter(|tool| !(*is_first_edition || (wants_table && tool.form == Form::BoxTable))) {
+            let candidates = with_extension(entries, tool.extensions);
+            if !candidates.iter().take(SNIFFED_FILES).any(|entry| (tool.claims)(&entry.blob)) {
+                continue;
+            }
+            let (mut files, others): (Vec<_>, Vec<_>) =
+                candidates.into_iter().partition(|entry| (tool.claims)(&entry.blob));
+            let others = Vec::from_iter(others.into_iter().cloned());
+            super::discover::warn_unused(&others, &format!("not in the form of the others, {}", tool.form));
+            files.sort_by_key(|entry| &entry.path);
+            let mut sheets = Vec::new();
+            for entry in &files {
+                sheets.extend((tool.read)(self, entry)?);
+            }
+            return Ok(Some((tool.form, sheet::into_splits(self, sheets, files.len(), entries)?)));
+        }
+        Ok(None)
+    }
+
     fn file(&mut self, entry: &Entry) -> Result<Option<(Form, Splits)>> {
+        if let Some(found) = self.tool(std::slice::from_ref(entry))? {
+            return Ok(Some(found));
+        }
         let whole = |scenes| Splits::from([(Split::Train, scenes)]);
         Ok(match entry.extension().as_str() {
             "json" if !json::has_lines(&entry.blob) && !records::is_list(&entry.blob) => {
@@ -72,7 +120,8 @@ impl Reading<'_> {
         } else if let Some(splits) = voc::read_folder(self, entries)? {
             Ok(Some((Form::Voc, splits)))
         } else {
-            Ok(yolo::read_folder(self, entries)?.map(|splits| (Form::Yolo, splits)))
+            yolo::read_folder(self, entries)?
+                .map_or_else(|| self.tool(entries), |splits| Ok(Some((Form::Yolo, splits))))
         }
     }
 }
@@ -81,17 +130,28 @@ impl Reading<'_> {
 pub(super) fn open(
     data: &Path,
     listing: &Listing,
+    archive: Option<Indexed<'_>>,
     options: &OpenOptions,
     spool: &mut Spool,
 ) -> Result<Option<Dataset>> {
-    let files = Files::new(Some((data, listing)), options, spool);
+    let files = Files::new(archive.or(is_url(data).then_some((data, listing))), options, spool);
+    let unpacked = archive.map(|(file, listing)| unpacked(file, &listing.entries));
+    let (data, entries) = unpacked.as_ref().map_or((data, &listing.entries), |(root, entries)| (root, entries));
     let mut reading = Reading { data, options, files, faults: Faults::default() };
-    let found = match &listing.entries[..] {
+    let found = match &entries[..] {
         [entry] if listing.is_one_file => reading.file(entry)?,
         entries if options.labelled => reading.folder(entries)?,
         _ => None,
     };
     found.map(|(form, splits)| assemble(form, splits, reading)).transpose()
+}
+
+/// The folder that an archive was made of, and its files.
+fn unpacked(archive: &Path, entries: &[Entry]) -> (std::path::PathBuf, Vec<Entry>) {
+    let top = entries.first().and_then(|entry| entry.path.split_inclusive('/').next()).unwrap_or_default();
+    let top = if top.ends_with('/') && entries.iter().all(|entry| entry.path.starts_with(top)) { top } else { "" };
+    let within = |entry: &Entry| Entry { path: entry.path[top.len()..].into(), blob: entry.blob.clone() };
+    (archive.join(top).components().as_path().into(), entries.iter().map(within).collect())
 }
 
 fn assemble(form: Form, mut splits: Splits, reading: Reading<'_>) -> Result<Dataset> {
@@ -124,6 +184,7 @@ fn assemble(form: Form, mut splits: Splits, reading: Reading<'_>) -> Result<Data
         features: Vec::new(),
         all_names,
         is_text: false,
+        image_rules: options.image_rules(),
     });
 
     let part = |(&split, scenes): (&Split, &Arc<Scenes>)| Ok((split, part_of(scenes, &schema)?));

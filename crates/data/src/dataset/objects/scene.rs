@@ -8,7 +8,7 @@ use onnxfit_coco::{Annotation, Category, Dataset, Id, Image, Segmentation, Size}
 use super::encode::{corners, labels};
 use super::summary::{Faults, Kind};
 use crate::dataset::files::stem;
-use crate::images::upright_size;
+use crate::images::{Rules, upright_size};
 use crate::limits::{MAX_CLASSES, MAX_OBJECTS};
 use crate::source::Blob;
 use crate::{Error, Form, OpenOptions, Origin, Result};
@@ -60,8 +60,8 @@ impl Scene {
         self.check_image().map(|()| objects)
     }
 
-    fn measure(&mut self) -> Result<()> {
-        let (height, width) = upright_size(&self.file)?;
+    fn measure(&mut self, rules: Rules) -> Result<()> {
+        let (height, width) = upright_size(&self.file, rules)?;
         let size = Size::new(height as u32, width as u32);
         self.check_size(size)?;
         self.image.size = Some(size);
@@ -91,6 +91,9 @@ impl Scene {
                 },
                 _ => Some(Kind::NoArea),
             };
+            let has_keypoints =
+                object.geometry.keypoints.as_chunks().0.iter().any(|&[_, _, visibility]| visibility > 0.0);
+            faults.add_many(Kind::Keypoints, has_keypoints.into(), origin);
             fault.into_iter().for_each(|kind| faults.add(kind, origin));
             if object.geometry.segmentation.as_ref().and_then(Segmentation::size).is_some_and(|own| own != size) {
                 faults.add(Kind::MaskSize, origin);
@@ -102,6 +105,13 @@ impl Scene {
         *objects = kept;
         Ok(())
     }
+}
+
+/// Its diagonals are equally long, and halve each other.
+fn is_rectangle(ring: &[f64]) -> bool {
+    let &[x1, y1, x2, y2, x3, y3, x4, y4] = ring else { return false };
+    let (first, second) = (libm::hypot(x3 - x1, y3 - y1), libm::hypot(x4 - x2, y4 - y2));
+    (first - second).abs().max(libm::hypot(x1 + x3 - x2 - x4, y1 + y3 - y2 - y4)) <= 0.02 * first
 }
 
 /// Turns parts of the image's sides into pixels.
@@ -143,7 +153,7 @@ impl Scenes {
                 continue;
             }
             if scene.image_fault.is_none() && (is_small || scene.image.size.is_none()) {
-                scene.image_fault = scene.measure().err();
+                scene.image_fault = scene.measure(options.image_rules()).err();
             }
             if let Some(Err(error)) = scene.image.size.map(|size| scene.audit(form, size, faults)) {
                 scene.objects = Err(error);
@@ -152,10 +162,36 @@ impl Scenes {
                 faults.add(Kind::BadSample, error);
             }
         }
+        if form == Form::Yolo && !options.is_first_edition {
+            self.find_rotated_boxes(faults);
+        }
         if form != Form::Coco {
             self.name_images();
         }
         self.tell_categories_apart();
+    }
+
+    /// YOLO writes a rotated box as a polygon. If all polygons are rectangles, they are no masks.
+    fn find_rotated_boxes(&mut self, faults: &mut Faults) {
+        let mut masks = self
+            .scenes
+            .iter()
+            .flat_map(|scene| scene.objects.iter().flatten())
+            .flat_map(|object| &object.geometry.segmentation);
+        if !masks.all(|mask| matches!(mask, Segmentation::Polygons(rings) if is_rectangle(&rings[0]))) {
+            return;
+        }
+        for Scene { objects, origin, .. } in &mut self.scenes {
+            for object in objects.iter_mut().flatten() {
+                if let Some(Segmentation::Polygons(rings)) = &object.geometry.segmentation
+                    && rings[0][0] != rings[0][2]
+                    && rings[0][1] != rings[0][3]
+                {
+                    faults.add(Kind::Rotated, &origin);
+                    object.geometry.segmentation = None;
+                }
+            }
+        }
     }
 
     /// Where files give no ids, an image goes by its file's name, as other tools' results files do.

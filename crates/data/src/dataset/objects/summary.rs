@@ -23,6 +23,13 @@ pub(super) enum Kind {
     Reversed,
     MaskSize,
     NoMask,
+    Keypoints,
+    OtherShape,
+    Rotated,
+    Repeated,
+    Unlabelled,
+    Superseded,
+    NoPart,
 }
 
 impl Kind {
@@ -39,6 +46,13 @@ impl Kind {
             Self::Reversed => "box(es) with their corners the wrong way round, put right",
             Self::MaskSize => "mask(s) of another size than the image, which make bad samples when masks are used",
             Self::NoMask => "object(s) with no mask, which learn their box as one and count as missed in mask AP",
+            Self::Keypoints => "annotation(s) with keypoints, which are left out",
+            Self::OtherShape => "line(s), tag(s) or other shape(s) with no area, left out",
+            Self::Rotated => "rotated box(es), taken as the upright box around each",
+            Self::Repeated => "repeated row(s), taken once",
+            Self::Unlabelled => "task(s) that nobody has annotated, left out",
+            Self::Superseded => "annotation(s) of a task that has a later one, left out",
+            Self::NoPart => "annotated image(s) in no train, val or test part, left out",
         }
     }
 }
@@ -91,6 +105,9 @@ pub struct ObjectSummary {
     pub crowds: u64,
     /// Whether most objects have a mask that is more than their box.
     pub has_masks: bool,
+    /// Whether some objects have keypoints.
+    #[doc(hidden)]
+    pub has_keypoints: bool,
     /// The images' median height and width.
     pub image_size: [usize; 2],
     /// The images' width over their height: the 5th, 50th and 95th percentile.
@@ -147,6 +164,7 @@ impl ObjectSummary {
             empty_images,
             crowds,
             has_masks,
+            has_keypoints: faults.0.contains_key(&Kind::Keypoints),
             aspect_ratios: percentiles(widths.iter().zip(&heights).map(|(width, height)| width / height).collect()),
             image_size: [heights, widths].map(|sides| percentiles(sides)[1] as usize),
             box_sizes: percentiles(box_sizes),
@@ -184,11 +202,12 @@ pub(super) fn classes(parts: &[&Scenes], form: Form) -> TargetSummary {
             }
         }
     }
-    if form == Form::Voc {
+    if !matches!(form, Form::Coco | Form::Yolo) {
         classes = sorted_classes(classes.into_iter().map(|class| (class.name, class.count)).collect());
     }
     TargetSummary {
         label_separator: None,
+        mask: None,
         first_fault: None,
         name: "objects".into(),
         kind: TargetKind::Objects,

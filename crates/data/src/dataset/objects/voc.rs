@@ -25,7 +25,9 @@ pub(super) fn root_of_list(list: &Path) -> Option<PathBuf> {
 }
 
 pub(super) fn read_folder(reading: &mut Reading<'_>, entries: &[Entry]) -> Result<Option<Splits>> {
-    let is_voc = |entry: &&Entry| Files::mentions(&entry.blob, &["<annotation>", "<annotation "]);
+    let is_voc = |entry: &&Entry| {
+        Files::mentions(&entry.blob, &["<annotation>", "<annotation ", "<Annotation>", "<ANNOTATION>"])
+    };
     let mut files = with_extension(entries, &["xml"]);
     if !files.iter().take(SNIFFED_FILES).any(is_voc) {
         return Ok(None);
@@ -74,7 +76,7 @@ pub(super) fn read_lists(reading: &mut Reading<'_>, lists: &[&Entry]) -> Result<
         let text = reading.files.text_within(list, MAX_SAMPLE_BYTES)?;
         let folders = ["Annotations", "annotations"].map(|name| root.join(name));
         for (number, line) in lines(&text) {
-            let mut find = |id: &str| {
+            let find = |id: &str| {
                 let name = format!("{id}.xml");
                 places(&folders, &name, usize::MAX).find_map(|path| reading.files.get(&path))
             };
@@ -107,6 +109,28 @@ pub(super) fn read_files(reading: &mut Reading<'_>, files: &[&Entry]) -> Result<
     Ok(reader.scenes)
 }
 
+/// Where the images of the annotation files in the folder `own` may lie, the likeliest first.
+pub(super) fn image_folders(reading: &mut Reading<'_>, own: &Path) -> Result<Vec<PathBuf>> {
+    let given = reading.options.images.as_deref();
+    reading.files.reach(given.unwrap_or(reading.data))?;
+    // Images lie beside the files, or in a tree like theirs: `Annotations/a/1.xml`, `JPEGImages/a/1.jpg`.
+    let mut folders = Vec::from_iter(given.is_none().then(|| own.to_path_buf()));
+    let (mut top, mut inner) = (own.to_path_buf(), PathBuf::new());
+    for _ in 0..2 {
+        let usual = ["JPEGImages", "images", "Images", ""].map(|name| above(&top).join(name));
+        let bases = given.map_or(usual.to_vec(), |given| vec![given.into()]);
+        folders.extend(bases.iter().map(|base| base.join(&inner)));
+        (inner, top) = (Path::new(top.file_name().unwrap_or_default()).join(inner), above(&top));
+    }
+    if given.is_none() && !reading.options.is_first_edition {
+        folders.extend(["image", "img", "imgs", "photos"].map(|name| above(own).join(name)));
+        // TensorFlow's layout has `annotations/xmls`.
+        folders.extend(own.ends_with("xmls").then(|| top.join("images")));
+    }
+    folders.retain(|folder| reading.files.is_folder(folder));
+    Ok(folders)
+}
+
 #[derive(Default)]
 struct Reader {
     scenes: Scenes,
@@ -118,19 +142,7 @@ struct Reader {
 impl Reader {
     fn image_folders(&mut self, reading: &mut Reading<'_>, own: &Path) -> Result<&[PathBuf]> {
         if !self.folders.contains_key(own) {
-            let given = reading.options.images.as_deref();
-            reading.files.reach(given.unwrap_or(reading.data))?;
-            // Images lie beside the files, or in a tree like theirs: `Annotations/a/1.xml`, `JPEGImages/a/1.jpg`.
-            let mut folders = Vec::from_iter(given.is_none().then(|| own.to_path_buf()));
-            let (mut top, mut inner) = (own.to_path_buf(), PathBuf::new());
-            for _ in 0..2 {
-                let usual = ["JPEGImages", "images", "Images", ""].map(|name| above(&top).join(name));
-                let bases = given.map_or(usual.to_vec(), |given| vec![given.into()]);
-                folders.extend(bases.iter().map(|base| base.join(&inner)));
-                (inner, top) = (Path::new(top.file_name().unwrap_or_default()).join(inner), above(&top));
-            }
-            folders.retain(|folder| reading.files.is_folder(folder));
-            self.folders.insert(own.into(), folders);
+            self.folders.insert(own.into(), image_folders(reading, own)?);
         }
         Ok(&self.folders[own])
     }
@@ -180,6 +192,7 @@ impl Reader {
         let mut object = Annotation::new(0, category, Geometry::from_box([x1.min(x2), y1.min(y2), width, height]));
         object.area = Some(width * height);
         object.crowd = parse_number(fields.text("difficult")).is_some_and(|flag| flag != 0.0);
+        object.difficult = object.crowd && !reading.options.is_first_edition;
         Ok(object)
     }
 }

@@ -1,9 +1,11 @@
-//! The top level of a YAML file, as text. Aliases are not expanded, so a file cannot blow up in memory.
+//! The top level of a YAML file, as text, by the rules of libyaml and PyYAML.
 
 use std::collections::HashMap;
+use std::rc::Rc;
 
-use yaml_rust2::parser::{Event, Parser};
+use libyaml_safer::{EventData, Parser};
 
+use crate::error::guarded;
 use crate::limits::MAX_DEPTH;
 use crate::{Origin, Result};
 
@@ -16,36 +18,58 @@ pub(super) struct Setting {
     pub is_partial: bool,
 }
 
-/// By key, in lower case.
-pub(super) fn settings(text: &str, file: &str) -> Result<HashMap<String, Setting>> {
-    let at_line = |line: usize| Origin::file(file).at(format_args!("line {line}"));
-    let mut parser = Parser::new_from_str(text);
-    let (mut settings, mut key, mut value, mut depth) = (HashMap::new(), None, Setting::default(), 0);
+/// By key, in lower case. An alias of a whole value shares it, so a file cannot blow up in memory.
+pub(super) type Settings = HashMap<String, Rc<Setting>>;
+
+pub(super) fn settings(text: &str, file: &str) -> Result<Settings> {
+    // The library expects the last line to end.
+    let text = format!("{text}\n");
+    guarded(|| Ok(parse(&text, file))).map_err(|_| Origin::file(file).error("it cannot be read as YAML"))?
+}
+
+fn parse(text: &str, file: &str) -> Result<Settings> {
+    let at_line = |line: u64| Origin::file(file).at(format_args!("line {}", line + 1));
+    let (mut bytes, mut parser) = (text.as_bytes(), Parser::new());
+    parser.set_input_string(&mut bytes);
+    let (mut settings, mut anchors) = (Settings::new(), Settings::new());
+    let (mut key, mut value, mut own_anchor, mut depth) = (None, Setting::default(), None, 0);
     loop {
-        let (event, marker) =
-            parser.next_token().map_err(|error| at_line(error.marker().line()).error(error.info()))?;
-        let fail = |cause: &str| Err(at_line(marker.line()).error(cause));
-        match event {
-            Event::StreamEnd | Event::DocumentEnd => return Ok(settings),
-            Event::Scalar(..) | Event::SequenceStart(..) if depth == 0 => {
+        let event = parser.parse().map_err(|error| {
+            error.problem_mark().map_or(Origin::file(file), |mark| at_line(mark.line)).error(error.problem())
+        })?;
+        let (line, is_map) = (event.start_mark.line, matches!(event.data, EventData::MappingStart { .. }));
+        let (fail, mut shared) = (|cause: &str| Err(at_line(line).error(cause)), None);
+        match event.data {
+            EventData::StreamEnd | EventData::DocumentEnd { .. } => return Ok(settings),
+            EventData::Scalar { .. } | EventData::SequenceStart { .. } if depth == 0 => {
                 return fail("expected settings such as `train:` and `names:`");
             }
-            Event::MappingStart(..) | Event::SequenceStart(..) if depth == MAX_DEPTH => {
+            EventData::MappingStart { .. } | EventData::SequenceStart { .. } if depth == MAX_DEPTH => {
                 return fail(&format!("it is nested more than {MAX_DEPTH} deep"));
             }
-            Event::MappingStart(..) | Event::SequenceStart(..) => {
-                value.is_map |= depth == 1 && matches!(event, Event::MappingStart(..));
+            EventData::MappingStart { anchor, .. } | EventData::SequenceStart { anchor, .. } => {
+                if depth == 1 {
+                    (value.is_map, own_anchor) = (is_map, anchor);
+                }
                 value.is_partial |= depth > 1;
                 depth += 1;
                 continue;
             }
-            Event::MappingEnd | Event::SequenceEnd => depth -= 1,
-            Event::Scalar(text, ..) => value.items.extend((depth <= 2).then_some(text)),
-            Event::Alias(_) => value.is_partial = true,
+            EventData::MappingEnd | EventData::SequenceEnd => depth -= 1,
+            EventData::Scalar { value: text, anchor, .. } => {
+                own_anchor = if depth == 1 { anchor } else { own_anchor };
+                value.items.extend((depth <= 2).then_some(text));
+            }
+            EventData::Alias { anchor } => {
+                shared = anchors.get(&anchor).filter(|_| key.is_some()).cloned();
+                value.is_partial = true;
+            }
             _ => continue,
         }
         if depth == 1 {
-            let done = std::mem::take(&mut value);
+            let done = Rc::new(std::mem::take(&mut value));
+            let done = shared.unwrap_or(done);
+            anchors.extend(own_anchor.take().map(|anchor| (anchor, done.clone())));
             match key.take() {
                 Some(key) => drop(settings.insert(key, done)),
                 None => key = Some(done.items.concat().to_lowercase()),

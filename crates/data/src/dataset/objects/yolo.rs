@@ -1,12 +1,13 @@
 //! YOLO: a text file of boxes or polygons for each image, and a `data.yaml` or a `classes.txt` that names classes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use onnxfit_coco::{Annotation, Geometry, Id, Image, Segmentation};
 
+use super::sheet::extent;
 use super::summary::Kind;
-use super::yaml::{Setting, settings};
+use super::yaml::{Settings, settings};
 use super::{Reading, SNIFFED_FILES, Scene, Scenes, Splits, with_extension};
 use crate::dataset::describe::some_of;
 use crate::dataset::discover::{split_by_folder, split_of_word};
@@ -19,6 +20,8 @@ use crate::{Error, Origin, Result, Split};
 
 /// Coordinates are parts of the image's sides. One beyond this is in pixels, and no box that merely sticks out.
 const FARTHEST: f64 = 4.0;
+
+const NO_TRAIN: &str = "`train` must name a folder or a list of images, and there must be some";
 
 const PARTS: [(Split, &[&str]); 3] =
     [(Split::Train, &["train"]), (Split::Validation, &["val", "valid", "validation"]), (Split::Test, &["test"])];
@@ -36,7 +39,7 @@ pub(super) fn read_folder(reading: &mut Reading<'_>, entries: &[Entry]) -> Resul
     let files: Vec<&Entry> = candidates.filter(|entry| is_settings(&entry.blob)).collect();
     match (&files[..], files.iter().find(|entry| entry.path == "data.yaml")) {
         ([file], _) | (_, Some(file)) => read_settings(reading, &file.blob).map(Some),
-        ([], _) => read_without_settings(reading, entries),
+        ([], _) => read_without_settings(reading, reading.data, entries, None),
         _ => {
             let names = some_of(files.iter().map(|entry| &entry.path));
             Err(Error::input(reading.data.display(), format!("name the one to use of {names}")))
@@ -45,14 +48,30 @@ pub(super) fn read_folder(reading: &mut Reading<'_>, entries: &[Entry]) -> Resul
 }
 
 /// labelImg, Label Studio, CVAT and Darknet write only a list of names. One part of an export has its settings above.
-fn read_without_settings(reading: &mut Reading<'_>, entries: &[Entry]) -> Result<Option<Splits>> {
-    let is_list =
-        |entry: &&Entry| matches!(entry.file_name(), "classes.txt" | "classes.names" | "obj.names" | "_darknet.labels");
-    let list = entries.iter().find(is_list);
-    if list.is_none() && !entries.iter().any(|entry| entry.path.starts_with("labels/") && entry.extension() == "txt") {
+/// `named` is a file of settings that has the classes, but no paths.
+fn read_without_settings(
+    reading: &mut Reading<'_>,
+    root: &Path,
+    entries: &[Entry],
+    named: Option<&Blob>,
+) -> Result<Option<Splits>> {
+    let is_current = !reading.options.is_first_edition;
+    let is_list = |entry: &&Entry| {
+        let name = if is_current { entry.file_name().to_lowercase() } else { entry.file_name().into() };
+        matches!(&*name, "classes.txt" | "classes.names" | "obj.names" | "_darknet.labels")
+            || (is_current && name.ends_with(".names"))
+    };
+    let is_label = |entry: &Entry| {
+        let folder = entry.path.split('/').find(|folder| !is_current || split_of_word(folder).is_none());
+        entry.extension() == "txt"
+            && folder.is_some_and(|name| name == "labels" || (is_current && name.eq_ignore_ascii_case("labels")))
+    };
+    let with_names = with_extension(entries, &["yaml", "yml"]).into_iter().take(SNIFFED_FILES).map(|entry| &entry.blob);
+    let list = entries.iter().find(is_list).filter(|_| named.is_none());
+    let named = named.or_else(|| with_names.filter(|_| is_current).find(|file| Files::mentions(file, &["names:"])));
+    if list.is_none() && named.is_none() && !entries.iter().any(is_label) {
         return Ok(None);
     }
-    let root = reading.data;
     reading.files.reach(root)?;
     let mut images = entries.to_vec();
     if let Some(folder) = reading.options.images.as_deref() {
@@ -64,7 +83,7 @@ fn read_without_settings(reading: &mut Reading<'_>, entries: &[Entry]) -> Result
     if images.iter().all(|entry| label_file(reading, root, &entry.blob).is_none()) {
         return Ok(None);
     }
-    let (labels, source) = match (list, reading.files.get(&above(root).join("data.yaml"))) {
+    let (labels, source) = match (list, named.cloned().or_else(|| reading.files.get(&above(root).join("data.yaml")))) {
         (Some(Entry { blob, .. }), _) => {
             let names = all_lines(&reading.files.text(blob)?).map(|(_, name)| name.into()).collect();
             (Labels { names, has_keypoints: false }, blob.clone())
@@ -75,7 +94,7 @@ fn read_without_settings(reading: &mut Reading<'_>, entries: &[Entry]) -> Result
             return Err(Error::input(root.display(), cause));
         }
     };
-    let mut parts = listed_parts(reading, entries)?;
+    let mut parts = listed_parts(reading, root, entries)?;
     if !parts.contains_key(&Split::Train) {
         let found = |entry: &Entry| (entry.path.clone(), Some(entry.blob.clone()));
         let by_folder = split_by_folder(images.iter().collect()).into_iter();
@@ -85,8 +104,8 @@ fn read_without_settings(reading: &mut Reading<'_>, entries: &[Entry]) -> Result
 }
 
 /// The images that Darknet's `train.txt`, `valid.txt` and `test.txt` name.
-fn listed_parts(reading: &mut Reading<'_>, entries: &[Entry]) -> Result<BTreeMap<Split, Images>> {
-    let (roots, mut parts) = ([reading.data.to_path_buf()], BTreeMap::<_, Images>::new());
+fn listed_parts(reading: &mut Reading<'_>, root: &Path, entries: &[Entry]) -> Result<BTreeMap<Split, Images>> {
+    let (roots, mut parts) = ([root.to_path_buf()], BTreeMap::<_, Images>::new());
     for list in with_extension(entries, &["txt"]).into_iter().filter(|entry| !entry.path.contains('/')) {
         let Some(split) = split_of_word(stem(&list.path)) else { continue };
         let images = images_at(&mut reading.files, &roots, &list.path)?;
@@ -109,8 +128,22 @@ pub(super) fn read_settings(reading: &mut Reading<'_>, file: &Blob) -> Result<Sp
     // `path` is often relative to a folder that only its author's tool knew, so the file's own folder is tried too.
     let own = [reading.options.images.as_deref().map_or_else(|| above(path_of(file)), PathBuf::from)];
     reading.files.reach(&own[0])?;
+    if paths(&["train"]).is_empty() {
+        let root = above(path_of(file));
+        reading.files.reach(&root)?;
+        let entry = |blob: Blob| {
+            let within = path_of(&blob).strip_prefix(&root).unwrap_or(path_of(&blob)).to_string_lossy();
+            Entry { path: within.replace('\\', "/").trim_start_matches("./").into(), blob }
+        };
+        let entries = Vec::from_iter(reading.files.below(&root)?.into_iter().map(entry));
+        return read_without_settings(reading, &root, &entries, Some(file))?.ok_or_else(|| file.error(NO_TRAIN));
+    }
     let stated = paths(&["path"]).into_iter().flat_map(|path| places(&own, path, 1));
     let mut roots: Vec<PathBuf> = stated.filter(|root| reading.files.is_folder(root)).collect();
+    // Ultralytics also takes it from the working folder.
+    let from_here =
+        paths(&["path"]).into_iter().map(PathBuf::from).filter(|root| root.is_dir() && own[0].join(".").is_dir());
+    roots.extend(from_here.filter(|_| !reading.options.is_first_edition));
     roots.extend(own);
 
     let mut splits = Splits::new();
@@ -129,14 +162,17 @@ pub(super) fn read_settings(reading: &mut Reading<'_>, file: &Blob) -> Result<Sp
         if !images.is_empty() {
             splits.insert(split, labels.read(reading, &above(path_of(file)), images, file));
         } else if split == Split::Train {
-            return Err(file.error("`train` must name a folder or a list of images, and there must be some"));
+            return Err(file.error(NO_TRAIN));
         }
     }
     Ok(splits)
 }
 
-fn class_names(settings: &HashMap<String, Setting>) -> Result<Vec<String>, String> {
-    let index = |text: &String| text.parse().ok().filter(|&index: &usize| index <= MAX_CLASSES);
+fn class_names(settings: &Settings) -> Result<Vec<String>, String> {
+    let index = |text: &String| {
+        let number = text.parse::<f64>().ok().filter(|number| number.fract() == 0.0);
+        number.filter(|number| (0.0..=MAX_CLASSES as f64).contains(number)).map(|number| number as usize)
+    };
     let count = settings.get("nc").map(|count| index(&count.items.concat()));
     let count =
         count.map(|count| count.ok_or(format!("`nc` must be a whole number up to {MAX_CLASSES}"))).transpose()?;
@@ -171,6 +207,9 @@ fn images_at(files: &mut Files<'_>, roots: &[PathBuf], written: &str) -> Result<
             let images = files.below(&path)?.into_iter().filter(|file| is_image_name(file.name()));
             return Ok(Some(images.map(|file| (file.name().into(), Some(file))).collect()));
         } else if let Some(list) = files.get(&path) {
+            if is_image_name(list.name()) {
+                return Ok(Some(vec![(written.into(), Some(list))]));
+            }
             let (text, folders) = (files.text_within(&list, MAX_SAMPLE_BYTES)?, [&[above(&path)], roots].concat());
             let find =
                 |(_, line): (usize, &str)| (line.into(), places(&folders, line, 2).find_map(|at| files.get(&at)));
@@ -199,8 +238,24 @@ fn labels_near(files: &mut Files<'_>, image: &Path) -> Option<Blob> {
     apart.chain([beside.clone()]).find_map(|path| files.get(&path))
 }
 
+fn numbers_of(line: &str) -> Result<Vec<f64>, String> {
+    let number = |word: &str| {
+        let number = parse_number(&word.trim_end_matches(',').replace(',', "."));
+        number.ok_or_else(|| format!("{:?} is not a number", word.chars().take(40).collect::<String>()))
+    };
+    line.split_whitespace().map(number).collect()
+}
+
+/// Whether a box is followed by points that each have a visibility. No polygon has a 2, which marks a visible one.
+fn has_visibilities(numbers: &[f64]) -> bool {
+    let (points, rest) = numbers[5..].as_chunks::<3>();
+    rest.is_empty()
+        && points.iter().all(|point| [0.0, 1.0, 2.0].contains(&point[2]))
+        && points.iter().any(|point| point[2] == 2.0)
+}
+
 impl Labels {
-    fn of(settings: &HashMap<String, Setting>, file: &Blob) -> Result<Self> {
+    fn of(settings: &Settings, file: &Blob) -> Result<Self> {
         let names = class_names(settings).map_err(|cause| file.error(cause))?;
         Ok(Self { names, has_keypoints: settings.contains_key("kpt_shape") })
     }
@@ -219,8 +274,21 @@ impl Labels {
                 scene.objects = reading.files.text(&file).and_then(|text| {
                     scenes.record(text.as_bytes());
                     let at_line = |number: usize| Origin::file(file.name()).at(format_args!("line {number}"));
-                    let object = |(number, line)| self.object(line).map_err(|cause| at_line(number).error(cause));
-                    lines(&text).map(object).collect()
+                    let (mut objects, mut seen) = (Vec::new(), HashSet::new());
+                    for (number, line) in lines(&text) {
+                        let numbers = numbers_of(line).map_err(|cause| at_line(number).error(cause))?;
+                        let is_current = !reading.options.is_first_edition;
+                        if is_current && !seen.insert(Vec::from_iter(numbers.iter().map(|number| number.to_bits()))) {
+                            reading.faults.add(Kind::Repeated, at_line(number));
+                            continue;
+                        }
+                        let has_keypoints =
+                            numbers.len() > 6 && (self.has_keypoints || (is_current && has_visibilities(&numbers)));
+                        reading.faults.add_many(Kind::Keypoints, has_keypoints.into(), file.name());
+                        objects
+                            .push(self.object(&numbers, has_keypoints).map_err(|cause| at_line(number).error(cause))?);
+                    }
+                    Ok(objects)
                 });
             }
             scenes.scenes.push(scene);
@@ -229,15 +297,10 @@ impl Labels {
     }
 
     /// One line, with its coordinates still as parts of the image's sides.
-    fn object(&self, line: &str) -> Result<Annotation, String> {
-        let number = |word: &str| {
-            let number = parse_number(&word.trim_end_matches(',').replace(',', "."));
-            number.ok_or_else(|| format!("{:?} is not a number", word.chars().take(40).collect::<String>()))
-        };
-        let numbers: Vec<f64> = line.split_whitespace().map(number).collect::<Result<_, _>>()?;
+    fn object(&self, numbers: &[f64], has_keypoints: bool) -> Result<Annotation, String> {
         let (class, coordinates) = match numbers.len() {
             // A sixth number is a model's confidence.
-            count if count == 5 || count == 6 || (count > 6 && self.has_keypoints) => (numbers[0], &numbers[1..5]),
+            count if count == 5 || count == 6 || has_keypoints => (numbers[0], &numbers[1..5]),
             count if count > 6 && count % 2 == 1 => (numbers[0], &numbers[1..]),
             count => {
                 return Err(format!(
@@ -253,14 +316,9 @@ impl Labels {
         let geometry = match *coordinates {
             [x, y, width, height] => Geometry::from_box([x - width / 2.0, y - height / 2.0, width, height]),
             _ => {
-                let span = |axis: usize| {
-                    let values = || coordinates.iter().copied().skip(axis).step_by(2);
-                    let least = values().fold(f64::MAX, f64::min);
-                    (least, values().fold(f64::MIN, f64::max) - least)
-                };
-                let ((x, width), (y, height)) = (span(0), span(1));
+                let [x, y, right, bottom] = extent(coordinates.as_chunks().0);
                 let outline = Segmentation::Polygons(vec![coordinates.to_vec()].into());
-                Geometry::from_box([x, y, width, height]).with_mask(outline)
+                Geometry::from_box([x, y, right - x, bottom - y]).with_mask(outline)
             }
         };
         Ok(Annotation::new(0, class as usize, geometry))

@@ -61,7 +61,12 @@ pub(super) fn image_names(table: &dyn Table, form: Form, options: &OpenOptions) 
     }
     let chooser = Chooser::new(table, form, options)?;
     let evidence = &chooser.evidence;
-    if evidence.iter().any(|seen| seen.kind() == ColumnKind::Image) {
+    let mut columns = table.columns().iter().zip(evidence);
+    if let Some((name, _)) =
+        columns.find(|(name, seen)| seen.names_images() && table.index().file_columns.contains(name))
+    {
+        return Ok(Some(name.clone()));
+    } else if evidence.iter().any(|seen| seen.kind() == ColumnKind::Image) {
         return Ok(None);
     }
     let is_one_of = |name: &str, names: &[&str]| names.iter().any(|other| plain(other) == plain(name));
@@ -88,11 +93,33 @@ pub(super) fn image_names(table: &dyn Table, form: Form, options: &OpenOptions) 
         _ => !is_one_of(name, &ROW_NUMBER_NAMES) && !is_index(name),
     };
     match (free.iter().find(|(_, seen)| has_extension(seen)), &free[..]) {
-        (Some((name, _)), _) if options.images.is_some() || !free.iter().any(is_rival) => Ok(Some((*name).clone())),
+        (Some((name, _)), _) if options.images.is_some() || options.labels_images || !free.iter().any(is_rival) => {
+            Ok(Some((*name).clone()))
+        }
         _ if options.images.is_none() => Ok(None),
         (_, [(only, _)]) => Ok(Some((*only).clone())),
         _ => Err(Error::input(table.name(), "no column plainly names the images; choose one with --columns")),
     }
+}
+
+/// The column that names images, and one that labels them. Unless the table `is_for_labels`, that must be named so.
+pub(super) fn image_and_label(
+    table: &dyn Table,
+    form: Form,
+    is_for_labels: bool,
+    options: &OpenOptions,
+) -> Result<Option<[usize; 2]>> {
+    let chooser = Chooser::new(table, form, options)?;
+    let image = chooser.evidence.iter().position(Evidence::names_images);
+    let names = options.target.as_ref().map_or(TARGET_NAMES.into(), |given| Vec::from_iter(given.split(',')));
+    let named = names.iter().find_map(|name| chooser.finder.find(name).ok());
+    let holds_labels = |&index: &usize| {
+        let seen = &chooser.evidence[index];
+        let are_names = seen.holds_categories() && !seen.is_prose() && !seen.is_unique() && !seen.holds_dates();
+        Some(index) != image && (are_names || seen.is_binary() || seen.has_names)
+    };
+    let last = chooser.columns.len().checked_sub(1).filter(|_| is_for_labels && options.target.is_none());
+    Ok(image.zip(named.or(last.filter(holds_labels))).map(<[usize; 2]>::from))
 }
 
 pub(super) struct Roles {

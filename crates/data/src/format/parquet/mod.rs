@@ -23,7 +23,7 @@ use parquet::file::serialized_reader::SerializedPageReader;
 use parquet::schema::types::ColumnDescPtr;
 use serde::Deserialize;
 
-use super::{Block, Index, Opening, Span, Table};
+use super::{Block, Index, Opening, Span, Table, Value};
 use crate::error::guarded;
 use crate::limits::{check_sample_bytes, check_unpacked_bytes, max_unpacked_bytes};
 use crate::source::{Blob, BlobReader, Spool};
@@ -119,18 +119,30 @@ fn runs(group: &RowGroupMetaData, bytes: u64) -> impl Iterator<Item = (usize, us
     (0..rows).step_by(step).map(move |first| (first, step.min(rows - first)))
 }
 
+/// A column's leaf, and that of its paths if it has one.
+type Leaves = (Leaf, Option<Leaf>);
+
+fn next_cell((leaf, path): &mut Leaves) -> Value<'_> {
+    match (leaf.next_cell(), path.as_mut().map(Leaf::next_cell)) {
+        (Value::Missing, Some(path)) => path,
+        (cell, _) => cell,
+    }
+}
+
 struct Source {
     file: Arc<Blob>,
     metadata: ParquetMetaData,
     /// The leaf of each column.
     leaves: Vec<usize>,
+    /// For a column of files' bytes, the leaf of their paths, which stand in for missing ones.
+    paths: Vec<Option<usize>>,
     is_first_edition: bool,
 }
 
 impl Source {
-    fn readers(&self, group: &RowGroupMetaData, columns: impl Iterator<Item = usize>) -> Result<Vec<Leaf>> {
-        let reader = |column: usize| {
-            let chunk = group.column(self.leaves[column]);
+    fn readers(&self, group: &RowGroupMetaData, columns: impl Iterator<Item = usize>) -> Result<Vec<Leaves>> {
+        let reader = |leaf: usize| -> Result<Leaf, ParquetError> {
+            let chunk = group.column(leaf);
             let pages = SerializedPageReader::new(self.file.clone(), chunk, group.num_rows() as usize, None)?;
             let pages = Box::new(CheckedPages::new(pages, chunk));
             Ok(Leaf::new(
@@ -139,15 +151,18 @@ impl Source {
                 self.is_first_edition,
             ))
         };
-        decoding(&self.file, || columns.map(reader).collect())
+        let leaves = |column: usize| Ok((reader(self.leaves[column])?, self.paths[column].map(reader).transpose()?));
+        decoding(&self.file, || columns.map(leaves).collect())
     }
 
-    fn pack(&self, leaves: &mut [Leaf], skip: usize, rows: usize) -> Result<Vec<u8>> {
+    fn pack(&self, leaves: &mut [Leaves], skip: usize, rows: usize) -> Result<Vec<u8>> {
         let mut packed = Vec::new();
         decoding(&self.file, || {
-            leaves.iter_mut().try_for_each(|leaf| leaf.read(skip, rows))?;
+            for (leaf, path) in leaves.iter_mut() {
+                std::iter::once(leaf).chain(path).try_for_each(|leaf| leaf.read(skip, rows))?;
+            }
             for _ in 0..rows {
-                put_row(&mut packed, |row| leaves.iter_mut().for_each(|leaf| put_cell(row, &leaf.next_cell())));
+                put_row(&mut packed, |row| leaves.iter_mut().for_each(|leaves| put_cell(row, &next_cell(leaves))));
                 check_sample_bytes(packed.len() as u64).map_err(ParquetError::General)?;
             }
             Ok(())
@@ -193,7 +208,15 @@ pub(crate) fn open(file: &Blob, opening: &mut Opening) -> Result<Parquet> {
     let metadata = decoding(file, || ParquetMetaDataReader::new().parse_and_finish(file))?;
     let all = metadata.file_metadata().schema_descr().columns();
     let named = all.iter().enumerate().filter_map(|(index, leaf)| Some((index, column_name(leaf, all)?)));
-    let (leaves, columns) = named.unzip();
+    let (leaves, columns): (Vec<usize>, Vec<String>) = named.unzip();
+    let path_leaf = |&leaf: &usize| match all[leaf].path().parts() {
+        [top, field] if field == "bytes" && !opening.is_first_edition => {
+            all.iter().position(|other| other.path().parts() == [top, "path"])
+        }
+        _ => None,
+    };
+    let paths = Vec::from_iter(leaves.iter().map(path_leaf));
+    let file_columns = columns.iter().zip(&paths).filter_map(|(name, path)| path.map(|_| name.clone())).collect();
     let size = |group: &RowGroupMetaData| packed_bytes(group).max(group.num_rows().max(0) as u64);
     let bytes = metadata.row_groups().iter().map(size).fold(0, u64::saturating_add);
     check_unpacked_bytes(bytes / 8, file.len()).map_err(|cause| file.error(cause))?;
@@ -202,7 +225,8 @@ pub(crate) fn open(file: &Blob, opening: &mut Opening) -> Result<Parquet> {
         (declared_classes(&metadata, !opening.is_first_edition).unwrap_or_default(), Vec::new());
     let row_labels =
         note(&metadata, "pandas").and_then(|note| Vec::deserialize(&note["index_columns"]).ok()).unwrap_or_default();
-    let source = Source { file: Arc::new(file.clone()), metadata, leaves, is_first_edition: opening.is_first_edition };
+    let source =
+        Source { file: Arc::new(file.clone()), metadata, leaves, paths, is_first_edition: opening.is_first_edition };
     let rows = if opening.may_copy && bytes <= max_unpacked_bytes(file.len()) / 2 {
         Rows::Unpacked(source.unpack(opening, &mut blocks)?)
     } else {
@@ -217,7 +241,7 @@ pub(crate) fn open(file: &Blob, opening: &mut Opening) -> Result<Parquet> {
         }
         Rows::InPlace(source, groups)
     };
-    Ok(Parquet { index: Index { classes, row_labels, ..Index::new(file.name(), columns, blocks) }, rows })
+    Ok(Parquet { index: Index { classes, row_labels, file_columns, ..Index::new(file.name(), columns, blocks) }, rows })
 }
 
 impl Table for Parquet {

@@ -1,0 +1,148 @@
+//! Decides which folders of images are classes, and says why each of the others is left out.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::describe::some_of;
+use super::discover::{split_of_word, unwrap_folders};
+use super::{LeftOut, Split, mask_files};
+use crate::source::Entry;
+use crate::{Error, Result};
+
+/// These say only that a folder holds images.
+const PLAIN_WORDS: [&str; 8] = ["images", "image", "imgs", "img", "jpegimages", "data", "dataset", "set"];
+const UNLABELLED_NAMES: [&str; 9] =
+    ["unlabeled", "unlabelled", "unannotated", "unsorted", "unsup", "unsupervised", "nolabel", "nolabels", "tolabel"];
+const MASKS: &str = "masks, which are not trained on";
+
+pub(super) fn words(name: &str) -> Vec<String> {
+    name.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
+}
+
+/// A folder's name without the words that say nothing.
+fn gist(name: &str) -> String {
+    words(name).into_iter().filter(|word| !PLAIN_WORDS.contains(&&**word)).collect()
+}
+
+/// The part that a folder such as `train`, `seg_test` or `Validation Images` holds.
+pub(super) fn part_of(folder: &str) -> Option<Split> {
+    split_of_word(&gist(folder.trim_start_matches("seg_")))
+}
+
+fn top(entry: &Entry) -> Option<&str> {
+    entry.path.split_once('/').map(|(top, _)| top)
+}
+
+/// The path by which the user knows the first `len` bytes of the entry's.
+fn shown(entry: &Entry, len: usize) -> &str {
+    let name = entry.blob.name();
+    name.get(..(name.len() + len).saturating_sub(entry.path.len())).unwrap_or(name).trim_end_matches(['/', '\\'])
+}
+
+/// The top folders of these files; for files in none, the folder that holds them.
+pub(super) fn folders_of(entries: &[Entry], reason: &'static str) -> Vec<LeftOut> {
+    let name = |entry| match top(entry) {
+        Some(top) => shown(entry, top.len()).to_owned(),
+        None => format!("{}/*", shown(entry, 0)),
+    };
+    BTreeSet::from_iter(entries.iter().map(name)).into_iter().map(|name| LeftOut { name, reason }).collect()
+}
+
+/// Takes a data set's parts in order, the training part first.
+#[derive(Default)]
+pub(super) struct ClassFolders {
+    /// The training part's, in lower case.
+    classes: BTreeSet<String>,
+    pub left_out: Vec<LeftOut>,
+}
+
+impl ClassFolders {
+    /// The part's samples. Each path then starts with its class, or has no folder if there are no classes.
+    pub fn samples(&mut self, name: &str, split: Split, mut entries: Vec<Entry>) -> Result<Vec<Entry>> {
+        if !entries.first().and_then(top).is_some_and(|top| self.has(top)) {
+            unwrap_folders(&mut entries);
+        }
+        if let Some((images, masks)) = mask_files::folders(&entries).filter(|_| split == Split::Train) {
+            let cause = format_args!(
+                "`{masks}` holds the masks of `{images}`, so they are no classes. Masks in image files are not \
+                 trained on; give them as an NPZ file's `target`, or as COCO's polygons"
+            );
+            return Err(Error::input(name, cause));
+        }
+        let mut is_mask = mask_files::within_classes(&entries).into_iter();
+        let masks = Vec::from_iter(entries.extract_if(.., |_| is_mask.next() == Some(true)));
+        if let Some(first) = masks.first() {
+            let name = format!("{} files such as {}", masks.len(), first.blob.name());
+            self.leave_out(vec![LeftOut { name, reason: MASKS }]);
+        }
+
+        let folders = BTreeSet::from_iter(entries.iter().filter_map(top).map(String::from));
+        let is_plain = folders.len() <= 1 && folders.iter().all(|folder| gist(folder).is_empty());
+        if if split == Split::Train { is_plain } else { self.classes.is_empty() } {
+            entries.iter_mut().for_each(|entry| entry.path = entry.file_name().into());
+            return Ok(entries);
+        } else if split == Split::Train && !masks.is_empty() && folders.len() > 1 && folders.len() == entries.len() {
+            return Err(Error::input(name, format_args!("each folder holds one image and its {MASKS}")));
+        }
+        let reasons = if split == Split::Train { in_training(name, &folders)? } else { self.in_scoring(&folders) };
+        let mut unused = BTreeMap::<_, Vec<_>>::new();
+        for entry in std::mem::take(&mut entries) {
+            match top(&entry).map_or(Some("not in a class's folder"), |top| reasons.get(top).copied()) {
+                Some(reason) => unused.entry(reason).or_default().push(entry),
+                None => entries.push(entry),
+            }
+        }
+        unused.into_iter().for_each(|(reason, files)| self.leave_out(folders_of(&files, reason)));
+        if split == Split::Train {
+            self.classes = entries.iter().filter_map(top).map(folded).collect();
+        }
+        Ok(entries)
+    }
+
+    fn has(&self, folder: &str) -> bool {
+        self.classes.contains(&folded(folder))
+    }
+
+    fn leave_out(&mut self, unused: Vec<LeftOut>) {
+        tracing::warn!("left out {}", some_of(&unused));
+        self.left_out.extend(unused);
+    }
+
+    /// Why folders of a validation or a test part are no classes.
+    fn in_scoring<'a>(&self, folders: &'a BTreeSet<String>) -> BTreeMap<&'a str, &'static str> {
+        let has_classes = folders.iter().any(|folder| self.has(folder));
+        let is_unlabelled = |folder: &&String| {
+            let gist = gist(folder);
+            let is_vague = ["", "unknown"].contains(&&*gist) || UNLABELLED_NAMES.contains(&&*gist);
+            !self.has(folder) && (!has_classes || is_vague || part_of(folder).is_some())
+        };
+        folders.iter().filter(is_unlabelled).map(|folder| (&**folder, "no class of the training part")).collect()
+    }
+}
+
+fn folded(folder: &str) -> String {
+    crate::composed(folder).to_lowercase()
+}
+
+/// Why folders of the training part are no classes.
+fn in_training<'a>(name: &str, folders: &'a BTreeSet<String>) -> Result<BTreeMap<&'a str, &'static str>> {
+    let parts = Vec::from_iter(folders.iter().filter_map(|folder| part_of(folder)));
+    if parts.len() > 1 && (parts.len() == folders.len() || parts.contains(&Split::Train)) {
+        let cause = format_args!(
+            "its folders {} are parts and no classes; it needs a `train` with a folder for each class, or a table \
+             that labels the images",
+            some_of(folders.iter().filter(|folder| part_of(folder).is_some()))
+        );
+        return Err(Error::input(name, cause));
+    }
+    let has = |names: &[&str]| folders.iter().any(|folder| names.contains(&&*gist(folder)));
+    let (has_invalid, has_control) = (has(&["invalid", "notvalid", "nonvalid"]), has(&["control"]));
+    let reason = |folder: &str| match &*folded(folder) {
+        // These are words of their own, too.
+        "train" => None,
+        "valid" if has_invalid => None,
+        "test" if has_control => None,
+        _ if part_of(folder).is_some() && folders.len() > 1 => Some("named as a part, with no `train` beside it"),
+        _ => UNLABELLED_NAMES.contains(&&*gist(folder)).then_some("unlabelled"),
+    };
+    Ok(folders.iter().filter_map(|folder| Some((&**folder, reason(folder)?))).collect())
+}
