@@ -39,7 +39,8 @@ pub(crate) fn of_model(model: &Model, edition: Edition) -> Result<Option<(Vec<St
 
 /// The names in a file that is given as `--labels`, if it is a `config.json`.
 pub fn in_config(path: &Path) -> Result<Option<Vec<String>>> {
-    let text = onnxfit_data::read_text(path, super::MAX_BYTES)?;
+    // A file that is not UTF-8 is left to the reader of plain lists, which knows `--encoding`.
+    let text = onnxfit_data::read_text(path, super::MAX_BYTES).unwrap_or_default();
     if !text.trim_start().starts_with('{') {
         return Ok(None);
     }
