@@ -86,6 +86,8 @@ def test_the_encoding_comes_from_the_training_part_and_outlasts_more_training(tm
     depot, weight, *_ = recorded(first)["features"]["columns"]
     assert depot["categories"] == sorted(set(known.depot)) and weight["fill"] == pytest.approx(known.weight.mean())
     again = fit(first, tmp_path / "set/val.csv", steps=5, head="keep")
+    log = messages("train", first, tmp_path / "set/val.csv", out=tmp_path / "again", steps=1)
+    assert log.count("1 new category of `depot`, in 45 rows") == 1
     assert recorded(again)["features"] == recorded(first)["features"]
     assert len(weights(again)) == len(weights(first))
     assert_onnxruntime_agrees(again, tmp_path / "set/train.csv", known)
@@ -117,6 +119,77 @@ def test_a_gap_is_answered_where_training_had_none(tmp_path):
     table.loc[::3, "a"] = np.nan
     table.to_csv(tmp_path / "b.csv", index=False)
     assert_onnxruntime_agrees(model, tmp_path / "b.csv", table)
+
+
+@pytest.mark.parametrize("form", ["csv", "xlsx"])
+@pytest.mark.parametrize("columns", [["a"], ["a", "b"]])
+def test_a_row_of_nothing_but_gaps_is_answered(tmp_path, form, columns):
+    table = pd.DataFrame(noise(0, 20, len(columns)), columns=columns)
+    table.assign(label=["p", "q"] * 10).to_csv(tmp_path / "a.csv", index=False)
+    model = fit(mlp(tmp_path, len(columns)), tmp_path / "a.csv", steps=2)
+    table.loc[[0, 7, 8]] = np.nan
+    WRITERS[form](table, tmp_path / f"b.{form}")
+    assert_onnxruntime_agrees(model, tmp_path / f"b.{form}", table)
+
+
+def test_the_manual_spells_categories_as_the_model_does(tmp_path):
+    cells = [" Private", "True", "FALSE", "1.0", "1", "01", "2.50", "cafe\u0301", "?", *"ABCDEFG"]
+    table = pd.DataFrame({"a": noise(0, 160), "kind": cells * 10, "label": ["p", "q"] * 80})
+    table.to_csv(tmp_path / "a.csv", index=False)
+    assert_onnxruntime_agrees(fit(mlp(tmp_path, 2), tmp_path / "a.csv", steps=20), tmp_path / "a.csv", table)
+
+
+@pytest.mark.parametrize("zone", ["Asia/Kolkata", "America/New_York"])
+def test_a_time_with_a_zone_is_the_same_in_every_form(tmp_path, zone):
+    table = orders(100, 0).assign(sent=pd.date_range("2022-01-01", periods=100, freq="31h", tz="UTC").tz_convert(zone))
+    for form in ["csv", "parquet"]:
+        WRITERS[form](table, tmp_path / f"a.{form}")
+    model = fit(mlp(tmp_path, 4), tmp_path / "a.csv", steps=20)
+    assert_onnxruntime_agrees(model, tmp_path / "a.csv", table)
+    assert_onnxruntime_agrees(model, tmp_path / "a.parquet", table)
+
+
+def test_skipping_finds_nothing_bad_in_a_clean_table(tmp_path):
+    orders(100, 0).to_csv(tmp_path / "a.csv")
+    data, model = tmp_path / "a.csv", tmp_path / "run/last.onnx"
+    log = messages("train", mlp(tmp_path, 4), data, out=model.parent, steps=2, on_bad_sample="skip")
+    log += "".join(messages(command, model, data, on_bad_sample="skip") for command in ["eval", "predict"])
+    assert "a.csv, row" not in log
+
+
+@pytest.mark.parametrize(("width", "columns"), [(2, ["dose", "b"]), (1, ["b"])])
+def test_the_models_width_settles_whether_a_column_is_an_index(tmp_path, width, columns):
+    pd.DataFrame({"dose": range(50), "b": noise(0, 50), "out": noise(1, 50)}).to_csv(tmp_path / "a.csv", index=False)
+    model = mlp(tmp_path, width, 1)
+    assert "`dose`" in messages("eval", model, tmp_path / "a.csv")
+    assert recorded(fit(model, tmp_path / "a.csv", steps=2))["columns"] == columns
+
+
+def test_the_given_classes_settle_which_column_is_the_target(tmp_path):
+    table = pd.DataFrame({"category": list("xyz") * 10, "a": noise(0, 30), "churn": ["no", "yes"] * 15})
+    table.to_csv(tmp_path / "a.csv", index=False)
+    (tmp_path / "labels.txt").write_text("no\nyes\n")
+    model = fit(mlp(tmp_path, 2), tmp_path / "a.csv", steps=2, labels=tmp_path / "labels.txt")
+    assert recorded(model)["target"] == "churn"
+
+
+@pytest.mark.parametrize(
+    ("cells", "labels"),
+    [
+        (["a", "b", "a b", "b a"], ["a", "b", "a b", "b a"]),
+        (["a", "b", "a|b"], ["a", "b", "a|b"]),
+        (["a", "b", "a b"], ["a", "b"]),
+    ],
+)
+def test_known_classes_settle_whether_a_cell_lists_several(tmp_path, cells, labels):
+    pd.DataFrame({"a": noise(0, 60), "target": cells * (60 // len(cells))}).to_csv(tmp_path / "a.csv", index=False)
+    (tmp_path / "labels.txt").write_text("\n".join(labels))
+    model = fit(mlp(tmp_path, 1), tmp_path / "a.csv", steps=2, labels=tmp_path / "labels.txt")
+    assert recorded(model)["labels"] == labels and ("label_separator" in recorded(model)) == (cells != labels)
+    if cells == labels:
+        answers = [row["label"] for row in predictions(model, tmp_path / "a.csv")]
+        accuracy = np.mean(pd.read_csv(tmp_path / "a.csv").target == answers)
+        assert evaluate(model, tmp_path / "a.csv")["accuracy"] == pytest.approx(accuracy)
 
 
 def test_a_class_for_each_row_is_refused(tmp_path):

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from conftest import onnxfit, refused
 from data_support import class_names, load, refusal
+from onnx_support import messages
 
 ROWS = 60
 RANDOM = np.random.default_rng(0)
@@ -20,6 +21,7 @@ VALUES = {
     "name": lambda: RANDOM.choice(["oak", "elm", "ash"], ROWS),
     "flag": lambda: RANDOM.integers(0, 2, ROWS),
     "count": lambda: RANDOM.permutation(ROWS) + 1,
+    "run": lambda: np.arange(ROWS) + 1001,
     "serial": lambda: RANDOM.permutation(ROWS) * 17 + 4000,
     "code": lambda: [f"K-{number:04x}" for number in range(ROWS)],
     "year": lambda: RANDOM.integers(2001, 2004, ROWS),
@@ -51,6 +53,13 @@ def inspect(path, **options):
         ("text:prose text_pair:prose label:name", "text", "label"),
         ("remark:prose rude:flag spam:flag", "remark", "rude,spam"),
         ("a:real b:flag label_x:flag label_y:flag", "a b", "label_x,label_y"),
+        ("a:real b:real position:count", "a b", "position"),
+        ("record:run customerid:serial paid:serial year:run target:flag", "paid year", "target"),
+        ("name:prose male:flag smoker:flag sick:flag", "male smoker", "sick"),
+        ("text:prose is_reply:flag is_fraud:flag", "text", "is_fraud"),
+        ("a:real tagged:flag classified:flag", "a tagged", "classified"),
+        ("a:real tag_new:flag label_bad:flag", "a tag_new", "label_bad"),
+        ("diagnosis:name a:real class:name", "diagnosis a", "class"),
     ],
 )
 def test_every_column_is_used_or_named(tmp_path, columns, inputs, target):
@@ -74,7 +83,27 @@ def test_what_parquet_declares_comes_before_the_last_column(tmp_path):
     assert class_names(load(tmp_path / "b.parquet")) == ["pug", "collie"]
 
 
-@pytest.mark.parametrize("names", [["very good", "good", "very bad", "bad"], ["Paris, TX", "Paris, ON", "Rome"]])
+@pytest.mark.parametrize("columns", ["category a churn", "survived a class b", "category a price", "class a y b"])
+def test_two_plausible_targets_are_refused(tmp_path, columns):
+    pd.DataFrame({name: VALUES["flag"]() for name in columns.split()}).to_csv(tmp_path / "a.csv", index=False)
+    assert "could each be the target; name it with --target" in refused("inspect", tmp_path / "a.csv")
+
+
+def test_a_last_column_that_counts_up_is_no_sure_target(tmp_path):
+    pd.DataFrame({"a": VALUES["real"](), "b": 0.5, "place": range(ROWS)}).to_csv(tmp_path / "a.csv", index=False)
+    assert "`place`, numbers the rows; name the target with --target" in refused("inspect", tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["very good", "good", "very bad", "bad"],
+        ["Paris, TX", "Paris, ON", "Rome"],
+        ["North", "North East", "East", "South East", "South", "South West", "West", "North West"],
+        ["low", "low medium", "medium", "medium high", "high"],
+        ["Yes, fully", "Yes, partly", "Yes", "No", "No, fully", "No, partly"],
+    ],
+)
 def test_names_that_hold_a_separator_are_single_labels(tmp_path, names):
     pd.DataFrame({"a": 0.5, "label": names * 5}).to_csv(tmp_path / "a.csv", index=False)
     assert class_names(load(tmp_path / "a.csv")) == sorted(names)
@@ -128,6 +157,38 @@ def test_the_first_line_is_a_sample_unless_it_is_a_header(tmp_path):
     (tmp_path / "b.txt").write_text("one, two:odd\nthree, four:even\n")
     assert inspect(tmp_path / "b.txt", delimiter=":", no_header=True)["samples"] == 2
     assert "--delimiter" in refused("inspect", tmp_path / "b.txt", delimiter="::")
+
+
+@pytest.mark.parametrize(("first", "is_open"), [("prose", False), ("name", False), ("code", True)])
+def test_a_header_may_name_one_of_its_classes(tmp_path, first, is_open):
+    table = pd.DataFrame({"message": VALUES[first](), "spam": ["spam", "ham"] * (ROWS // 2)})
+    table.to_csv(tmp_path / "a.csv", index=False)
+    assert inspect(tmp_path / "a.csv")["samples"] == ROWS
+    assert ("--no-header" in messages("inspect", tmp_path / "a.csv")) == is_open
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_a_pair_of_labels_is_not_taken_for_a_fraction(tmp_path, delimiter):
+    table = pd.DataFrame({"a": 7, "target": ["1", "2", "3", "1,2", "2,3", "1,3"] * 5})
+    table.to_csv(tmp_path / "a.csv", sep=delimiter, index=False)
+    assert 'row 5: `target`: "1,2" is ambiguous: give --decimal' in refusal(tmp_path / "a.csv")
+    assert inspect(tmp_path / "a.csv", decimal=".")["target"]["kind"] == "multi_hot"
+    assert inspect(tmp_path / "a.csv", decimal=",")["target"]["range"] == [1, 3]
+
+
+@pytest.mark.parametrize(("cell", "cause"), [("é", "--encoding"), ("69%", "plain number"), ('"42,135"', "--decimal")])
+def test_inspect_says_what_training_would_refuse(tmp_path, cell, cause):
+    (tmp_path / "a.csv").write_text("a,b,label\n" + f"0.5,{cell},x\n" * 9, "cp1252")
+    message = refused("inspect", tmp_path / "a.csv")
+    assert "a.csv, row 2: `b`: " in message and cause in message
+    (tmp_path / "a.csv").write_text("a,b,label\n" + "0.5,1.5,x\n" * 9 + f"0.5,{cell},x\n", "cp1252")
+    assert "a.csv, row 11: `b`: " in messages("inspect", tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])
+def test_pandas_other_json_layouts_come_with_advice(tmp_path, orient):
+    CLEAN.to_json(tmp_path / "a.json", orient=orient)
+    assert 'orient="records"' in refusal(tmp_path / "a.json")
 
 
 def write_workbook(path):

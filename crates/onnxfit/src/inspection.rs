@@ -98,7 +98,7 @@ pub fn inspect(path: impl AsRef<Path>, options: &EvalOptions) -> Result<Inspecti
         return Ok(Inspection::Model(ModelSummary::new(&Model::load(path)?, options)?.into()));
     }
     let open = OpenOptions::new().columns(options.columns.iter().flatten());
-    let open = open.format(options.text_format()?).consumer(Consumer::Unknown);
+    let open = open.format(options.text_format()?).consumer(Consumer::Unknown, None);
     let open = options.images.iter().map(Location::expose_secret).fold(open, OpenOptions::images);
     let open = options.text.iter().fold(open, OpenOptions::text);
     let data = onnxfit_data::open(path, &options.target.iter().fold(open, OpenOptions::target))?;

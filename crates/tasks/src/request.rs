@@ -75,12 +75,18 @@ impl Request {
 
     /// The first samples, at most `count` of them.
     pub fn sample(&self, part: &Part, encoding: &Encoding, count: usize) -> Result<Batch> {
-        let read = || {
-            let mut loader = Loader::new(part.reader(encoding)?, self.loader(count).threads(0).cache_size(0))?;
-            loader.next_batch()?.ok_or_else(|| Error::input(format!("none of the {part:?} can be used")))
-        };
         // Skipped samples are reported when the data is read in earnest, unless it never will be.
-        tracing::subscriber::with_default(NoSubscriber::default(), read).or_else(|_| read())
+        self.probe(part, encoding, count).or_else(|_| self.first_batch(part, encoding, count))
+    }
+
+    /// As [`Self::sample`], but silent even if it fails: for a look at the data that the work does not depend on.
+    pub(crate) fn probe(&self, part: &Part, encoding: &Encoding, count: usize) -> Result<Batch> {
+        tracing::subscriber::with_default(NoSubscriber::default(), || self.first_batch(part, encoding, count))
+    }
+
+    fn first_batch(&self, part: &Part, encoding: &Encoding, count: usize) -> Result<Batch> {
+        let mut loader = Loader::new(part.reader(encoding)?, self.loader(count).threads(0).cache_size(0))?;
+        loader.next_batch()?.ok_or_else(|| Error::input(format!("none of the {part:?} can be used")))
     }
 }
 

@@ -7,7 +7,7 @@ use super::fields::raw_image;
 use super::{ColumnKind, Form};
 use crate::format::{DateOrder, Table, Value, parse_date, parse_number};
 use crate::images::{is_image, is_image_name, warn_of_range};
-use crate::{Image, Result};
+use crate::{Image, Origin, Result};
 
 const FIRST_EDITION_ROWS: usize = 200;
 const SAMPLE_BLOCKS: usize = 32;
@@ -16,8 +16,27 @@ const SAMPLE_BYTES: usize = 4 << 20;
 /// Fewer values may all differ by chance.
 const ENOUGH_VALUES: usize = 20;
 
+/// Cells that cannot be read in some way.
+#[derive(Default)]
+pub(super) struct Faults {
+    pub count: usize,
+    /// Where the first is, and why.
+    pub first: Option<(Origin, String)>,
+}
+
+fn hash_of(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
 #[derive(Default)]
 pub(super) struct Evidence {
+    /// How many cells are no gaps.
+    pub filled: usize,
+    pub unreadable: Faults,
+    /// These include the unreadable ones.
+    pub no_numbers: Faults,
     numbers: usize,
     pub texts: usize,
     /// How many of the texts are named as image files are.
@@ -31,6 +50,9 @@ pub(super) struct Evidence {
     /// Whether some number is not 0, 1, 2 or so on.
     has_measures: bool,
     greatest: f64,
+    least: Option<f64>,
+    /// Whether some whole number is below an earlier one.
+    pub is_shuffled: bool,
     /// How many texts are dates with the day first, and with the month first; and how many read the same both ways.
     dates: [usize; 3],
     stored_dates: usize,
@@ -39,16 +61,31 @@ pub(super) struct Evidence {
 
 impl Evidence {
     fn note(&mut self, value: impl Hash) {
-        let mut hasher = DefaultHasher::new();
-        value.hash(&mut hasher);
-        self.distinct.insert(hasher.finish());
+        self.distinct.insert(hash_of(value));
+    }
+
+    fn add_faults(&mut self, value: &Value<'_>, origin: impl Fn() -> Origin) {
+        let (is_bad, is_text) = match value {
+            _ if value.seems_missing() => return,
+            Value::Text(text) => (false, parse_number(text).is_none()),
+            other => (matches!(other, Value::Bad(_)), false),
+        };
+        self.filled += 1;
+        for (faults, is_one) in [(&mut self.unreadable, is_bad), (&mut self.no_numbers, is_bad || is_text)] {
+            if is_one {
+                faults.count += 1;
+                faults.first.get_or_insert_with(|| (origin(), value.numbers(drop).err().unwrap_or_default()));
+            }
+        }
     }
 
     fn add_number(&mut self, number: Option<f64>) {
         self.numbers += 1;
         match number.filter(|number| *number >= 0.0 && number.fract() == 0.0 && !self.has_measures) {
             Some(whole) => {
+                self.is_shuffled |= whole < self.greatest;
                 self.greatest = self.greatest.max(whole);
+                self.least = Some(self.least.map_or(whole, |least| least.min(whole)));
                 self.note(whole.to_bits());
             }
             None => self.has_measures = true,
@@ -117,9 +154,21 @@ impl Evidence {
             && 10 * self.distinct.len() > 9 * count
     }
 
-    /// Whether it numbers a table of so many rows, in any order.
+    /// Whether it holds a run of whole numbers, one for each of so many rows, in any order and from any start.
+    pub fn is_run(&self, rows: usize) -> bool {
+        let span = self.greatest - self.least.unwrap_or_default();
+        self.is_unique() && self.texts == 0 && self.distinct.len() == self.numbers && span <= rows as f64
+    }
+
+    /// Whether it is a run that starts at 0 or 1.
     pub fn counts_rows(&self, rows: usize) -> bool {
-        self.is_unique() && self.texts == 0 && self.distinct.len() == self.numbers && self.greatest <= rows as f64
+        self.is_run(rows) && self.greatest <= rows as f64
+    }
+
+    /// Whether its values are these classes, and no others.
+    pub fn holds_exactly(&self, classes: &[String]) -> bool {
+        let hash = |name: &String| parse_number(name).map_or_else(|| hash_of(name), |number| hash_of(number.to_bits()));
+        !classes.is_empty() && !self.has_measures && HashSet::from_iter(classes.iter().map(hash)) == self.distinct
     }
 
     pub fn is_prose(&self) -> bool {
@@ -169,8 +218,11 @@ pub(super) fn survey(table: &dyn Table, form: Form, is_first_edition: bool) -> R
     let each = if is_spread { left / table.blocks().len().clamp(1, SAMPLE_BLOCKS) } else { left };
     for (index, span) in table.blocks().iter().enumerate().step_by(step) {
         let (block, rows) = (table.read(index, &all)?, span.rows.min(each).min(left));
-        for values in (0..rows).filter_map(|row| block.row(row).ok()) {
-            evidence.iter_mut().zip(&values).for_each(|(evidence, value)| evidence.add(value, form));
+        for (row, values) in (0..rows).filter_map(|row| Some((row, block.row(row).ok()?))) {
+            for (evidence, value) in evidence.iter_mut().zip(&values) {
+                evidence.add(value, form);
+                evidence.add_faults(value, || block.origin(row));
+            }
         }
         (left, bytes) = (left - rows, bytes + block.bytes());
         if left == 0 || bytes > SAMPLE_BYTES {

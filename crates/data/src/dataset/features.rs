@@ -1,11 +1,12 @@
 //! How a table's cells become numbers: gaps are filled, categories are one-hot, and dates give their cycles.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::f32::consts::TAU;
 
 use serde::{Deserialize, Serialize};
 
 use super::Part;
+use super::describe::some_of;
 use crate::Result;
 use crate::format::{DateOrder, Value, parse_date};
 
@@ -159,6 +160,28 @@ impl Features {
         Ok(())
     }
 
+    /// Names the categories of a part that this encoding, which was fitted on other data, has no place for.
+    pub fn warn_of_unseen(&self, part: &Part) -> Result<()> {
+        if self.columns.iter().all(|feature| feature.categories.is_none()) {
+            return Ok(());
+        }
+        let columns = self.columns.iter().zip(Sums::of(part, &self.columns)?).zip(&part.schema.input_names);
+        for ((feature, mut sums), name) in columns {
+            feature.categories.iter().flatten().for_each(|known| _ = sums.names.remove(known));
+            if !sums.names.is_empty() {
+                let (count, rows) = (sums.names.len(), sums.names.values().sum::<u64>());
+                tracing::warn!(
+                    "{}: the model keeps its encoding, so {count} new {} of `{name}`, in {rows} rows, will be read as \
+                     gaps: {}; to learn them, start from a model that was not trained on this table",
+                    part.schema.name,
+                    if count == 1 { "category" } else { "categories" },
+                    some_of(BTreeSet::from_iter(sums.names.keys())),
+                );
+            }
+        }
+        Ok(())
+    }
+
     /// Fits the encoding on a part. `None` unless each of the input's columns holds one value.
     pub fn fit(part: &Part) -> Result<Option<Self>> {
         let unfitted = |kind: &FeatureKind| Feature {
@@ -172,15 +195,7 @@ impl Features {
         if columns.is_empty() {
             return Ok(None);
         }
-        let mut sums = vec![Sums::default(); columns.len()];
-        let step = (part.mean_block_bytes() * part.pieces.len() as u64).div_ceil(FITTED_BYTES).max(1);
-        for piece in part.pieces.iter().step_by(step as usize) {
-            let block = part.read(piece, false)?;
-            // A bad cell is reported when its sample is read.
-            for cells in part.rows(piece).filter_map(|row| block.row(row).ok()) {
-                columns.iter().zip(&mut sums).zip(&cells).for_each(|((feature, sums), cell)| sums.add(feature, cell));
-            }
-        }
+        let sums = Sums::of(part, &columns)?;
         for ((feature, sums), name) in columns.iter_mut().zip(sums).zip(&part.schema.input_names) {
             if feature.categories.is_some() {
                 let mut names = Vec::from_iter(sums.names);
@@ -209,6 +224,19 @@ impl Features {
 }
 
 impl Sums {
+    fn of(part: &Part, columns: &[Feature]) -> Result<Vec<Self>> {
+        let mut sums = vec![Self::default(); columns.len()];
+        let step = (part.mean_block_bytes() * part.pieces.len() as u64).div_ceil(FITTED_BYTES).max(1);
+        for piece in part.pieces.iter().step_by(step as usize) {
+            let block = part.read(piece, false)?;
+            // A bad cell is reported when its sample is read.
+            for cells in part.rows(piece).filter_map(|row| block.row(row).ok()) {
+                columns.iter().zip(&mut sums).zip(&cells).for_each(|((feature, sums), cell)| sums.add(feature, cell));
+            }
+        }
+        Ok(sums)
+    }
+
     fn add(&mut self, feature: &Feature, cell: &Value<'_>) {
         if feature.categories.is_some() {
             if let Some(name) = cell.label().ok().filter(|_| !cell.seems_missing()) {

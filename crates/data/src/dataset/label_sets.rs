@@ -79,8 +79,22 @@ fn distinct_cells(tables: &[&dyn Table], name: &str) -> Result<Option<HashMap<St
     Ok(Some(cells))
 }
 
-/// Whether the cells are sets of labels, and not names that happen to hold the separator, or rows of numbers.
-fn are_sets(cells: &HashMap<String, u64>, separator: char, is_plural: bool) -> bool {
+/// How much the cells look like sets of labels, and not like names that hold the separator, or rows of numbers.
+#[derive(Clone, Copy, PartialEq)]
+enum Verdict {
+    No,
+    /// As with `North`, `East` and `North East`.
+    Perhaps,
+    Yes,
+}
+
+impl From<bool> for Verdict {
+    fn from(are_sets: bool) -> Self {
+        if are_sets { Self::Yes } else { Self::No }
+    }
+}
+
+fn are_sets(cells: &HashMap<String, u64>, separator: char, is_plural: bool) -> Verdict {
     let sets = Vec::from_iter(cells.keys().map(|cell| split(cell, separator)));
     let labels = HashSet::<&String>::from_iter(sets.iter().flatten());
     let is_list = |cell: &String| cell.contains(NAME_SEPARATOR) || within_brackets(cell).is_some();
@@ -91,35 +105,78 @@ fn are_sets(cells: &HashMap<String, u64>, separator: char, is_plural: bool) -> b
     if cells.keys().all(|cell| cell.is_empty() || is_list(cell)) {
         let are_flags = labels.iter().all(|label| ["0", "1"].contains(&label.as_str()));
         let has_several = filled().any(|set| set.len() > 1);
-        return !are_numbers || (!repeats && (is_uneven || (is_plural && has_several && !are_flags)));
+        return (!are_numbers || (!repeats && (is_uneven || (is_plural && has_several && !are_flags)))).into();
     }
     let mut joined = cells.keys().filter(|cell| cell.trim().contains(separator));
     if joined.all(|cell| without_grouping(cell, '.').is_some()) || (repeats && are_numbers) {
-        return false;
+        return Verdict::No;
     }
     let alone = HashSet::<&String>::from_iter(filled().filter(|set| set.len() == 1).flatten());
     let recur = labels.len() < filled().map(Vec::len).sum();
-    match separator {
+    let could_be = match separator {
         ' ' => is_uneven && (alone.len() == labels.len() || (is_plural && 2 * labels.len() <= sets.len())),
         _ if is_plural => recur,
         // Decimal commas join numbers too.
         ',' if are_numbers => is_uneven && 2 * alone.len() > labels.len() && labels.len() < filled().count(),
         _ => is_uneven && labels.len() < filled().count(),
+    };
+    if !could_be || are_numbers || !" ,".contains(separator) {
+        return could_be.into();
     }
+    // Names hold spaces and commas too. But their words keep their places, and make few of the possible combinations.
+    let firsts = HashSet::<&String>::from_iter(filled().map(|set| &set[0]));
+    if !filled().flat_map(|set| &set[1..]).any(|label| firsts.contains(label)) {
+        return if is_plural { Verdict::Perhaps } else { Verdict::No };
+    }
+    let pairs = HashSet::<_>::from_iter(filled().flat_map(|set| set.windows(2)).map(|pair| (&pair[0], &pair[1])));
+    let has_any_order = pairs.iter().any(|&(first, second)| pairs.contains(&(second, first)));
+    let has_three = filled().any(|set| set.len() > 2) && 2 * alone.len() > labels.len();
+    let combine_freely = has_any_order || has_three || filled().count() >= 3 * labels.len();
+    if is_plural || (combine_freely && !repeats) { Verdict::Yes } else { Verdict::Perhaps }
 }
 
-/// The sets that a column holds, if it does, and each class with its count. `names` are those that the file or the user
-/// gives the classes, and are taken if they cover the data's. `separator` is given if the column is known to hold sets.
-pub(super) fn find(
-    tables: &[&dyn Table],
-    column: &str,
-    separator: Option<char>,
-    (names, is_closed): (&[String], bool),
-) -> Result<Option<(LabelSets, Vec<Class>)>> {
-    let Some(cells) = distinct_cells(tables, column)? else { return Ok(None) };
+/// The classes that the user, the model or the file gives.
+pub(super) struct Known<'a> {
+    /// They are taken if they cover the data's.
+    pub names: &'a [String],
+    /// Whether a cell that is made of several of them lists labels, whatever the other cells show.
+    pub may_combine: bool,
+    /// Given if the column is known to hold sets of these classes and no others.
+    pub separator: Option<char>,
+}
+
+/// What parts the labels in these cells, if they hold several.
+fn separator_of(cells: &HashMap<String, u64>, (file, column): (&str, &str), known: &Known<'_>) -> Option<char> {
+    let places = places(known.names);
+    let joined = |separator| cells.keys().filter(move |cell| split(cell, separator).len() > 1);
+    let is_class = |cell: &String| Value::Text(cell.into()).label().is_ok_and(|name| places.contains_key(&*name));
     let is_plural = PLURAL_NAMES.contains(&plain(column).as_str());
-    let found = || SEPARATORS.into_iter().find(|&separator| are_sets(&cells, separator, is_plural));
-    let Some(separator) = separator.filter(|_| is_closed).or_else(found) else { return Ok(None) };
+    let mut doubt = None;
+    for separator in SEPARATORS.into_iter().filter(|&separator| !joined(separator).any(is_class)) {
+        let is_covered = || {
+            let mut labels = cells.keys().flat_map(|cell| split(cell, separator));
+            joined(separator).any(|cell| cell.contains(separator) && within_brackets(cell).is_none())
+                && labels.all(|label| places.contains_key(&label))
+        };
+        match are_sets(cells, separator, is_plural) {
+            Verdict::Yes => return Some(separator),
+            _ if known.may_combine && is_covered() => return Some(separator),
+            Verdict::Perhaps => doubt = doubt.or(joined(separator).min()),
+            Verdict::No => {}
+        }
+    }
+    if let Some(cell) = doubt {
+        tracing::warn!("{file}: {cell:?} in `{column}` is taken as one class; if it is several, list them in --labels");
+    }
+    None
+}
+
+/// The sets that a column holds, if it does, and each class with its count.
+pub(super) fn find(tables: &[&dyn Table], column: &str, known: &Known<'_>) -> Result<Option<(LabelSets, Vec<Class>)>> {
+    let Some(cells) = distinct_cells(tables, column)? else { return Ok(None) };
+    let found = || separator_of(&cells, (tables[0].name(), column), known);
+    let Some(separator) = known.separator.or_else(found) else { return Ok(None) };
+    let (names, is_closed) = (known.names, known.separator.is_some());
     let mut counts = HashMap::<String, u64>::new();
     for (cell, count) in &cells {
         split(cell, separator).into_iter().for_each(|label| *counts.entry(label).or_default() += count);

@@ -41,7 +41,7 @@ pub use summary::{Class, TargetKind, TargetSummary};
 pub use target::{IGNORED, Target, read_labels, read_labels_as, read_text};
 
 use crate::Result;
-use crate::format::{Opening, TextFormat};
+use crate::format::{GapRows, Opening, TextFormat, records};
 use crate::images::{Rules, is_later_image_name};
 use crate::source::{Listing, Location, Spool, archive, is_url};
 
@@ -54,8 +54,8 @@ pub enum Consumer {
     /// Something that takes numbers as they are.
     #[default]
     Numbers,
-    /// A model that takes one row, perhaps of a known width, and will be given [`Features`].
-    Row(Option<usize>),
+    /// A model that takes one row, and will be given [`Features`].
+    Row,
     /// Whichever model suits the data.
     Unknown,
 }
@@ -74,7 +74,9 @@ pub struct OpenOptions {
     copy_bytes: u64,
     format: TextFormat,
     consumer: Consumer,
+    row_width: Option<usize>,
     classes: Vec<String>,
+    classes_may_combine: bool,
     label_separator: Option<char>,
     is_first_edition: bool,
     /// Whether a table is known to label images, whatever else it holds.
@@ -92,7 +94,9 @@ impl Default for OpenOptions {
             copy_bytes: 1 << 30,
             format: TextFormat::default(),
             consumer: Consumer::Numbers,
+            row_width: None,
             classes: Vec::new(),
+            classes_may_combine: false,
             label_separator: None,
             is_first_edition: false,
             labels_images: false,
@@ -145,10 +149,16 @@ impl OpenOptions {
         Self { format, ..self }
     }
 
-    /// What will read the input.
+    /// What will read the input, and how many numbers it takes if that is one row.
     #[doc(hidden)]
-    pub fn consumer(self, consumer: Consumer) -> Self {
-        Self { consumer, ..self }
+    pub fn consumer(self, consumer: Consumer, row_width: Option<usize>) -> Self {
+        Self { consumer, row_width, ..self }
+    }
+
+    /// Whether a cell that is made of several of the known classes lists labels, whatever the other cells show.
+    #[doc(hidden)]
+    pub fn classes_may_combine(self, classes_may_combine: bool) -> Self {
+        Self { classes_may_combine, ..self }
     }
 
     /// The classes for a target with several labels in a cell, unless they are set already. With the separator of its
@@ -236,7 +246,9 @@ fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {
         members = Some((PathBuf::from(file.name()), listing.clone()));
     }
     let archive = members.as_ref().map(|(file, listing)| (&**file, listing));
-    if let Some(annotated) = objects::open(data, &listing, archive, options, &mut spool)? {
+    if let Some(annotated) = objects::open(data, &listing, archive, options, &mut spool)
+        .map_err(|error| records::explain(error, &listing))?
+    {
         return Ok(annotated);
     }
     let may_have_tables = options.labelled && !options.is_first_edition && !listing.is_one_file;
@@ -253,7 +265,21 @@ fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {
         found.split_arrays(options)?;
     }
     let may_be_lines = !options.labelled && options.columns.is_empty();
-    let mut opening =
-        Opening { spool, block_bytes, may_copy, lone_column, may_be_lines, format, is_first_edition, split: None };
+    let gap_rows = match options.consumer {
+        _ if options.labelled || is_first_edition => GapRows::Skip,
+        Consumer::Row => GapRows::Keep,
+        _ => GapRows::Report,
+    };
+    let mut opening = Opening {
+        spool,
+        block_bytes,
+        may_copy,
+        lone_column,
+        may_be_lines,
+        gap_rows,
+        format,
+        is_first_edition,
+        split: None,
+    };
     tables::open(&name, found, archive, options, &mut opening)
 }

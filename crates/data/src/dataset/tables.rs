@@ -139,7 +139,9 @@ fn find_sets(splits: &Splits, target: &str, options: &OpenOptions) -> Result<Opt
     let tables = Vec::from_iter(splits.values().take(2).flat_map(|(tables, _)| tables).map(|table| &**table));
     let declared = tables[0].index().classes.get(target).map_or(&[][..], |names| names);
     let names = if options.classes.is_empty() { declared } else { &options.classes };
-    label_sets::find(&tables, target, options.label_separator, (names, options.label_separator.is_some()))
+    let known =
+        label_sets::Known { names, may_combine: options.classes_may_combine, separator: options.label_separator };
+    label_sets::find(&tables, target, &known)
 }
 
 /// Whether the test part's labels are all -1 or missing, where -1 is no value of the training part's.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use csv::ByteRecord;
 
 use super::dialect::{Dialect, Heading, is_blank, is_total, sniff};
-use super::{Block, Index, Opening, Table, TextFormat, Value, at_row, changed};
+use super::{Block, GapRows, Index, Opening, Table, TextFormat, Value, at_row, changed};
 use crate::limits::{MAX_CSV_COLUMNS, MAX_ROW_BYTES};
 use crate::source::Blob;
 use crate::source::text::NOT_TEXT;
@@ -21,6 +21,7 @@ pub(crate) struct Csv {
     index: Index,
     file: Blob,
     dialect: Dialect,
+    keeps_gap_rows: bool,
 }
 
 /// Ends the stream when too much was read since the last row ended, as after a quote that is never closed.
@@ -85,6 +86,9 @@ pub(super) fn of_text(file: Blob, format: TextFormat, opening: &Opening) -> Resu
     } else if heading.columns.iter().any(|name| name.contains(char::REPLACEMENT_CHARACTER)) {
         return Err(file.error(format_args!("in the header, {NOT_TEXT}")));
     }
+    if heading.may_be_sample {
+        tracing::warn!("{}: the first row is taken as the header; if it is a sample, give --no-header", file.name());
+    }
     if let Some(units) = &heading.units {
         tracing::warn!("{}: left out the row below the header, which holds units: {units}", file.name());
     }
@@ -98,6 +102,7 @@ fn index(file: Blob, heading: Heading, opening: &Opening) -> Result<Csv> {
     let (mut record, mut blocks, mut skipped) = (ByteRecord::new(), Vec::new(), 0);
     // The first row that looks like a total is held back, until it is clear that others follow.
     let (mut total, mut may_have_total) = (None, !opening.is_first_edition);
+    let (keeps_gap_rows, mut gap_rows) = (opening.gap_rows == GapRows::Keep, 0);
     loop {
         let start = reader.position().clone();
         if !read_record(&mut reader, &mut record, &file)? {
@@ -121,7 +126,9 @@ fn index(file: Blob, heading: Heading, opening: &Opening) -> Result<Csv> {
                 return Err(origin.error(format_args!("the row is longer than the limit of {MAX_ROW_BYTES} bytes")));
             }
         }
-        if is_blank(&record) {
+        let is_whole = skipped == heading.rows && record.len() >= heading.columns.len();
+        if is_blank(&record) && !(is_whole && keeps_gap_rows) {
+            gap_rows += u64::from(is_whole);
             continue;
         } else if skipped < heading.rows {
             skipped += 1;
@@ -140,7 +147,10 @@ fn index(file: Blob, heading: Heading, opening: &Opening) -> Result<Csv> {
     if total.is_some() {
         tracing::warn!("{}: left out the last row, which holds totals", file.name());
     }
-    Ok(Csv { index: Index::new(file.name(), heading.columns, blocks), dialect: heading.dialect, file })
+    if gap_rows > 0 && opening.gap_rows == GapRows::Report {
+        tracing::warn!("{}: left out the rows in which every cell is empty ({gap_rows})", file.name());
+    }
+    Ok(Csv { index: Index::new(file.name(), heading.columns, blocks), dialect: heading.dialect, file, keeps_gap_rows })
 }
 
 impl Table for Csv {
@@ -174,7 +184,7 @@ impl Table for Csv {
             let (from, to) = (start.byte() as usize, reader.position().byte() as usize);
             if record.as_slice().contains(&b'\n') && self.dialect.has_runaway_quote(&bytes[from..to]) {
                 return Err(at_row(self.name(), line).error(RUNAWAY_QUOTE));
-            } else if !is_blank(&record) {
+            } else if !is_blank(&record) || (self.keeps_gap_rows && record.len() >= rows.width) {
                 rows.push(&record, wanted, line);
             }
         }

@@ -28,21 +28,28 @@ fn days(year: i64, month: i64, day: i64) -> Option<i64> {
     })
 }
 
-/// The time on the local clock: a zone is passed over.
+/// The minutes by which a zone such as `+09:00`, `-0530` or `+02` is ahead of UTC.
+fn offset(zone: &str) -> Option<i64> {
+    let size = zone.strip_prefix(['+', '-'])?;
+    let (hours, minutes) = size.split_once(':').or(size.split_at_checked(2)).unwrap_or((size, ""));
+    let (hours, minutes) = (digits(hours)?, if minutes.is_empty() { 0 } else { digits(minutes)? });
+    (hours < 24 && minutes < 60).then_some((60 * hours + minutes) * if zone.starts_with('-') { -1 } else { 1 })
+}
+
+/// A time with a zone is given in UTC, as Parquet stores it.
 fn seconds(time: &str) -> Option<f64> {
     let (clock, rest) =
         time.split_at(time.find(|c: char| !c.is_ascii_digit() && !":.".contains(c)).unwrap_or(time.len()));
     let mut parts = clock.split(':');
     let (hour, minute) = (digits(parts.next()?)?, digits(parts.next()?)?);
     let second = parts.next().map_or(Some(0.0), |second| second.parse::<f64>().ok())?;
-    let hour = match &*rest.trim().to_ascii_uppercase() {
-        "AM" => hour % 12,
-        "PM" => hour % 12 + 12,
-        "" | "Z" | "UTC" => hour,
-        zone if zone.starts_with(['+', '-']) && zone.len() <= 6 => hour,
-        _ => return None,
+    let (hour, ahead) = match &*rest.trim().to_ascii_uppercase() {
+        "AM" => (hour % 12, 0),
+        "PM" => (hour % 12 + 12, 0),
+        "" | "Z" | "UTC" => (hour, 0),
+        zone => (hour, offset(zone)?),
     };
-    (hour < 24 && minute < 60 && second < 61.0).then_some((3600 * hour + 60 * minute) as f64 + second)
+    (hour < 24 && minute < 60 && second < 61.0).then_some((3600 * hour + 60 * (minute - ahead)) as f64 + second)
 }
 
 /// A date such as `1 Mar 2024`, `01-Mar-2024` or `March 1, 2024`.

@@ -1,6 +1,6 @@
 //! Works out from its first rows how a text table is written: delimiter, title rows, header and decimal mark.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io::Read;
 
 use csv::{ByteRecord, ReaderBuilder};
@@ -21,6 +21,8 @@ enum DecimalMark {
     Either,
     /// Numbers such as `1.250` may have either a decimal mark or a thousands separator.
     Unknown,
+    /// Cells such as `2,3` may hold either a fraction or two labels.
+    CommaOrList,
     /// The user named this mark, so any other sets off thousands.
     Given(char),
 }
@@ -38,6 +40,8 @@ pub(super) struct Heading {
     /// The number of rows before the data, not counting blank ones.
     pub rows: usize,
     pub has_numbers: bool,
+    /// Whether the header could as well be a sample.
+    pub may_be_sample: bool,
     /// The row of units below the header, if there is one.
     pub units: Option<String>,
 }
@@ -46,7 +50,7 @@ impl Heading {
     /// That of a file with no header, whose every line is one cell.
     pub fn of_lines(column: &str) -> Self {
         let dialect = Dialect { delimiter: 0, has_quoting: false, decimal_mark: DecimalMark::Point };
-        Self { dialect, columns: vec![column.into()], rows: 0, has_numbers: false, units: None }
+        Self { dialect, columns: vec![column.into()], rows: 0, has_numbers: false, may_be_sample: false, units: None }
     }
 }
 
@@ -124,6 +128,11 @@ impl Dialect {
             ));
         }
         let number = match self.decimal_mark {
+            DecimalMark::CommaOrList if with_decimal_comma(cell).is_some() => {
+                return Value::Bad(format!(
+                    "{cell:?} is ambiguous: give --decimal , if it is one number, or --decimal . if it lists labels"
+                ));
+            }
             DecimalMark::Point => None,
             DecimalMark::Given('.') => without_grouping(cell, '.'),
             DecimalMark::Given(mark) => without_grouping(cell, mark).or_else(|| with_decimal_comma(cell)),
@@ -185,7 +194,12 @@ pub(super) fn sniff(head: &[u8], is_whole: bool, format: TextFormat, is_first_ed
         None if is_first_edition => likely_mark(dialect.delimiter, &rows[first..]),
         None => decimal_mark(dialect.delimiter, &rows[first..]),
     };
-    let has_header = !format.no_header && is_header(top, body) && (is_first_edition || !is_like_body(top, body));
+    let top_row = match () {
+        () if format.no_header || !is_header(top, body) => TopRow::Sample,
+        () if is_first_edition => TopRow::Header,
+        () => judge_words(top, body),
+    };
+    let has_header = top_row != TopRow::Sample;
     let units = body.split_first().filter(|(row, rest)| has_header && !is_first_edition && are_units(row, rest));
     let units = units.map(|(row, _)| row.join(" ").trim().to_owned());
     let has_numbers = (0..top.len()).any(|column| is_numeric(&rows[first + usize::from(has_header)..], column));
@@ -200,6 +214,7 @@ pub(super) fn sniff(head: &[u8], is_whole: bool, format: TextFormat, is_first_ed
         columns,
         rows: first + usize::from(has_header) + usize::from(units.is_some()),
         has_numbers,
+        may_be_sample: top_row == TopRow::Either,
         units,
     })
 }
@@ -219,9 +234,28 @@ fn is_numeric(rows: &[Vec<String>], column: usize) -> bool {
     count(is_number) > 0 && count(is_number) >= count(is_word)
 }
 
-/// Whether a first row that holds words is a sample all the same: it has no word above a column of numbers, and it
-/// shares a value, such as a label, with the rows below.
-fn is_like_body(top: &[String], body: &[Vec<String>]) -> bool {
+#[derive(Clone, Copy, PartialEq)]
+enum TopRow {
+    Header,
+    Sample,
+    Either,
+}
+
+/// Whether a column's first cell is unlike the others: a new value where all recur, or one word above sentences.
+fn stands_out(cell: &String, body: &[Vec<String>], column: usize) -> bool {
+    let mut counts = HashMap::<&String, usize>::new();
+    cells_of(body, column).for_each(|own| *counts.entry(own).or_default() += 1);
+    let is_one_word = |text: &String| text.is_ascii() && !text.contains(' ');
+    let are_rare = |count: usize| 10 * count < body.len();
+    !cell.is_empty()
+        && !counts.contains_key(cell)
+        && (are_rare(counts.values().filter(|&&count| count == 1).count())
+            || (is_one_word(cell) && are_rare(cells_of(body, column).filter(|own| is_one_word(own)).count())))
+}
+
+/// A first row that holds words is a sample all the same if each cell is like those below it, and it shares a value,
+/// such as a label, with them.
+fn judge_words(top: &[String], body: &[Vec<String>]) -> TopRow {
     let recurs = |(column, cell): (usize, &String)| {
         !cell.is_empty() && body.iter().any(|row| !row.starts_with(top) && row.get(column) == Some(cell))
     };
@@ -230,15 +264,26 @@ fn is_like_body(top: &[String], body: &[Vec<String>]) -> bool {
     let repeats = |(column, _): &(usize, &String)| {
         HashSet::<&String>::from_iter(cells_of(body, *column)).len() < cells_of(body, *column).count()
     };
-    // One column may well have its own name among its values.
     let (shared, repeating) =
         (top.iter().enumerate().filter(|&cell| recurs(cell)).count(), top.iter().enumerate().filter(repeats).count());
     let is_usual_name = |cell: &String| ["text", "label", "target", "class"].contains(&cell.to_lowercase().as_str());
-    numbers <= 2
+    let is_like_body = numbers <= 2
         && shared > 0
         && 2 * shared >= repeating
         && !top.iter().any(is_usual_name)
-        && !top.iter().enumerate().any(names_numbers)
+        && !top
+            .iter()
+            .enumerate()
+            .any(|(column, cell)| names_numbers((column, cell)) || stands_out(cell, body, column));
+    let could_be_name = |cell: &String| {
+        cell.split_whitespace().count() <= 2 && !cell.contains(['!', ',', '/']) && !cell.ends_with(['.', '。'])
+    };
+    match is_like_body {
+        false => TopRow::Header,
+        // One column may well have its own name among its values.
+        true if shared == 1 && top.iter().all(could_be_name) => TopRow::Either,
+        true => TopRow::Sample,
+    }
 }
 
 /// Whether a row has short words such as `kg` above the columns of numbers, no number, and no other row's value.
@@ -254,6 +299,16 @@ fn are_units(row: &[String], rest: &[Vec<String>]) -> bool {
         && words().all(|(column, cell)| cells_of(rest, column).all(|other| other != cell))
 }
 
+/// Whether a column's numbers with commas could all be pairs of labels, as where `2,3` stands among `2` and `3`.
+fn may_list_pairs(rows: &[Vec<String>], column: usize) -> bool {
+    let is_label = |part: &str| part.parse::<u16>().is_ok_and(|number| number < 100 && number.to_string() == part);
+    let with_commas = cells_of(rows, column).filter(|cell| with_decimal_comma(cell).is_some());
+    let mut pairs = with_commas.filter_map(|cell| cell.split_once(','));
+    let stands_alone = |part: &str| cells_of(rows, column).any(|cell| cell == part);
+    (column + 1 == rows[0].len() || pairs.clone().any(|(_, second)| stands_alone(second)))
+        && pairs.all(|(first, second)| first != second && is_label(first) && is_label(second))
+}
+
 /// The likely mark, unless all that speaks for it could be thousands separators or lists of labels.
 fn decimal_mark(delimiter: u8, rows: &[Vec<String>]) -> DecimalMark {
     let cells = || rows.iter().flatten();
@@ -267,9 +322,12 @@ fn decimal_mark(delimiter: u8, rows: &[Vec<String>]) -> DecimalMark {
         is_named || cells_of(rows, column).any(is_list)
     };
     let has_comma = |column: &usize| cells_of(rows, *column).any(|cell| with_decimal_comma(cell).is_some());
-    let mut with_commas = (0..rows[0].len()).filter(has_comma).peekable();
-    if with_commas.peek().is_some() && with_commas.all(lists_labels) {
-        return DecimalMark::Point;
+    match Vec::from_iter((0..rows[0].len()).filter(has_comma))[..] {
+        [] => {}
+        ref columns if columns.iter().copied().all(lists_labels) => return DecimalMark::Point,
+        // Semicolons part the cells where commas are decimal marks.
+        [only] if delimiter != b';' && may_list_pairs(rows, only) => return DecimalMark::CommaOrList,
+        _ => {}
     }
     let is_grouped = |cell: &String| may_be_grouped(cell, '.') || may_be_grouped(cell, ',');
     let is_fraction = |cell: &String| cell.contains(['.', ',']) && is_number(cell) && !is_grouped(cell);

@@ -113,6 +113,17 @@ pub(crate) struct Span {
     pub rows: usize,
 }
 
+/// What becomes of a row of a text table in which every cell is empty.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum GapRows {
+    /// It has no target, so it is only padding.
+    Skip,
+    /// It cannot be answered, and is counted in a warning.
+    Report,
+    /// It is a sample, to be answered.
+    Keep,
+}
+
 /// What the files of one data set share while they are opened.
 pub(crate) struct Opening<'a> {
     pub spool: Spool,
@@ -125,6 +136,7 @@ pub(crate) struct Opening<'a> {
     pub lone_column: Option<&'a str>,
     /// Whether a `.txt` file of words may be such a list of texts, although no column was asked for.
     pub may_be_lines: bool,
+    pub gap_rows: GapRows,
     pub format: TextFormat,
     pub is_first_edition: bool,
     /// The part whose arrays are wanted, of a file that holds several.
@@ -140,6 +152,7 @@ impl Opening<'_> {
             may_copy: false,
             lone_column: None,
             may_be_lines: false,
+            gap_rows: GapRows::Skip,
             format,
             is_first_edition: false,
             split: None,

@@ -2,13 +2,30 @@
 
 use std::io::BufRead;
 
-use crate::Result;
 use crate::source::text::peek;
-use crate::source::{Blob, Spool};
+use crate::source::{Blob, Listing, Spool};
+use crate::{Error, Result};
 
 /// Whether the file's text starts a list of objects.
 pub(crate) fn is_list(file: &Blob) -> bool {
     peek(file, 4096).trim_start().strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'))
+}
+
+/// A better error for a lone JSON file that failed as annotations, if it is laid out as pandas' other orientations are.
+pub(crate) fn explain(error: Error, listing: &Listing) -> Error {
+    const COCO_KEYS: [&str; 3] = ["\"images\"", "\"annotations\"", "\"categories\""];
+    let is_json = |entry: &&crate::source::Entry| listing.is_one_file && entry.extension() == "json";
+    let Some(entry) = listing.entries.first().filter(is_json).filter(|_| error.is_bad_input()) else { return error };
+    let head = peek(&entry.blob, 64 << 10);
+    let first_value = head.trim_start().strip_prefix('{').and_then(|rest| rest.split_once("\":"));
+    let holds_columns = first_value.is_some_and(|(_, value)| value.trim_start().starts_with(['{', '[']));
+    if !holds_columns || COCO_KEYS.iter().any(|key| head.contains(key)) {
+        return error;
+    }
+    entry.blob.error(
+        "it is one JSON object, and no COCO annotations; save a table as a list of records, as pandas does with \
+         to_json(orient=\"records\")",
+    )
 }
 
 /// Only the brackets are followed here. Each record is parsed when it is read.

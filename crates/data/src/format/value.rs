@@ -133,6 +133,11 @@ impl Value<'_> {
             Self::Text(text) => match parse_number(text) {
                 Some(number) => take_finite(number),
                 None if stands_for_missing(text) => Err(format!("{MISSING} ({})", excerpt(text))),
+                None if without_grouping(text, '.').or(without_grouping(text, ',')).is_some() => Err(format!(
+                    "{} is not a plain number; in a CSV file, thousands may be set off once --decimal names the \
+                     decimal mark",
+                    excerpt(text)
+                )),
                 None => Err(format!("{} is not a plain number", excerpt(text))),
             },
             Self::Array(ty, bytes) => with_element!(ty.dtype, T => {

@@ -5,7 +5,7 @@ use std::io;
 use calamine::{DataRef, Reader, SheetVisible, Xlsx, XlsxError};
 
 use super::csv::{self, Csv};
-use super::{Opening, TextFormat};
+use super::{GapRows, Opening, TextFormat};
 use crate::Result;
 use crate::error::guarded;
 use crate::limits::{MAX_SHEET_COLUMNS, MAX_SHEET_ROWS, MAX_SHEETS, check_unpacked_bytes};
@@ -16,7 +16,8 @@ pub(crate) fn open(file: &Blob, opening: &mut Opening) -> Result<Csv> {
     archive::for_each_member(file, |_, contents| {
         io::copy(contents, &mut io::sink()).map(drop).map_err(|error| file.io_error(error))
     })?;
-    let sheet = guarded(|| Ok(fullest_sheet(file, &mut opening.spool))).map_err(|panic| damaged(file, panic))??;
+    let sheet = guarded(|| Ok(fullest_sheet(file, opening.gap_rows, &mut opening.spool)))
+        .map_err(|panic| damaged(file, panic))??;
     let format = TextFormat { delimiter: Some(b','), decimal: Some('.'), ..opening.format };
     csv::of_text(sheet, format, opening)
 }
@@ -63,7 +64,7 @@ fn text_of(cell: &DataRef<'_>) -> String {
 }
 
 /// The visible sheet with the most cells, since others mostly hold notes.
-fn fullest_sheet(file: &Blob, spool: &mut Spool) -> Result<Blob> {
+fn fullest_sheet(file: &Blob, gap_rows: GapRows, spool: &mut Spool) -> Result<Blob> {
     let mut book = Xlsx::new(file.reader()).map_err(|error| damaged(file, error))?;
     let visible = book.sheets_metadata().iter().filter(|sheet| sheet.visible == SheetVisible::Visible);
     let names = Vec::from_iter(visible.map(|sheet| sheet.name.clone()));
@@ -95,7 +96,12 @@ fn fullest_sheet(file: &Blob, spool: &mut Spool) -> Result<Blob> {
             Some(before) if before >= (row, column) => return Err(damaged(file, "its cells are out of order")),
             Some((above, before)) if above == row => commas(column - before),
             Some((above, before)) => {
-                commas(right - before) + &"\n".repeat((row - above) as usize) + &commas(column - left)
+                let gap_row =
+                    if gap_rows == GapRows::Skip { "\n".into() } else { format!("\"\"{}\n", commas(right - left)) };
+                let gaps = (row - above - 1) as usize;
+                let bytes = spool.len() - start + gaps as u64 * gap_row.len() as u64;
+                check_unpacked_bytes(bytes, file.len()).map_err(|cause| file.error(cause))?;
+                commas(right - before) + "\n" + &gap_row.repeat(gaps) + &commas(column - left)
             }
         };
         text += &format!("\"{}\"", cell.replace('"', "\"\""));

@@ -75,7 +75,7 @@ impl Reading<'_> {
     fn tool(&mut self, entries: &[Entry]) -> Result<Option<(Form, Splits)>> {
         let OpenOptions { target, columns, text, consumer, is_first_edition, .. } = self.options;
         let wants_table =
-            target.is_some() || !columns.is_empty() || text.is_some() || matches!(consumer, Consumer::Row(_));
+            target.is_some() || !columns.is_empty() || text.is_some() || matches!(consumer, Consumer::Row);
         for tool in TOOLS.iter().filter(|tool| !(*is_first_edition || (wants_table && tool.form == Form::BoxTable))) {
             let candidates = with_extension(entries, tool.extensions);
             if !candidates.iter().take(SNIFFED_FILES).any(|entry| (tool.claims)(&entry.blob)) {

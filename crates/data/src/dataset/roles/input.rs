@@ -13,18 +13,37 @@ const INDEX_NAMES: [&str; 5] = ["level0", "rowid", "rownumber", "rownames", "uui
 const PAIR_NAMES: [&str; 9] =
     ["textpair", "text2", "textb", "sentence2", "question", "query", "premise", "hypothesis", "context"];
 const ID_WORDS: [&str; 7] = ["id", "uuid", "guid", "key", "no", "nr", "index"];
+/// Endings that are no `id` run together with a noun, as `customerid` is.
+const WORDS_IN_ID: [&str; 12] =
+    ["aid", "bid", "acid", "lipid", "fluid", "liquid", "solid", "valid", "humid", "grid", "oid", "covid"];
+/// Names of an index if the column holds a run of numbers, and otherwise of anything.
+const COUNTER_WORDS: [&str; 13] =
+    ["line", "row", "record", "entry", "number", "num", "serial", "sno", "seq", "sample", "case", "obs", "observation"];
 
 impl Chooser<'_> {
     pub(super) fn is_named_text(&self, index: usize) -> bool {
         self.columns[index].kind == ColumnKind::Text && self.is_named(index, &TEXT_NAMES)
     }
 
-    /// Whether its name ends like `customer_id` or `CustomerID`.
-    pub(super) fn has_id_name(&self, index: usize) -> bool {
+    fn last_word(&self, index: usize) -> &str {
         let name = self.columns[index].name.trim_end_matches('.');
-        let word = name.rsplit(|c: char| !c.is_alphanumeric()).next().unwrap_or_default();
-        let is_named = ID_WORDS.contains(&word.to_lowercase().as_str()) || word.ends_with("Id") || word.ends_with("ID");
+        name.rsplit(|c: char| !c.is_alphanumeric()).next().unwrap_or_default()
+    }
+
+    /// Whether its name ends like `customer_id`, `CustomerID` or `customerid`, and it has hardly any repeats.
+    pub(super) fn has_id_name(&self, index: usize) -> bool {
+        let (word, lower) = (self.last_word(index), self.last_word(index).to_lowercase());
+        let is_joined = lower.ends_with("id") && !WORDS_IN_ID.iter().any(|ending| lower.ends_with(ending));
+        let is_named = ID_WORDS.contains(&lower.as_str()) || word.ends_with("Id") || word.ends_with("ID") || is_joined;
         is_named && self.evidence[index].is_unique()
+    }
+
+    /// Whether it numbers the rows, under a name that does not say so. A dose, a time or a rank may do that too.
+    pub(super) fn may_be_index(&self, index: usize) -> bool {
+        // With no header, the last place is all that marks a target.
+        let is_last_unnamed = index + 1 == self.columns.len() && self.columns[index].name.parse::<usize>().is_ok();
+        let is_current = !self.options.is_first_edition && self.form.is_table();
+        is_current && self.columns.len() > 2 && self.evidence[index].counts_rows(self.rows) && !is_last_unnamed
     }
 
     /// Whether it numbers or identifies the rows, and so says nothing that holds for others.
@@ -33,14 +52,13 @@ impl Chooser<'_> {
         if self.options.is_first_edition || !self.form.is_table() {
             return self.is_named(index, &ROW_NUMBER_NAMES);
         }
-        // With no header, the last place is all that marks a target.
-        let is_last_unnamed = index + 1 == self.columns.len() && name.parse::<usize>().is_ok();
+        let is_counter = name == "#" || COUNTER_WORDS.contains(&self.last_word(index).to_lowercase().as_str());
         self.is_named(index, &ROW_NUMBER_NAMES)
             || self.is_named(index, &INDEX_NAMES)
             || plain(name).starts_with("unnamed:0")
             || self.table.index().row_labels.contains(name)
             || self.has_id_name(index)
-            || (self.columns.len() > 2 && seen.counts_rows(self.rows) && !is_last_unnamed)
+            || (self.columns.len() > 2 && is_counter && seen.is_run(self.rows))
     }
 
     /// What a column gives a row of features, or why it gives nothing.
@@ -71,6 +89,21 @@ impl Chooser<'_> {
         indices.iter().filter(|_| is_plain && self.encodes()).map(kind).collect()
     }
 
+    /// Says what training would: a column whose cells are mostly bad is refused, and one with a few is named.
+    pub(super) fn check_cells(&self, indices: &[usize], features: &[FeatureKind]) -> Result<()> {
+        for (&index, kind) in indices.iter().zip(features) {
+            let seen = &self.evidence[index];
+            let faults = if *kind == FeatureKind::Number { &seen.no_numbers } else { &seen.unreadable };
+            let Some((origin, cause)) = &faults.first else { continue };
+            let error = origin.clone().error(format_args!("`{}`: {cause}", self.columns[index].name));
+            if 2 * faults.count > seen.filled {
+                return Err(error);
+            }
+            tracing::warn!("{error}");
+        }
+        Ok(())
+    }
+
     fn encodes(&self) -> bool {
         self.options.consumer != Consumer::Numbers && self.form.is_table()
     }
@@ -85,6 +118,7 @@ impl Chooser<'_> {
             }
             Input::Text { .. } => "the input is a text",
             Input::Images { .. } => "the input is an image",
+            _ if self.may_be_index(index) => "it numbers the rows, and the model is not known to have a place for it",
             _ => self.feature(index).err().unwrap_or("the model's input is for the columns of numbers alone"),
         }
     }
@@ -105,21 +139,35 @@ impl Chooser<'_> {
         }
     }
 
+    /// The model's width settles whether a column that may be an index is one.
     pub(super) fn default_inputs(&self, targets: &[usize]) -> Vec<usize> {
+        let [without, with] = [false, true].map(|with_counters| self.inputs_among(targets, with_counters));
+        let fits = |inputs: &[usize]| self.options.row_width == Some(inputs.len());
+        if without.is_empty() || (fits(&with) && !fits(&without)) {
+            for index in with.iter().filter(|&&index| self.may_be_index(index)) {
+                let (file, name) = (self.table.name(), &self.columns[*index].name);
+                tracing::warn!("{file}: `{name}` is an input, though it numbers the rows; --columns chooses");
+            }
+            return with;
+        }
+        without
+    }
+
+    fn inputs_among(&self, targets: &[usize], with_counters: bool) -> Vec<usize> {
         let free = || (0..self.columns.len()).filter(|index| !targets.contains(index));
         let is_text = |index: &usize| self.columns[*index].kind == ColumnKind::Text;
         if matches!(self.form, Form::Npz | Form::Npy | Form::Idx) {
             let (texts, arrays): (_, Vec<_>) = free().partition(is_text);
             return if arrays.is_empty() { texts } else { arrays };
         }
-        let candidates =
-            Vec::from_iter(free().filter(|&index| index >= self.table.partitions() && !self.is_index(index)));
+        let is_index = |index: usize| self.is_index(index) || (!with_counters && self.may_be_index(index));
+        let candidates = Vec::from_iter(free().filter(|&index| index >= self.table.partitions() && !is_index(index)));
         let those =
             |test: &dyn Fn(usize) -> bool| Vec::from_iter(candidates.iter().copied().filter(|&index| test(index)));
         let numbers = those(&|index| matches!(self.columns[index].kind, ColumnKind::Number | ColumnKind::Array { .. }));
         let has_arrays = numbers.iter().any(|&index| self.columns[index].kind != ColumnKind::Number);
         let features = those(&|index| self.encodes() && !has_arrays && self.feature(index).is_ok());
-        let takes_row = matches!(self.options.consumer, Consumer::Row(_)) && !features.is_empty();
+        let takes_row = self.options.consumer == Consumer::Row && !features.is_empty();
         let image = free().find(|&index| self.columns[index].kind == ColumnKind::Image);
         if let Some(only) = image.or(free().find(|&index| !takes_row && self.is_named_text(index))) {
             return vec![only];
@@ -128,7 +176,9 @@ impl Chooser<'_> {
         let texts = those(&|index| is_text(&index));
         match self.options.consumer {
             _ if numbers.is_empty() && !takes_row && !prose.is_empty() => prose,
-            Consumer::Row(Some(width)) if width == numbers.len() && width != features.len() => numbers,
+            Consumer::Row if self.options.row_width == Some(numbers.len()) && numbers.len() != features.len() => {
+                numbers
+            }
             _ if takes_row || features.len() > 1 || (!features.is_empty() && !numbers.is_empty()) => features,
             _ if numbers.is_empty() => texts,
             _ => numbers,
@@ -142,7 +192,7 @@ impl Chooser<'_> {
         let are_features = self.encodes()
             && self.options.text.is_none()
             && match self.options.consumer {
-                Consumer::Row(_) if !self.options.columns.is_empty() => true,
+                Consumer::Row if !self.options.columns.is_empty() => true,
                 consumer => {
                     (indices.len() > 1 || consumer != Consumer::Unknown)
                         && indices.iter().all(|&index| self.feature(index).is_ok())

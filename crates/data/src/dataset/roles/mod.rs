@@ -6,7 +6,7 @@ mod target;
 use super::describe::some_of;
 use super::evidence::{Evidence, survey};
 use super::features::FeatureKind;
-use super::{Column, ColumnKind, Form, Input, LeftOut, OpenOptions};
+use super::{Column, ColumnKind, Consumer, Form, Input, LeftOut, OpenOptions};
 use crate::format::Table;
 use crate::{Error, Result};
 
@@ -73,7 +73,9 @@ pub(super) fn image_names(table: &dyn Table, form: Form, options: &OpenOptions) 
     let has_extension = Evidence::names_images;
     let mut free = Vec::from_iter(table.columns().iter().zip(evidence).skip(table.partitions()));
     let is_current = !options.is_first_edition;
-    let is_index = |name: &str| chooser.finder.find(name).is_ok_and(|index| chooser.is_index(index));
+    let is_index = |name: &str| {
+        chooser.finder.find(name).is_ok_and(|index| chooser.is_index(index) || chooser.may_be_index(index))
+    };
     let others = || free.iter().filter(|(name, seen)| !has_extension(seen) && !is_index(name));
     let are_flags =
         is_current && options.target.is_none() && others().count() > 1 && others().all(|(_, seen)| seen.is_binary());
@@ -151,7 +153,11 @@ pub(super) fn assign(table: &dyn Table, form: Form, options: &OpenOptions) -> Re
         tracing::warn!("{}: left out {}; --columns chooses", table.name(), some_of(&left_out));
     }
     let targets = targets.iter().filter(|_| options.labelled).map(|&index| chooser.columns[index].clone()).collect();
-    Ok(Roles { features: chooser.features(&inputs, &input), columns: chooser.columns, input, targets, left_out })
+    let features = chooser.features(&inputs, &input);
+    if options.consumer == Consumer::Unknown {
+        chooser.check_cells(&inputs, &features)?;
+    }
+    Ok(Roles { features, columns: chooser.columns, input, targets, left_out })
 }
 
 struct Chooser<'a> {

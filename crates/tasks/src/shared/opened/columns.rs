@@ -38,9 +38,10 @@ impl Opened {
 
     /// Opens validation data. A table is read by the `training` data's columns, in whatever order it has them.
     pub fn data_like(&self, path: &Location, training: &Description, request: &Request) -> Result<Dataset> {
-        let sets = training.target.iter().filter(|target| target.label_separator.is_some());
-        let base =
-            sets.fold(OpenOptions::new(), |base, target| base.label_sets(target.labels(), target.label_separator));
+        let base = training
+            .target
+            .iter()
+            .fold(OpenOptions::new(), |base, target| base.label_sets(target.labels(), target.label_separator));
         // --images is the training data's folder, whose images may have the same names as these.
         let open = |request: &Request| match self.data(
             path,
@@ -79,7 +80,9 @@ impl Opened {
     ) -> Result<Dataset> {
         let base = request.images.iter().map(Location::expose_secret).fold(base, OpenOptions::images);
         let base = base.format(request.format).of_first_edition(request.edition == Edition::First);
-        let base = base.consumer(table::consumer(self, self.is_for_training, request));
+        let base = base.consumer(table::consumer(self, self.is_for_training, request), table::width(&self.network));
+        let is_multi_label = self.stored.as_ref().is_some_and(|stored| stored.label_separator.is_some());
+        let base = base.classes_may_combine(request.labels.is_some() || is_multi_label);
         let base = match (&request.labels, &self.stored) {
             (Some(labels), _) => base.label_sets(labels.clone(), None),
             (_, Some(stored)) => {

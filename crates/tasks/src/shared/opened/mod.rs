@@ -82,10 +82,12 @@ impl Opened {
     pub fn learn_from(&mut self, data: &Dataset, request: &Request) -> Result<()> {
         let description = data.description();
         let part = description.splits.keys().find_map(|&split| data.part(split));
-        let has_numbers = matches!(description.input, Input::Arrays { .. } | Input::Features { .. });
+        let has_numbers = matches!(description.input, Input::Arrays { .. } | Input::Features { .. })
+            && description.categories.is_empty()
+            && description.dates.is_empty();
         // A bad sample is reported when the data is read in earnest.
         let first =
-            part.filter(|_| has_numbers).and_then(|part| request.sample(part, &Encoding::new(Target::None), 1).ok());
+            part.filter(|_| has_numbers).and_then(|part| request.probe(part, &Encoding::new(Target::None), 1).ok());
         let sample = first.map_or(Vec::new(), Batch::into_tensors);
         if Adapted::learns_from(&self.original, &sample) {
             *self = Self::new(&self.original, self.is_for_training, &sample, request)?;

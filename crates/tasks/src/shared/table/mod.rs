@@ -22,7 +22,7 @@ fn row_input(model: &Model) -> Option<ValueSpec> {
     (input.dtype == Some(DType::F32) && input.shape.as_ref()?.len() == 2).then_some(input)
 }
 
-fn width(network: &Network) -> Option<usize> {
+pub(crate) fn width(network: &Network) -> Option<usize> {
     row_input(network.model())?.shape?[1].fixed().or_else(|| Some(first_layer(network)?.inputs()))
 }
 
@@ -36,7 +36,7 @@ pub(crate) fn consumer(opened: &Opened, is_for_training: bool, request: &Request
     let has_encoding = opened.stored.as_ref().is_some_and(|stored| stored.features.is_some());
     let takes_row = row_input(&opened.original).and(row_input(opened.network.model())).is_some();
     let can_learn = is_for_training && request.edition > Edition::First && opened.original.opset() >= LEAST_OPSET;
-    if takes_row && (has_encoding || can_learn) { Consumer::Row(width(&opened.network)) } else { Consumer::Numbers }
+    if takes_row && (has_encoding || can_learn) { Consumer::Row } else { Consumer::Numbers }
 }
 
 /// The encoding of the job's table, if it has one, and the network that reads it.
@@ -49,6 +49,9 @@ pub(super) fn fit(job: &Job) -> Result<(Option<Features>, Network)> {
     if let Some((features, own)) = stored
         && (!is_training || (features.in_graph != InGraph::Nothing && is_same(own)))
     {
+        if is_training {
+            features.warn_of_unseen(job.part)?;
+        }
         return Ok((Some(features.clone()), network.clone()));
     }
     let Some(mut features) = (if is_training { Features::fit(job.part)? } else { None }) else {
