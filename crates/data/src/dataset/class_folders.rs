@@ -28,6 +28,19 @@ pub(super) fn part_of(folder: &str) -> Option<Split> {
     split_of_word(&gist(folder.trim_start_matches("seg_")))
 }
 
+/// The names of the folders that hold images and could be classes, if there are several.
+pub(super) fn likely_classes(entries: &[Entry]) -> BTreeSet<&str> {
+    let images = entries.iter().filter(|entry| crate::images::is_image_name(&entry.path));
+    let mut folders = BTreeSet::from_iter(images.filter_map(|entry| entry.path.rsplit('/').nth(1)));
+    folders.retain(|folder| !is_plain(folder));
+    if folders.len() > 1 { folders } else { BTreeSet::new() }
+}
+
+/// Whether a folder's name says only that it holds images, or which part they are.
+pub(super) fn is_plain(folder: &str) -> bool {
+    gist(folder).is_empty() || part_of(folder).is_some()
+}
+
 fn top(entry: &Entry) -> Option<&str> {
     entry.path.split_once('/').map(|(top, _)| top)
 }

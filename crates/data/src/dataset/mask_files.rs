@@ -96,12 +96,23 @@ pub(super) fn folders(entries: &[Entry]) -> Option<(&str, &str)> {
     }
     let named = |test: fn(&str) -> bool| folders.keys().copied().find(|name| test(name));
     let by_name = named(|name| is_image_folder(name) || part_of(name).is_some()).zip(named(is_mask_folder));
+    let pairs_of = |images: &str, masks: &str| {
+        Vec::from_iter(folders[masks].iter().filter_map(|(stem, &mask)| Some((*folders[images].get(stem)?, mask))))
+    };
+    // Photographs of two classes may be numbered alike, so JPEG files must also look the part.
+    let could_be_masks = |pairs: &[(&Blob, &Blob)]| {
+        let is_jpeg = |file: &Blob| [".jpg", ".jpeg"].iter().any(|end| file.name().to_lowercase().ends_with(end));
+        pairs.first().is_some_and(|(_, mask)| !is_jpeg(mask)) || look_like_masks(pairs)
+    };
+    let by_name = by_name
+        .filter(|&(images, masks)| super::class_folders::is_plain(images) || could_be_masks(&pairs_of(images, masks)));
     let are_paired = |&(images, masks): &(&str, &str)| {
-        let pairs = folders[masks].iter().filter_map(|(stem, &mask)| Some((*folders[images].get(stem)?, mask)));
-        let pairs = Vec::from_iter(pairs);
+        let pairs = pairs_of(images, masks);
         // `mask` beside `no_mask` is a class.
         let is_named = folders.len() == 2 && is_mask_folder(masks) && masks.ends_with('s') && !is_mask_folder(images);
-        images != masks && 10 * pairs.len() >= 9 * folders[masks].len() && (is_named || look_like_masks(&pairs))
+        images != masks
+            && 10 * pairs.len() >= 9 * folders[masks].len()
+            && if is_named { could_be_masks(&pairs) } else { look_like_masks(&pairs) }
     };
     let names = || folders.keys().copied().filter(|_| folders.len() <= COMPARED_FOLDERS);
     let by_name = by_name.filter(|(images, masks)| {

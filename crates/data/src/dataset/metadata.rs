@@ -25,9 +25,10 @@ pub(super) fn find(listing: &Listing, archive: Option<Indexed<'_>>, options: &Op
         return None;
     }
     let (mut found, mut rows) = (Vec::new(), 0);
+    let classes = BTreeSet::from_iter(super::class_folders::likely_classes(&listing.entries).into_iter().map(plain));
     for entry in tables {
         // A file that is no such table is a note.
-        if let Ok(Some(count)) = labelled_rows(entry, is_named(entry), archive, options) {
+        if let Ok(Some(count)) = labelled_rows(entry, is_named(entry), &classes, archive, options) {
             found.push(entry.clone());
             rows += count;
         }
@@ -43,19 +44,35 @@ pub(super) fn find(listing: &Listing, archive: Option<Indexed<'_>>, options: &Op
 fn labelled_rows(
     entry: &Entry,
     is_named: bool,
+    classes: &BTreeSet<String>,
     archive: Option<Indexed<'_>>,
     options: &OpenOptions,
 ) -> Result<Option<usize>> {
     let form = form_of_name(entry.file_name()).unwrap_or(Form::Csv);
     let mut opening = Opening::plain(options.format);
     let Some(table) = open_tables("", form, vec![entry.clone()], true, &mut opening)?.pop() else { return Ok(None) };
-    let Some([image, label]) = roles::image_and_label(&*table, form, is_named, options)? else { return Ok(None) };
+    // Beside class folders, the last column of a metadata file may say anything, such as where an image is from.
+    let ends_in_labels = is_named && (classes.is_empty() || stem(&entry.path).eq_ignore_ascii_case("labels"));
+    let Some([image, label]) = roles::image_and_label(&*table, form, ends_in_labels, options)? else { return Ok(None) };
     let is_one_part = split_of(&entry.path, form).is_some();
-    if options.target.is_none() && folders_suffice(&*table, [image, label], is_one_part)? {
+    // Any other table that only picks among the folders' classes is likelier a model's predictions.
+    let is_note = !is_named && !is_one_part && names_only(&*table, label, classes)?;
+    if options.target.is_none() && (is_note || folders_suffice(&*table, [image, label], is_one_part)?) {
         return Ok(None);
     }
     let (rows, column) = (table.blocks().iter().map(|span| span.rows).sum(), table.columns()[image].clone());
     listed::with_images(table, &column, archive, options, &mut opening.spool).map(|_| Some(rows))
+}
+
+fn names_only(table: &dyn Table, column: usize, classes: &BTreeSet<String>) -> Result<bool> {
+    for (index, span) in table.blocks().iter().enumerate() {
+        let block = table.read(index, &[column])?;
+        let mut rows = (0..span.rows).filter_map(|row| block.row(row).ok());
+        if !rows.all(|cells| cells[0].label().is_ok_and(|label| classes.contains(&plain(&label)))) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// Whether each label is the name of its image's folder, or stands for it in data whose folders also give its parts.

@@ -39,8 +39,8 @@ const CENTRES: [Pair; 3] = [["xcenter", "ycenter"], ["centerx", "centery"], ["cx
 const SIZES: [Pair; 4] = [["bboxwidth", "bboxheight"], ["bboxw", "bboxh"], ["w", "h"], ["width", "height"]];
 const IMAGE_SIZES: [Pair; 3] = [["imagewidth", "imageheight"], ["imgwidth", "imgheight"], ["width", "height"]];
 const IMAGE_NAMES: [&str; 8] = ["filename", "imagename", "imagepath", "imageid", "image", "filepath", "file", "path"];
-const CLASS_NAMES: [&str; 8] =
-    ["classname", "labelname", "class", "label", "labels", "category", "classid", "categoryid"];
+const CLASS_NAMES: [&str; 10] =
+    ["classname", "labelname", "class", "label", "labels", "category", "classid", "categoryid", "cls", "target"];
 const SPLIT_NAMES: [&str; 3] = ["split", "set", "subset"];
 /// The class of a table that names none.
 const LONE_CLASS: &str = "object";
@@ -66,6 +66,10 @@ fn find_box(names: &[String]) -> Option<(Layout, [usize; 4])> {
     })
 }
 
+fn has_third_point(names: &[String]) -> bool {
+    find_pair(names, &[["x3", "y3"]]).is_some()
+}
+
 /// RetinaNet's rows have no header: an image, two corners and a class.
 fn is_bare_row(cells: &[&str]) -> bool {
     let [image, corners @ .., class] = cells else { return false };
@@ -85,7 +89,7 @@ pub(super) fn claims(file: &Blob) -> bool {
     let is_header = |cells: &Vec<&str>| {
         let names = Vec::from_iter(cells.iter().map(|cell| bare(cell)));
         let has_ids = || names.iter().any(|name| name.starts_with("image") && IMAGE_NAMES.contains(&&**name));
-        find_box(&names).is_some() && (has_images || has_ids())
+        find_box(&names).is_some() && (has_images || (has_ids() && !has_third_point(&names)))
     };
     let whole = rows[..rows.len() - 1].iter().filter(|cells| cells.last().is_some_and(|class| !class.is_empty()));
     rows.iter().any(is_header) || (whole.clone().next().is_some() && whole.clone().all(|cells| is_bare_row(cells)))
@@ -120,6 +124,11 @@ impl Columns {
                 Err("it has no columns for a box".into())
             };
         };
+        if has_third_point(&names) {
+            return Err(
+                "it has more than two points for each object; give a box's `xmin`, `ymin`, `xmax` and `ymax`".into()
+            );
+        }
         let named = |wanted: &[&str]| wanted.iter().find_map(|wanted| names.iter().position(|name| name == wanted));
         let text = |column: usize| first[column].label().ok().filter(|text| parse_number(text).is_none());
         let image = (0..names.len())
@@ -206,6 +215,15 @@ pub(super) fn read(reading: &mut Reading<'_>, entry: &Entry) -> Result<Vec<Sheet
                 _ => {}
             }
         }
+    }
+    let corners = sheets.iter().flat_map(|sheet| sheet.shapes.iter().flatten());
+    let corners = corners.filter_map(|(_, shape)| if let Shape::Box(corners) = shape { Some(corners) } else { None });
+    let are_fractions =
+        corners.clone().all(|[x, y, right, bottom]| [*x, *y, right - x, bottom - y].iter().all(|&part| part <= 1.0));
+    if matches!(columns.layout, Layout::CornerAndSize) && are_fractions && corners.flatten().any(|&at| at > 1.02) {
+        return Err(
+            file.error("boxes pass the image's edge if they start at a corner; call centres `x_center` and `y_center`")
+        );
     }
     scale_fractions(&mut sheets);
     Ok(sheets)

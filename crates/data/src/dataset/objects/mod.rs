@@ -90,6 +90,22 @@ impl Reading<'_> {
             for entry in &files {
                 sheets.extend((tool.read)(self, entry)?);
             }
+            let images = entries.iter().filter(|entry| crate::images::is_image_name(&entry.path)).count();
+            if 2 * sheets.len() < images && !super::class_folders::likely_classes(entries).is_empty() {
+                let files = Vec::from_iter(files.into_iter().cloned());
+                super::discover::warn_unused(&files, "boxes for too few of the images, which lie in class folders");
+                continue;
+            }
+            // Any table may have ids, and columns called `x`, `y`, `width` and `height`.
+            let shows_image =
+                |sheet: &sheet::Sheet| sheet.file.is_some() || crate::images::is_image_name(&sheet.written);
+            if tool.form == Form::BoxTable
+                && self.options.images.is_none()
+                && !sheets.is_empty()
+                && !sheets.iter().any(shows_image)
+            {
+                continue;
+            }
             return Ok(Some((tool.form, sheet::into_splits(self, sheets, files.len(), entries)?)));
         }
         Ok(None)
