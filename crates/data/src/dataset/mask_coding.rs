@@ -65,7 +65,7 @@ impl Levels {
             _ if !are_indices => None,
             (0.., true) if last == 0 => coding(1, true, None),
             (0.., true) => coding(last, false, Some(WHITE as i64)),
-            (-1, false) if self.0[0] && !are_floats => coding(last, false, Some(-1)),
+            (-1, false) if self.0[0] => coding(last, false, Some(-1)),
             (0.., false) if are_floats => coding(last, false, None),
             _ => None,
         }

@@ -281,6 +281,10 @@ impl<'a> Tally<'a> {
         let kind = if is_numeric { self.numeric_kind(&name, classes.len()) } else { TargetKind::Classes };
         let has_pixels = shape_of(self.targets).iter().filter(|&&side| side > 1).count() > 1;
         let range = self.numbers.range.filter(|_| has_pixels && !self.numbers.any_fraction);
+        // Among floats, -1 is a number like any other, and does not mark void pixels.
+        let is_float =
+            matches!(self.targets, [Column { kind: ColumnKind::Array { dtype, .. }, .. }] if dtype.is_float());
+        let range = range.filter(|&(least, _)| least >= 0.0 || !is_float);
         let mask = range.and_then(|range| self.numbers.levels.coding(range, kind == TargetKind::Real));
         if self.numbers.any_ignored && kind != TargetKind::PerPosition {
             self.numbers.include(IGNORED as f64);
