@@ -168,7 +168,7 @@ def test_the_need_that_a_refusal_names_is_enough(make_case, action):
     case = make_case(resnet, samples=128)
     job, options = (action, case.model, case.data), dict(batch_size=128, threads=1)
     least = need(refused(*job, memory_limit="100MiB", **options))
-    assert measured(*job, memory_limit=f"{least + 1}MiB", **options)[0] <= least + 1
+    assert measured(*job, memory_limit=f"{least}MiB", **options)[0] <= least
 
 
 def test_a_cameras_photos_count_while_they_are_decoded(tmp_path):

@@ -123,8 +123,7 @@ pub(super) fn fit(setup: &mut Setup, part: Batch) -> Result<()> {
             let [turns, weights, data] = shares;
             let detail =
                 format!(" ({turns} to compute in, {weights} for the program and the weights, {data} for data)");
-            // What the process holds differs a little from one start to the next.
-            return Err(limit.refusal(need + SLACK_BYTES / 8, &detail));
+            return Err(limit.refusal(need, &detail));
         }
         is_economical = true;
         setup.loader.economise();

@@ -13,6 +13,10 @@ pub use allocator::{Allocator, release_free_pages};
 pub use budget::{Arena, MemoryBudget, Reservation};
 pub use system::{addressable_bytes, available_bytes, resident_bytes};
 
+/// What a process holds differs from one start to the next, as its loader has or has not read a batch ahead. A refusal
+/// asks for this much more than it measured, so that the figure it names is enough.
+const REFUSAL_MARGIN_BYTES: usize = 8 << 20;
+
 /// The most memory that some processes, with equal shares, may take together.
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryLimit {
@@ -35,6 +39,7 @@ impl MemoryLimit {
 
     /// The error for a process that needs so many bytes, which `detail` may explain.
     pub fn refusal(&self, bytes: usize, detail: &str) -> Error {
+        let bytes = bytes.saturating_add(REFUSAL_MARGIN_BYTES);
         let (need, limit) = (bytes.saturating_mul(self.processes), self.share() * self.processes);
         let workers = if self.processes > 1 { format!(" for {} workers", self.processes) } else { String::new() };
         let (need, limit, advice) = (Bytes(need), Bytes(limit), self.advice);
