@@ -40,7 +40,7 @@ pub use onnxfit_error::{Error, ErrorKind, Result};
 pub use onnxfit_repair::RepairKind;
 pub use onnxfit_runtime::Precision;
 pub use onnxfit_tasks::defaults::{Augmentation, OptimizerKind};
-pub use onnxfit_tasks::{Answer, Detection, HeadChoice, ImageSize, ModelLearner, Task};
+pub use onnxfit_tasks::{Answer, ClassWeights, Detection, HeadChoice, ImageSize, ModelLearner, Task};
 pub use onnxfit_tensor::{DType, Element, Tensor, TensorError, TensorType, bf16, f16};
 pub use onnxfit_train::{Metrics, Parallel, Schedule};
 pub use options::{BatchNorm, EvalOptions, TrainOptions};

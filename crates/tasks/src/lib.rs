@@ -27,6 +27,6 @@ pub use job::{Job, Purpose};
 pub use learner::{ModelLearner, ModelSnapshot, TrainConfig};
 pub use metadata::Metadata;
 use onnxfit_error::{Error, Result};
-pub use request::{Edition, HeadChoice, ImageSize, Request, with_precision, word_of};
+pub use request::{ClassWeights, Edition, HeadChoice, ImageSize, Request, with_precision, word_of};
 pub use shared::network::Network;
 pub use task::{Adapted, Family, Fit, Targets, Task, TaskKind, TaskModel};

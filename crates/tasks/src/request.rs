@@ -41,6 +41,9 @@ pub struct Request {
     pub skips_bad_samples: bool,
     pub head: HeadChoice,
     pub seed: u64,
+    pub class_weights: ClassWeights,
+    pub group: Option<String>,
+    pub time: Option<String>,
     /// Whether what is scored will be written to a file.
     pub keeps_results: bool,
     pub edition: Edition,
@@ -107,9 +110,11 @@ pub fn with_precision(options: SessionOptions, wanted: Precision) -> SessionOpti
 pub enum Edition {
     /// That of the first release.
     First = 1,
-    /// Today's.
-    #[default]
+    /// It reads what came with a model, and a table's categories.
     Second = 2,
+    /// Today's. It measures its defaults on the data, and keeps copies of a sample on one side of its split.
+    #[default]
+    Third = 3,
 }
 
 /// Whether a model's last layer is replaced.
@@ -124,6 +129,20 @@ pub enum HeadChoice {
     New,
     /// Never.
     Keep,
+}
+
+/// How much each class counts in a classifier's loss.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum ClassWeights {
+    /// Balanced if some class is rare, and else none.
+    #[default]
+    Auto,
+    /// Every class counts the same, however few samples it has.
+    Balanced,
+    /// Every sample counts the same.
+    None,
 }
 
 /// An image's height and width in pixels.

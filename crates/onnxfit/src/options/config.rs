@@ -70,6 +70,7 @@ impl TrainOptions {
         self.common.edition = match stored.get(EDITION) {
             None => Edition::First,
             Some(Value::Integer(2)) => Edition::Second,
+            Some(Value::Integer(3)) => Edition::Third,
             Some(other) => return Err(refuse(format!("its `{EDITION}` is {other}, which needs a later onnxfit"))),
         };
         let given = serde_json::to_value(&self).unwrap_or_default();

@@ -16,7 +16,7 @@ use onnxfit_data::{Channels, Layout, Location, Normalize, OnBadSample, Resize};
 use onnxfit_repair::RepairKind;
 use onnxfit_runtime::Precision;
 use onnxfit_tasks::defaults::{Augmentation, OptimizerKind};
-use onnxfit_tasks::{HeadChoice, ImageSize, Task};
+use onnxfit_tasks::{ClassWeights, HeadChoice, ImageSize, Task};
 use onnxfit_train::OnResume::{ChangesBits, Free, MayRise};
 use onnxfit_train::{Parallel, Schedule};
 
@@ -211,7 +211,10 @@ options! {
         #[arg(help_heading = "Update", value_name = "X")]
         #[range(fraction)]
         label_smoothing(f64): f64,
-        /// The seed of the order, the held-out tenth, augmentation, dropout and a new head (default: 0)
+        /// auto, balanced or none: how much each class counts in the loss (default: auto, or none with --optimizer)
+        #[arg(help_heading = "Update", value_name = "HOW", value_parser = word::<ClassWeights>)]
+        class_weights(ClassWeights): ClassWeights,
+        /// The seed of the order, the held-out part, augmentation, dropout and a new head (default: 0)
         #[arg(help_heading = "Update", value_name = "N")]
         #[range(count)]
         #[default(0)]
@@ -230,7 +233,7 @@ options! {
         #[range(count)]
         #[rule(of_hook("evaluate"))]
         eval_every(u64): u64,
-        /// The metric that picks best.onnx (default: accuracy, the AP of masks or boxes, or else loss)
+        /// The metric that picks best.onnx (default: accuracy, balanced if a class is rare; an AP; or else loss)
         #[arg(help_heading = "Run", value_name = "METRIC")]
         #[rule(of_runner())]
         best_by(impl Into<String>): String,
@@ -280,10 +283,16 @@ options! {
         #[default(BatchNorm::Auto)]
         batchnorm(BatchNorm): BatchNorm,
 
-        /// Validation data, or none; repeats (default: the data's own split, or else a seeded tenth)
-        #[arg(help_heading = "Data", value_name = "DATA|none")]
+        /// Validation data, a share to hold out such as 0.2, or none; repeats (default: the data's own split, or 0.1)
+        #[arg(help_heading = "Data", value_name = "DATA|SHARE|none")]
         #[rule(on_resume(Free))]
         val(impl IntoIterator<Item = impl Into<Location>>) by list: Vec<Location>,
+        /// Rows with the same value in this column, such as one patient's, stay on one side of the split
+        #[arg(help_heading = "Data", value_name = "COLUMN")]
+        group(impl Into<String>): String,
+        /// Hold out the rows that are latest by this column
+        #[arg(help_heading = "Data", value_name = "COLUMN")]
+        time(impl Into<String>): String,
         /// Take the samples in the order of the files
         #[arg(help_heading = "Data", switch())]
         #[default(false)]

@@ -6,13 +6,28 @@ use std::sync::Arc;
 use onnxfit_data::{LoaderOptions, OnBadSample, TextFormat};
 use onnxfit_runtime::SessionOptions;
 use onnxfit_tasks::shared::facts::labels_in_config;
-use onnxfit_tasks::{Adapted, HeadChoice, Request};
+use onnxfit_tasks::{Adapted, ClassWeights, Edition, HeadChoice, Request};
 
-use super::EvalOptions;
+use super::{EvalOptions, TrainOptions};
 use crate::Result;
 use crate::device::{Device, cores};
 
 const INFERENCE_BATCH_SIZE: usize = 64;
+
+impl TrainOptions {
+    /// For training. This starts the device that serves the whole command.
+    pub(crate) fn request(&self) -> Result<Request> {
+        let is_tuned = self.optimizer.is_none() && self.common.edition >= Edition::Third;
+        Ok(Request {
+            head: self.general().head,
+            seed: self.general().seed,
+            class_weights: self.class_weights.unwrap_or(if is_tuned { ClassWeights::Auto } else { ClassWeights::None }),
+            group: self.group.clone(),
+            time: self.time.clone(),
+            ..self.common.request()?
+        })
+    }
+}
 
 impl EvalOptions {
     /// For using a model as it is. This starts the device that serves the whole command.
@@ -45,6 +60,9 @@ impl EvalOptions {
             precision: given.precision.unwrap_or_default(),
             head: HeadChoice::Keep,
             seed: 0,
+            class_weights: ClassWeights::None,
+            group: None,
+            time: None,
             keeps_results: false,
         })
     }

@@ -5,6 +5,7 @@ mod learners;
 mod memory;
 mod restoring;
 mod setup;
+mod split;
 mod workers;
 
 use std::io::{self, Write};

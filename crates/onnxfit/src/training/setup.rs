@@ -3,13 +3,14 @@
 use std::path::Path;
 
 use glob::Pattern;
-use onnxfit_data::{Augment, Batch, Dataset, Input, Loader, Location, OpenOptions, Part};
+use onnxfit_data::{Augment, Batch, Input, Loader, Location, OpenOptions, Part};
 use onnxfit_onnx::Model;
 use onnxfit_tasks::defaults::{self, Facts, Hyperparameters};
 use onnxfit_tasks::shared::opened::Opened;
 use onnxfit_tasks::shared::scaling::standardised;
-use onnxfit_tasks::{Adapted, Job, ModelLearner, Purpose, Request, TrainConfig, registry};
+use onnxfit_tasks::{Adapted, Edition, Job, ModelLearner, Purpose, TrainConfig, registry};
 
+use super::split::split;
 use super::{freezing, restoring, workers};
 use crate::options::{Checksums, Resolved};
 use crate::{Augmentation, Error, Result, TrainOptions};
@@ -36,14 +37,17 @@ impl Setup {
         let model = Model::load(model)?;
         let model_checksum = checksum(&model)?;
         options.check_first_model(model_checksum)?;
-        let (general, given) = (options.general(), options.choices());
-        let request = Request { head: general.head, seed: general.seed, ..options.common.request()? };
+        let given = options.choices();
+        let request = options.request()?;
+        if request.edition >= Edition::Third {
+            options.class_weights = Some(request.class_weights);
+        }
         let mut opened = Opened::for_training(&model, &request)?;
         let data = opened.data(path, &request, OpenOptions::new(), false)?;
         registry::check(&opened, &request, matches!(data.description().input, Input::Images { .. }))?;
         opened.learn_from(&data, &request)?;
         opened.repairs.iter().for_each(|repair| tracing::info!("repair: {repair}"));
-        let (train, validation) = split(&opened, &data, &request, options.val.as_deref().unwrap_or_default())?;
+        let (train, validation) = split(&opened, &data, &request, &options)?;
 
         let job = Job::new(&opened, (&data, path, &train), &request, Purpose::Train)?;
         let mut adapted = job.adapt()?;
@@ -128,32 +132,4 @@ fn training_loader(job: &Job, adapted: &Adapted, resolved: &Resolved) -> Result<
     let order = job.request.loader(batch_size).seed(resolved.general.seed).drop_last(drop_last);
     let order = if resolved.general.no_shuffle { order } else { adapted.preprocessing.bucketed(order.shuffle(true)) };
     Ok(Loader::new(job.part.reader(&adapted.encoding.clone().images(images))?, order)?)
-}
-
-/// The part to train on, and those to validate on.
-fn split(opened: &Opened, data: &Dataset, request: &Request, given: &[Location]) -> Result<(Part, Vec<Part>)> {
-    let description = data.description();
-    let is_none = |path: &Path| path.as_os_str().eq_ignore_ascii_case("none");
-    let (train, validation) = match given {
-        [] => {
-            let (train, validation) = data.for_training(request.seed);
-            (train, Vec::from_iter(validation))
-        }
-        [only] if is_none(only) => (data.train().clone(), Vec::new()),
-        paths if paths.iter().any(|path| is_none(path)) => {
-            return Err(Error::input("--val none cannot go with other validation data"));
-        }
-        paths => {
-            let open = |path: &Location| Ok(opened.data_like(path, description, request)?.for_scoring().clone());
-            (data.train().clone(), paths.iter().map(open).collect::<Result<_>>()?)
-        }
-    };
-    let held: u64 = validation.iter().map(Part::len).sum();
-    tracing::info!("data: {} samples to train on and {held} to validate on; {}", train.len(), description.input);
-    for (kind, columns) in [("categories", &description.categories), ("dates", &description.dates)] {
-        if !columns.is_empty() {
-            tracing::info!("{kind}: {}", columns.join(", "));
-        }
-    }
-    Ok((train, validation))
 }
