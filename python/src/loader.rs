@@ -105,6 +105,7 @@ impl Reading {
         let augment = match &self.augment {
             Augmentation::Custom(augment) => augment.clone(),
             Augmentation::Named(onnxfit::Augmentation::None) => Augment::default(),
+            Augmentation::Named(onnxfit::Augmentation::Only(transforms)) => transforms.augment(&pipeline),
             Augmentation::Named(_) if has_objects => Augment::for_objects(),
             Augmentation::Named(_) => Augment::standard(&pipeline),
         };

@@ -56,6 +56,8 @@ pub use format::{DateOrder, TextFormat};
 pub use images::{
     Augment, Channels, Filter, Image, ImagePipeline, Layout, Normalize, PLACEMENTS, Placement, Resize, Scaled,
 };
+#[doc(hidden)]
+pub use images::Symmetry;
 pub use loader::{Loader, LoaderOptions, LoaderState, OnBadSample};
 pub use memory::InMemory;
 pub use onnxfit_error::url::redact;

@@ -4,18 +4,17 @@
 
 use std::collections::{HashMap, HashSet};
 
-use onnxfit_graph::{Builder, Value};
 use onnxfit_onnx::proto::{NodeProto, TensorProto};
 use onnxfit_onnx::{Model, WeightKind};
 use onnxfit_runtime::SessionOptions;
-use onnxfit_tensor::{DType, Tensor};
+use onnxfit_tensor::Tensor;
 
-use crate::evaluator::Evaluator;
+use crate::moments::{Moments, measure};
 use crate::provenance::source_call;
 use crate::{Repair, RepairKind, Result, Undo, fused, keras};
 
 /// PyTorch's default, and ONNX's.
-const EPSILON: f64 = 1e-5;
+pub(crate) const EPSILON: f64 = 1e-5;
 const NORM_CALLS: [&str; 2] = ["aten._native_batch_norm", "aten.batch_norm"];
 /// Nets with more convolutions than VGG-19 are hardly ever trained without normalisation.
 const DEEPEST_PLAIN_NET: usize = 16;
@@ -121,15 +120,15 @@ impl FoldedNorms {
         session: &SessionOptions,
         undo: &mut Undo,
     ) -> Result<Model> {
-        let measured =
-            if batches.is_empty() || self.are_untrained()? { Vec::new() } else { self.measure(batches, session)? };
+        let outputs = self.layers.iter().map(|layer| layer.output.clone()).collect();
+        let is_fresh = batches.is_empty() || self.are_untrained()?;
+        let measured = if is_fresh { Vec::new() } else { measure(&self.model, outputs, batches, session)? };
         let mut editor = self.model.edit();
         let positions = positions(&self.model);
         for (index, layer) in self.layers.iter().enumerate() {
             let fresh = || vec![Moments { count: 0.0, mean: 0.0, variance: 1.0 }; layer.channels];
             let channels = measured.get(index).cloned().unwrap_or_else(fresh);
-            // One value says nothing of a spread.
-            if channels.iter().any(|channel| !channel.variance.is_finite() || channel.count == 1.0) {
+            if !channels.iter().all(Moments::has_spread) {
                 continue;
             }
             let biases = layer.biases(&self.model)?;
@@ -165,21 +164,6 @@ impl FoldedNorms {
             }
         }
         Ok(true)
-    }
-
-    /// By layer and channel.
-    fn measure(&self, batches: &[Vec<(String, Tensor)>], session: &SessionOptions) -> Result<Vec<Vec<Moments>>> {
-        let outputs = self.layers.iter().map(|layer| layer.output.clone()).collect();
-        let mut evaluator = Evaluator::new(&self.model, outputs, channel_moments, session)?;
-        let mut totals = Vec::from_iter(self.layers.iter().map(|layer| vec![Moments::default(); layer.channels]));
-        for batch in batches {
-            for (channels, measured) in totals.iter_mut().zip(evaluator.run(batch)?) {
-                for (total, row) in channels.iter_mut().zip(measured.to_vec::<f64>().chunks(3)) {
-                    total.merge(Moments { count: row[0], mean: row[1], variance: row[2] });
-                }
-            }
-        }
-        Ok(totals)
     }
 }
 
@@ -234,31 +218,6 @@ fn inner_convolutions(model: &Model, trains: impl Fn(&str) -> bool) -> Vec<&Node
 fn positions(model: &Model) -> HashMap<&str, usize> {
     let nodes = model.graph().node.iter().enumerate();
     nodes.flat_map(|(position, node)| node.writes().map(move |name| (name, position))).collect()
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-struct Moments {
-    count: f64,
-    mean: f64,
-    variance: f64,
-}
-
-impl Moments {
-    fn merge(&mut self, other: Self) {
-        self.count += other.count;
-        let (share, step) = (other.count / self.count, other.mean - self.mean);
-        self.mean += share * step;
-        self.variance += share * (other.variance - self.variance) + share * (1.0 - share) * step * step;
-    }
-}
-
-/// A row of count, mean and variance for each channel.
-fn channel_moments(b: &Builder, x: Value) -> onnxfit_graph::Result<Value> {
-    let (channels, others) = (b.shape(x)[1], Vec::from_iter((0..b.rank(x)).filter(|&axis| axis != 1)));
-    let mean = b.mean(x, &others)?;
-    let variance = b.mean(b.square(b.sub(x, mean)?)?, &others)?;
-    let count = b.full(DType::F32, [channels, 1], (b.count(x) / channels) as f64)?;
-    b.concat(&[count, b.reshape(mean, [channels, 1])?, b.reshape(variance, [channels, 1])?], 1)
 }
 
 /// A BatchNormalization that was put back.

@@ -18,6 +18,8 @@ mod kind;
 mod masks;
 mod merged;
 mod mode;
+mod moments;
+mod recentring;
 mod names;
 mod nested;
 mod patch;
@@ -31,6 +33,7 @@ mod tied;
 mod undo;
 
 pub use batchnorm::{FoldedNorms, Search};
+pub use recentring::recentred;
 pub use image_size::with_input_shape;
 pub use interface::Adapted;
 pub use kind::{Repair, RepairKind};

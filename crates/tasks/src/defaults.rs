@@ -6,14 +6,17 @@ use onnxfit_graph::{Optimizer, UpdateRule};
 use onnxfit_train::Schedule;
 use serde::{Deserialize, Serialize};
 
-use crate::{Adapted, Error, Result, word_of};
+use crate::augmentation::Augmentation;
+use crate::{Adapted, Error, Job, Result, word_of};
 
 /// Up to this many trained values, a model takes high rates, and its steps cost next to nothing.
 const SMALL: usize = 100_000;
 /// Past this many, a model needs a careful rate.
 const LARGE: usize = 2_000_000;
+/// The smallest image models that are published for fine-tuning have about this many values under their heads.
+const BACKBONE: usize = 500_000;
 /// Images with a side of this many pixels are taken to be photos.
-const PHOTO_SIDE: usize = 64;
+pub(crate) const PHOTO_SIDE: usize = 64;
 /// A run of many short epochs is evaluated about this often.
 const MAX_EVALUATIONS: u64 = 50;
 
@@ -36,17 +39,6 @@ pub enum OptimizerKind {
     RmsProp,
 }
 
-/// Random changes to training images.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Augmentation {
-    /// There are none.
-    None,
-    /// Random crops and mirroring for photos, and small shifts for images below 64 pixels.
-    Standard,
-}
-
 /// Settings that have been chosen so far, by the user or by a task. Each has the name of its option.
 #[derive(Clone, Copy, Debug, Default)]
 #[allow(missing_docs)]
@@ -60,6 +52,7 @@ pub struct Choices {
     pub standardize: Option<bool>,
     pub optimizer: Option<OptimizerKind>,
     pub lr: Option<f64>,
+    pub relative_lr: Option<bool>,
     pub head_lr_factor: Option<f64>,
     pub momentum: Option<f64>,
     pub weight_decay: Option<f64>,
@@ -85,6 +78,7 @@ impl Choices {
             standardize: self.standardize.or(other.standardize),
             optimizer: self.optimizer.or(other.optimizer),
             lr: self.lr.or(other.lr),
+            relative_lr: self.relative_lr.or(other.relative_lr),
             head_lr_factor: self.head_lr_factor.or(other.head_lr_factor),
             momentum: self.momentum.or(other.momentum),
             weight_decay: self.weight_decay.or(other.weight_decay),
@@ -157,6 +151,7 @@ pub struct Hyperparameters {
     pub optimizer_kind: OptimizerKind,
     /// With the highest learning rate, the momentum and the weight decay.
     pub optimizer: Optimizer,
+    pub relative_lr: bool,
     pub head_lr_factor: f64,
     pub schedule: Schedule,
     pub warmup: u64,
@@ -172,6 +167,8 @@ pub struct Facts {
     all_values: usize,
     /// Whether the weights look trained.
     pub is_trained: bool,
+    /// Whether a new head has been fitted to the frozen features.
+    pub is_probed: bool,
     has_batch_norm: bool,
     fixed_batch: Option<usize>,
     image_side: Option<usize>,
@@ -180,8 +177,9 @@ pub struct Facts {
 }
 
 impl Facts {
-    /// The facts of a run on so many samples, in which the `trainable` weights may change.
-    pub fn new(adapted: &Adapted, trainable: &[String], is_trained: bool, samples: u64) -> Self {
+    /// The facts of a run in which the `trainable` weights may change.
+    pub fn new(job: &Job, adapted: &Adapted, trainable: &[String], is_probed: bool) -> Self {
+        let (samples, is_trained) = (job.part.len(), job.is_trained);
         let Adapted { network, metadata, .. } = adapted;
         let trainable: HashSet<&String> = trainable.iter().collect();
         let weights = || network.weights().iter();
@@ -191,6 +189,7 @@ impl Facts {
             trained_values: weights().filter(|weight| trainable.contains(&weight.name)).map(|w| w.ty.count()).sum(),
             all_values: weights().map(|weight| weight.ty.count()).sum(),
             is_trained,
+            is_probed,
             has_batch_norm: network.model().graph().node.iter().any(|node| node.is("BatchNormalization")),
             fixed_batch: network.fixed_batch(),
             image_side: metadata.image.as_ref().map(|pipeline| pipeline.height.min(pipeline.width)),
@@ -201,6 +200,11 @@ impl Facts {
     /// The width of a pretrained text encoder that is to be fine-tuned.
     fn encoder_width(&self) -> Option<usize> {
         self.text_width.filter(|_| self.is_trained && self.trained_values >= LARGE)
+    }
+
+    /// Whether a pretrained image model is to be fine-tuned.
+    pub fn has_backbone(&self) -> bool {
+        self.is_trained && self.image_side.is_some() && self.all_values >= BACKBONE
     }
 
     fn batch_size(&self) -> usize {
@@ -283,6 +287,7 @@ impl Hyperparameters {
             standardize: chosen.standardize.unwrap_or(is_tuned),
             optimizer_kind,
             optimizer,
+            relative_lr: chosen.relative_lr.unwrap_or(is_tuned && given.lr.is_none() && facts.has_backbone()),
             head_lr_factor: chosen.head_lr_factor.unwrap_or(1.0),
             schedule: chosen.schedule.unwrap_or(Schedule::OneCycle),
             warmup: chosen.warmup.unwrap_or(0),

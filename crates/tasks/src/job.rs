@@ -36,6 +36,8 @@ pub struct Job<'a> {
     pub request: &'a Request,
     /// What is to be done.
     pub purpose: Purpose,
+    /// The number of samples that a training run is scored on.
+    pub held_out: u64,
     /// Whether the weights look trained.
     pub is_trained: bool,
     pub(crate) own_labels: Option<OwnLabels>,
@@ -51,7 +53,7 @@ impl<'a> Job<'a> {
         purpose: Purpose,
     ) -> Result<Self> {
         let (is_trained, own_labels) = (looks_trained(&opened.network)?, opened.own_labels(request)?);
-        Ok(Self { opened, data, path, part, request, purpose, is_trained, own_labels, examined: OnceCell::new() })
+        Ok(Self { opened, data, path, part, request, purpose, held_out: 0, is_trained, own_labels, examined: OnceCell::new() })
     }
 
     /// Chooses the task, and has it adapt the network. The metadata then says how samples become inputs, too.

@@ -5,12 +5,14 @@
 #![forbid(unsafe_code)]
 
 mod answer;
+pub mod augmentation;
 mod classify;
 pub mod defaults;
 mod detect;
 mod evaluator;
 mod job;
 mod learner;
+pub mod measure;
 mod metadata;
 pub mod metrics;
 pub mod registry;
@@ -27,6 +29,6 @@ pub use job::{Job, Purpose};
 pub use learner::{ModelLearner, ModelSnapshot, TrainConfig};
 pub use metadata::Metadata;
 use onnxfit_error::{Error, Result};
-pub use request::{ClassWeights, Edition, HeadChoice, ImageSize, Request, with_precision, word_of};
+pub use request::{ClassWeights, Edition, HeadChoice, ImageSize, Measured, Request, with_precision, word_of};
 pub use shared::network::Network;
-pub use task::{Adapted, Family, Fit, Targets, Task, TaskKind, TaskModel};
+pub use task::{Adapted, Family, Fit, HeadLoss, Targets, Task, TaskKind, TaskModel};

@@ -12,6 +12,7 @@ use onnxfit_runtime::{Precision, SessionOptions};
 use serde::{Deserialize, Serialize, Serializer};
 use tracing::subscriber::NoSubscriber;
 
+use crate::measure::{Normalisation, Shapes};
 use crate::{Error, Result, Task};
 
 /// The options that tasks read, under their own names. `None` leaves a choice to the model and the data.
@@ -44,6 +45,7 @@ pub struct Request {
     pub class_weights: ClassWeights,
     pub group: Option<String>,
     pub time: Option<String>,
+    pub measured: Measured,
     /// Whether what is scored will be written to a file.
     pub keeps_results: bool,
     pub edition: Edition,
@@ -52,6 +54,14 @@ pub struct Request {
     pub precision: Precision,
     /// Gives a loader's options for batches of a size, in the files' order.
     pub loader: Arc<dyn Fn(usize) -> LoaderOptions + Send + Sync>,
+}
+
+/// What a training run has measured on its images. It settles what options and the model's own facts leave open.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Measured {
+    pub shapes: Shapes,
+    pub normalisation: Option<Normalisation>,
 }
 
 impl Request {

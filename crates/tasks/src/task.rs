@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use onnxfit_data::{Augment, Batch, Encoding, ImagePipeline, NamedTensors, Part, Target};
 use onnxfit_engine::Scope;
-use onnxfit_graph::Value;
+use onnxfit_graph::{Builder, Value};
 use onnxfit_onnx::{Model, TraceOptions};
 use onnxfit_train::Goal;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::defaults::{Choices, Facts};
+use crate::augmentation::{Transform, Transforms};
+use crate::defaults::{Choices, Facts, PHOTO_SIDE};
 use crate::metrics::AnyMetric;
 use crate::shared::opened::Opened;
 use crate::shared::preprocessing::Preprocessing;
@@ -129,6 +130,7 @@ pub struct Family {
 }
 
 /// A network that fits a data set, with all that is needed to train, score and run it.
+#[derive(Clone)]
 pub struct Adapted {
     /// The network, with any new head.
     pub network: Network,
@@ -154,6 +156,9 @@ pub struct Targets {
     /// The number by which the loss's sum is divided.
     pub count: usize,
 }
+
+/// Gives the terms of a loss from logits and [targets](crate::shared::scores::TARGETS), as a row for each sample.
+pub type HeadLoss = Box<dyn Fn(&Builder, Value, Value) -> onnxfit_graph::Result<Value> + Send + Sync>;
 
 /// A task, fitted to one network and one data set.
 pub trait TaskModel: Send + Sync {
@@ -196,7 +201,18 @@ pub trait TaskModel: Send + Sync {
         Ok(Vec::new())
     }
 
-    /// The random changes that `--augment standard` makes to its images.
+    /// The random changes that suit its images, unless the data speaks against some.
+    fn transforms(&self, _job: &Job, pipeline: &ImagePipeline) -> Transforms {
+        use Transform::{Crop, Mirror, Shift, UpsideDown};
+        Transforms::from_iter(match pipeline.height.min(pipeline.width) {
+            // A number may well be a size, a count or a place.
+            _ if self.has_real_targets() => vec![Mirror, UpsideDown],
+            ..PHOTO_SIDE => vec![Shift],
+            _ => vec![Crop, Mirror, UpsideDown],
+        })
+    }
+
+    /// What `--augment standard` means to a run of the first two editions.
     fn augmentation(&self, pipeline: &ImagePipeline) -> Augment {
         Augment::standard(pipeline)
     }
@@ -211,9 +227,9 @@ pub trait TaskModel: Send + Sync {
         false
     }
 
-    /// The network with a better start for its new head than random weights.
-    fn initialise(&self, _job: &Job, adapted: &Adapted) -> Result<Network> {
-        Ok(adapted.network.clone())
+    /// Its loss as a function of the output alone, if a linear probe can be fitted by that.
+    fn head_loss(&self) -> Option<HeadLoss> {
+        None
     }
 
     /// The most samples in one forward pass, if there is a bound.

@@ -100,6 +100,12 @@ impl Chunk for Rows {
 }
 
 impl Rows {
+    pub(super) fn read(part: &Part, chunk: usize, with_target: bool) -> Result<Self> {
+        let piece = &part.pieces[chunk];
+        let rows = part.rows(piece).map(|row| row as u32).collect();
+        Ok(Self { block: part.read(piece, with_target)?, rows })
+    }
+
     fn cells(&self, record: usize) -> Result<Vec<Value<'_>>> {
         self.block.row(self.rows[record] as usize)
     }
@@ -138,6 +144,9 @@ impl PartReader {
             Input::Images { .. } => {
                 let pipeline = encoding.images.as_ref().ok_or_else(|| lacks("no image pipeline was given"))?;
                 pipeline.check()?;
+                if objects.is_some() && pipeline.augment.rotate > 0.0 {
+                    return Err(Error::Options("boxes and masks cannot follow the augmentation `rotate`".into()));
+                }
                 fields.push(Arc::new(ImageField(pipeline.clone(), part.schema.image_rules)));
                 if let Some(objects) = objects {
                     fields.push(Arc::new(ObjectsField(ObjectEncoder::new(part.scenes()?, objects, pipeline))));
@@ -177,9 +186,7 @@ impl ChunkReader for PartReader {
     }
 
     fn read_chunk(&self, index: usize) -> Result<Rows> {
-        let piece = &self.part.pieces[index];
-        let rows = self.part.rows(piece).map(|row| row as u32).collect();
-        Ok(Rows { block: self.part.read(piece, self.reads_target)?, rows })
+        Rows::read(&self.part, index, self.reads_target)
     }
 
     fn decode(&self, samples: &Samples<'_, Rows>) -> Result<NamedTensors> {

@@ -13,6 +13,9 @@ pub struct Augment {
     /// Takes a random crop with at least this part of the area and an aspect ratio from 3:4 to 4:3, and resizes it.
     /// This stands in for the pipeline's own way of resizing.
     pub min_crop_area: Option<f64>,
+    /// Makes that crop's aspect ratio vary around the one that the pipeline's own way of resizing sees, not around 1.
+    #[serde(skip_serializing_if = "is_default")]
+    pub crop_follows_resize: bool,
     /// Moves the resized image by up to this many pixels each way, filling with black: a padded random crop.
     pub shift: usize,
     /// Scales the fitted image by up to this much, up or down, and lays it at random. What sticks out is cropped,
@@ -22,6 +25,15 @@ pub struct Augment {
     pub translate: f64,
     /// Mirrors half of the images left to right.
     pub flip: bool,
+    /// Mirrors half of the images top to bottom.
+    #[serde(skip_serializing_if = "is_default")]
+    pub flip_vertical: bool,
+    /// Turns the image by up to this many degrees each way. Boxes and masks cannot follow this.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rotate: f64,
+    /// The share of annotated images that are put together from parts of four.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mosaic: f64,
     /// Scales brightness by up to this much, up or down.
     pub brightness: f64,
     /// Scales contrast by up to this much.
@@ -30,6 +42,10 @@ pub struct Augment {
     pub saturation: f64,
     /// Turns hue by up to this part of a full circle, at most 0.5.
     pub hue: f64,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl Augment {
@@ -62,6 +78,8 @@ impl Augment {
         within("shift", self.shift as f64, 16384.0)?;
         within("zoom", self.zoom, 0.9)?;
         within("translation", self.translate, 0.5)?;
+        within("rotation", self.rotate, 180.0)?;
+        within("share of mosaics", self.mosaic, 1.0)?;
         within("brightness", self.brightness, 1.0)?;
         within("contrast", self.contrast, 1.0)?;
         within("saturation", self.saturation, 1.0)?;
@@ -153,21 +171,22 @@ fn turn_deep_hue(pixel @ [red, green, blue]: [f32; 3], turn: f32) -> [f32; 3] {
     })
 }
 
-/// Left, top, width and height of a random crop, distributed as in torchvision's `RandomResizedCrop`.
-pub(super) fn random_crop(width: usize, height: usize, min_area: f64, rng: &mut Rng) -> [usize; 4] {
+/// Left, top, width and height of a random crop, distributed as in torchvision's `RandomResizedCrop`. Its
+/// ratio of width to height varies around `aspect`.
+pub(super) fn random_crop(width: usize, height: usize, min_area: f64, aspect: f64, rng: &mut Rng) -> [usize; 4] {
     const WIDEST: f64 = 4.0 / 3.0;
     const LOG_WIDEST: f64 = 0.287_682_072_451_780_9;
     for _ in 0..10 {
         let area = (width * height) as f64 * rng.uniform(min_area, 1.0);
         // The platform's `exp` may differ in its last bit from machine to machine.
-        let ratio = libm::exp(rng.uniform(-LOG_WIDEST, LOG_WIDEST));
+        let ratio = aspect * libm::exp(rng.uniform(-LOG_WIDEST, LOG_WIDEST));
         let (w, h) = ((area * ratio).sqrt().round() as usize, (area / ratio).sqrt().round() as usize);
         if (1..=width).contains(&w) && (1..=height).contains(&h) {
             return [rng.below(width - w + 1), rng.below(height - h + 1), w, h];
         }
     }
-    let at_most = |side: usize, other: usize| side.min((other as f64 * WIDEST).round() as usize);
-    let (w, h) = (at_most(width, height), at_most(height, width));
+    let at_most = |side: usize, other: f64| side.min((other * WIDEST).round() as usize).max(1);
+    let (w, h) = (at_most(width, height as f64 * aspect), at_most(height, width as f64 / aspect));
     [(width - w) / 2, (height - h) / 2, w, h]
 }
 
@@ -186,7 +205,7 @@ mod tests {
         let mut rng = Rng::keyed(&[1]);
         for _ in 0..2000 {
             let (width, height) = (1 + rng.below(60), 1 + rng.below(60));
-            let [left, top, w, h] = random_crop(width, height, 0.08, &mut rng);
+            let [left, top, w, h] = random_crop(width, height, 0.08, rng.uniform(0.01, 9.0), &mut rng);
             assert!(w > 0 && h > 0 && left + w <= width && top + h <= height);
         }
     }

@@ -7,9 +7,12 @@ mod orientation;
 mod pipeline;
 mod placement;
 mod plan;
+mod planes;
+mod symmetry;
 mod tiff;
 mod transform;
 
+pub(crate) use planes::Planes;
 pub use augment::Augment;
 pub use decode::Image;
 pub(crate) use decode::{
@@ -17,4 +20,5 @@ pub(crate) use decode::{
 };
 pub use pipeline::{Channels, Filter, ImagePipeline, Layout, Normalize, Resize, Scaled};
 pub use placement::{PLACEMENTS, Placement};
+pub use symmetry::Symmetry;
 pub(crate) use transform::{Transformer, View};

@@ -19,7 +19,7 @@ pub struct Placement {
     pub height: usize,
     /// The upright image's width.
     pub width: usize,
-    /// For x and y. The first is negative if the image was mirrored.
+    /// For x and y. Each is negative if the image was mirrored along that axis.
     pub scale: [f64; 2],
     /// For x and y.
     pub offset: [f64; 2],
@@ -55,6 +55,7 @@ impl Placement {
     }
 
     fn ordered(&self, [x1, y1, x2, y2]: [f64; 4]) -> [f64; 4] {
-        if self.scale[0] < 0.0 { [x2, y1, x1, y2] } else { [x1, y1, x2, y2] }
+        let (x1, x2) = if self.scale[0] < 0.0 { (x2, x1) } else { (x1, x2) };
+        if self.scale[1] < 0.0 { [x1, y2, x2, y1] } else { [x1, y1, x2, y2] }
     }
 }

@@ -25,11 +25,19 @@ impl Plan {
     pub fn new(pipeline: &ImagePipeline, height: usize, width: usize, rng: &mut Rng) -> Self {
         let (h, w) = (height as f64, width as f64);
         let whole = Self { height: pipeline.height, width: pipeline.width, ..Self::unchanged(height, width) };
-        if let Some(min_area) = pipeline.augment.min_crop_area {
-            let [left, top, w, h] = random_crop(width, height, min_area, rng);
-            return Self { rows: top..top + h, crop: [left as f64, 0.0, w as f64, h as f64], ..whole };
-        }
         let (out_h, out_w) = (pipeline.height as f64, pipeline.width as f64);
+        if let Some(min_area) = pipeline.augment.min_crop_area {
+            let (aspect, scale) = match pipeline.resize {
+                _ if !pipeline.augment.crop_follows_resize => (1.0, None),
+                Resize::Crop => (out_w / out_h, None),
+                Resize::Stretch => (w / h, None),
+                Resize::Letterbox => (w / h, Some((out_h / h).min(out_w / w))),
+            };
+            let boxed = scale.map(|scale| [h, w].map(|side| ((side * scale).round() as usize).max(1)));
+            let [left, top, w, h] = random_crop(width, height, min_area, aspect, rng);
+            let [height, width] = boxed.unwrap_or([whole.height, whole.width]);
+            return Self { rows: top..top + h, crop: [left as f64, 0.0, w as f64, h as f64], height, width, ..whole };
+        }
         if let Some(scaled) = pipeline.scaled {
             let [scaled_h, scaled_w] = scaled.size([h, w]);
             return Self::of(Window::central(h, scaled_h, out_h), Window::central(w, scaled_w, out_w), height);

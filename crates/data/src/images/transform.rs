@@ -8,7 +8,7 @@ use super::augment::{deep_luma, luma};
 use super::decode::Encoded;
 use super::deep::DeepImage;
 use super::plan::Plan;
-use super::{Channels, Filter, Image, ImagePipeline, Layout, Placement, Rules};
+use super::{Channels, Filter, Image, ImagePipeline, Layout, Placement, Planes, Rules};
 use crate::Rng;
 
 const LETTERBOX_GREY: u8 = 114;
@@ -133,7 +133,7 @@ impl<'a> Transformer<'a> {
             view = View { height, width, channels: if needs_luma { 1 } else { view.channels }, pixels: &self.canvas };
         }
         normalize(self.pipeline, &self.levels, view, flip, out);
-        Ok(if flip { self.mirrored(placement) } else { placement })
+        Ok(self.turn(placement, flip, rng, out))
     }
 
     /// The same steps in floats, so that no level is lost.
@@ -169,13 +169,24 @@ impl<'a> Transformer<'a> {
                 out[at] = if is_raw { level } else { (level / 255.0 - mean) / std };
             }
         }
-        Ok(if flip { self.mirrored(placement) } else { placement })
+        Ok(self.turn(placement, flip, rng, out))
     }
 
-    fn mirrored(&mut self, mut placement: Placement) -> Placement {
-        let width = self.pipeline.width as f64;
-        (placement.scale[0], placement.offset[0]) = (-placement.scale[0], width - placement.offset[0]);
-        (self.window[0], self.window[2]) = (width - self.window[2], width - self.window[0]);
+    /// Makes the changes that follow normalisation, and adds those and a horizontal `flip` to the placement.
+    fn turn(&mut self, mut placement: Placement, flip: bool, rng: &mut Rng, out: &mut [f32]) -> Placement {
+        let (augment, planes) = (&self.pipeline.augment, Planes::of(self.pipeline));
+        let flips = [flip, augment.flip_vertical && rng.chance(0.5)];
+        if flips[1] {
+            planes.flip_vertical(out);
+        }
+        if augment.rotate > 0.0 {
+            planes.rotate(out, rng.uniform(-augment.rotate, augment.rotate));
+        }
+        for axis in (0..2).filter(|&axis| flips[axis]) {
+            let side = [planes.width, planes.height][axis] as f64;
+            (placement.scale[axis], placement.offset[axis]) = (-placement.scale[axis], side - placement.offset[axis]);
+            (self.window[axis], self.window[axis + 2]) = (side - self.window[axis + 2], side - self.window[axis]);
+        }
         placement
     }
 }

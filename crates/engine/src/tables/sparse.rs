@@ -39,7 +39,7 @@ pub(crate) struct SparseTables {
 impl SparseTables {
     pub fn find(spec: &Arc<StepSpec>, session: &Session, example: &Given) -> Result<Option<Self>> {
         let is_worthwhile = |name: &str, ty: &TensorType, indices: usize| {
-            let has_own_rate = spec.lr_multiplier.0.iter().any(|own| own == name);
+            let has_own_rate = spec.lr_factors.contains_key(name);
             ty.count() >= MIN_ELEMENTS && ty.shape[0] >= MIN_ROWS_PER_INDEX * indices && !has_own_rate
         };
         let lookups = Lookups::new(spec, find_tables(spec, example, is_worthwhile)?, session);

@@ -121,7 +121,7 @@ impl Trainer {
         loss: Arc<Loss>,
     ) -> Result<Self> {
         let trained = types_of(session.parameters(), trained)?;
-        let spec = StepSpec { loss, trained, optimizer, clip_norm, lr_multiplier: (Vec::new(), 1.0) };
+        let spec = StepSpec { loss, trained, optimizer, clip_norm, lr_factors: BTreeMap::new() };
         let mut trainer = Self {
             sums: spec.sums().map(|(name, _)| name).collect(),
             average_update: average::average_update(&spec),
@@ -160,9 +160,9 @@ impl Trainer {
         self.restart()
     }
 
-    /// Multiplies the learning rate of these parameters, which needs new plans.
-    pub fn set_lr_multiplier(&mut self, names: Vec<String>, multiplier: f64) -> Result<()> {
-        self.respecify(|spec| spec.lr_multiplier = (names, multiplier))
+    /// Multiplies the learning rate of each of these parameters, which needs new plans.
+    pub fn set_lr_factors(&mut self, factors: BTreeMap<String, f64>) -> Result<()> {
+        self.respecify(|spec| spec.lr_factors = factors)
     }
 
     fn respecify(&mut self, change: impl FnOnce(&mut StepSpec)) -> Result<()> {

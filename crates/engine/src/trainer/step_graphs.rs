@@ -1,5 +1,6 @@
 //! The graphs of a trainer's steps.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use onnxfit_error::Result;
@@ -23,8 +24,8 @@ pub struct StepSpec {
     pub trained: Vec<(String, TensorType)>,
     pub optimizer: Optimizer,
     pub clip_norm: Option<f64>,
-    /// The parameters whose learning rate is a multiple of the others', and the multiplier.
-    pub lr_multiplier: (Vec<String>, f64),
+    /// The parameters whose learning rate is a multiple of the others', each with its factor.
+    pub lr_factors: BTreeMap<String, f64>,
 }
 
 pub struct StepGraphs {
@@ -86,13 +87,11 @@ impl StepSpec {
 
     /// Adds the optimizer's step for each parameter and its gradient.
     pub fn step(&self, b: &Builder, hyper: Value, pairs: &[(Value, Value)]) -> Result<()> {
-        let (names, multiplier) = &self.lr_multiplier;
-        let is_multiplied =
-            |parameter| matches!(b.producer(parameter).op, Op::Parameter(name) if names.contains(&name));
-        let factors = Tensor::from_fn([hyper::COUNT], |slot| if slot == hyper::LR { *multiplier as f32 } else { 1.0 });
-        let multiplied = b.mul(hyper, b.constant(factors))?;
         for pair in pairs {
-            self.optimizer.apply(b, if is_multiplied(pair.0) { multiplied } else { hyper }, &[*pair])?;
+            let factor = if let Op::Parameter(name) = b.producer(pair.0).op { self.lr_factors.get(&name) } else { None };
+            let factors = |&factor: &f64| Tensor::from_fn([hyper::COUNT], |slot| if slot == hyper::LR { factor as f32 } else { 1.0 });
+            let own = factor.map(|factor| b.mul(hyper, b.constant(factors(factor))));
+            self.optimizer.apply(b, own.unwrap_or(Ok(hyper))?, &[*pair])?;
         }
         Ok(())
     }

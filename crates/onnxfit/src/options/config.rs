@@ -9,7 +9,7 @@ use onnxfit_train::{OnResume, Settings};
 use serde::{Deserialize, Deserializer};
 use toml::{Table, Value};
 
-use super::{EvalOptions, TrainOptions, rules};
+use super::{EvalOptions, LIST, TrainOptions, rules};
 use crate::paths::refuse_url;
 use crate::{Error, Result};
 
@@ -172,6 +172,9 @@ fn parsed<Options: Args + FromArgMatches>(table: Table) -> Result<Options, Strin
                 similar.map(|flag| format!("; did you mean `{}`?", flag.trim_start_matches('-').replace('-', "_")));
             return Err(format!("there is no option `{key}`{}", hint.unwrap_or_default()));
         };
+        let is_one_list = known.get_value_names().is_some_and(|names| names == [LIST]);
+        let words = value.clone().try_into::<Vec<String>>().ok().filter(|_| is_one_list);
+        let value = words.map_or(value, |words| words.join(",").into());
         // An item of a list is whole, even if it holds a comma.
         if value.is_array() && known.get_value_delimiter().is_some() {
             let id = known.get_id().clone();

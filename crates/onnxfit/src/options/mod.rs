@@ -15,7 +15,8 @@ use std::path::PathBuf;
 use onnxfit_data::{Channels, Layout, Location, Normalize, OnBadSample, Resize};
 use onnxfit_repair::RepairKind;
 use onnxfit_runtime::Precision;
-use onnxfit_tasks::defaults::{Augmentation, OptimizerKind};
+use onnxfit_tasks::augmentation::Augmentation;
+use onnxfit_tasks::defaults::OptimizerKind;
 use onnxfit_tasks::{ClassWeights, HeadChoice, ImageSize, Task};
 use onnxfit_train::OnResume::{ChangesBits, Free, MayRise};
 use onnxfit_train::{Parallel, Schedule};
@@ -31,6 +32,8 @@ pub(crate) use values::byte_count;
 use values::{Switch, list, seconds, task_help, word};
 
 pub(crate) const MAX_THREADS: usize = 1024;
+/// The name of a value that holds several words, which a configuration may give as an array.
+const LIST: &str = "LIST";
 const MAX_WORKERS: usize = 1024;
 const MAX_BATCH_SIZE: usize = 1 << 24;
 
@@ -176,6 +179,9 @@ options! {
         #[range(non_negative)]
         #[rule(of_hook("schedule"))]
         lr(f64): f64,
+        /// Scale each trained matrix's rate by the size of its weights (default: on to fine-tune on images, without --lr)
+        #[arg(help_heading = "Update", switch())]
+        relative_lr(bool): bool,
         /// What a new head's learning rate is multiplied by (default: 30 for DETR, 10 for RT-DETR, and else 1)
         #[arg(help_heading = "Update", value_name = "X")]
         #[range(non_negative)]
@@ -272,6 +278,9 @@ options! {
         #[arg(help_heading = "Model", value_name = "HOW", value_parser = word::<HeadChoice>)]
         #[default(HeadChoice::Auto)]
         head(HeadChoice): HeadChoice,
+        /// Fit a new head to a trained model's frozen features before the first step (default: on, without --optimizer)
+        #[arg(help_heading = "Model", switch())]
+        linear_probe(bool): bool,
         /// Do not train the weights that match, by their own name or their node's; repeats
         #[arg(help_heading = "Model", value_name = "GLOB")]
         freeze(impl IntoIterator<Item = impl Into<String>>) by list: Vec<String>,
@@ -303,8 +312,8 @@ options! {
         /// Train on standardised columns and targets; the saved model takes raw ones (default: on, without --optimizer)
         #[arg(help_heading = "Data", switch())]
         standardize(bool): bool,
-        /// none or standard (default: standard for photos and for long runs)
-        #[arg(help_heading = "Images", value_name = "HOW", value_parser = word::<Augmentation>)]
+        /// none, standard, or some of crop, scale, shift, mirror, upside-down, rotate, colour and mosaic (default: standard)
+        #[arg(help_heading = "Images", value_name = LIST)]
         augment(Augmentation): Augmentation,
     }
 }

@@ -63,6 +63,7 @@ impl EvalOptions {
             class_weights: ClassWeights::None,
             group: None,
             time: None,
+            measured: Default::default(),
             keeps_results: false,
         })
     }

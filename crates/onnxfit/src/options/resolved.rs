@@ -41,6 +41,7 @@ impl TrainOptions {
             standardize: self.standardize,
             optimizer: self.optimizer,
             lr: self.lr,
+            relative_lr: self.relative_lr,
             head_lr_factor: self.head_lr_factor,
             momentum: self.momentum,
             weight_decay: self.weight_decay,
@@ -62,13 +63,14 @@ impl TrainOptions {
         self.common.batch_size = Some(chosen.batch_size);
         (self.epochs, self.steps) = chosen.length.options();
         self.eval_every = if let Interval::Steps(steps) = chosen.eval_every { Some(steps) } else { None };
-        self.augment = self.augment.or(metadata.image.is_some().then_some(chosen.augment));
+        self.augment = metadata.image.is_some().then_some(chosen.augment).or(self.augment);
         (self.drop_last, self.standardize) = (Some(chosen.drop_last), Some(chosen.standardize));
         (self.optimizer, self.lr) = (Some(chosen.optimizer_kind), Some(chosen.optimizer.lr));
         (self.momentum, self.weight_decay) = (Some(chosen.optimizer.beta1), Some(chosen.optimizer.weight_decay));
         (self.schedule, self.warmup) = (Some(chosen.schedule), Some(chosen.warmup));
         (self.clip_norm, self.label_smoothing) = (Some(chosen.clip_norm), Some(chosen.label_smoothing));
         self.head_lr_factor = Some(chosen.head_lr_factor);
+        self.relative_lr = self.relative_lr.or(chosen.relative_lr.then_some(true));
 
         let options = &mut self.common;
         options.on_bad_sample.get_or_insert_default();

@@ -3,9 +3,12 @@
 mod freezing;
 mod learners;
 mod memory;
+mod rates;
+mod recipe;
 mod restoring;
 mod setup;
 mod split;
+mod timing;
 mod workers;
 
 use std::io::{self, Write};
@@ -117,7 +120,7 @@ impl Training {
         let (free_memory, launcher) = memory::free_at_start(self.launcher.clone());
         // Even a process that is about to fail joins the others, so that they are not left waiting.
         let mut workers = workers::start(options.as_ref().ok(), launcher)?;
-        let prepared = options.and_then(|options| self.prepare(options, &workers, free_memory));
+        let prepared = options.and_then(|options| self.prepare(options, &mut workers, free_memory));
         let (setup, run, configured) = prepared.inspect_err(|error| workers::fail(&mut workers, error))?;
         let folder = run.out.clone().unwrap_or_default();
         let runner = Runner::parallel(workers, setup.learner, setup.loader, setup.validation, run)?;
@@ -133,14 +136,14 @@ impl Training {
     fn prepare(
         &self,
         mut options: TrainOptions,
-        workers: &Workers,
+        workers: &mut Workers,
         free_memory: usize,
     ) -> Result<(Setup, RunOptions, Hooks)> {
         let configured = self.registry.build(options.hooks.as_deref().unwrap_or_default())?;
         warn_of_replaced_options(&self.options, &configured);
         workers::fill(&mut options, workers);
         memory::share(&mut options, workers, free_memory);
-        let (mut setup, sample) = Setup::new(&self.model, &self.data, options)?;
+        let (mut setup, sample) = Setup::new(&self.model, &self.data, options, workers)?;
         let part = workers::share_out(&mut setup, sample);
         memory::fit(&mut setup, part)?;
         let mut run = run_options(setup.spelt_out.clone(), &setup.learner, (&self.model, &self.data), setup.checksums)?;

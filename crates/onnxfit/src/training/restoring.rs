@@ -46,6 +46,12 @@ pub(super) fn folded_norms(
     Some(norms)
 }
 
+/// The names of the means of a network's BatchNormalization nodes.
+pub(super) fn stored_means(network: &Network) -> HashSet<String> {
+    let norms = network.model().graph().node.iter().filter(|node| node.is("BatchNormalization"));
+    norms.filter_map(|node| node.input.get(3).cloned()).collect()
+}
+
 /// The inputs of the forward passes over which channels are measured.
 pub(super) fn calibration(job: &Job, adapted: &Adapted) -> Result<Vec<NamedTensors>> {
     let order = job.request.loader(CALIBRATION_BATCH_SIZE).shuffle(true).threads(0).cache_size(0);

@@ -1,17 +1,20 @@
 //! From a model's file and a data set to a learner and its loaders.
 
 use std::path::Path;
+use std::time::Instant;
 
 use glob::Pattern;
 use onnxfit_data::{Augment, Batch, Input, Loader, Location, OpenOptions, Part};
 use onnxfit_onnx::Model;
-use onnxfit_tasks::defaults::{self, Facts, Hyperparameters};
+use onnxfit_tasks::defaults::Hyperparameters;
+use onnxfit_tasks::measure::{Normalisation, Shapes};
 use onnxfit_tasks::shared::opened::Opened;
-use onnxfit_tasks::shared::scaling::standardised;
-use onnxfit_tasks::{Adapted, Edition, Job, ModelLearner, Purpose, TrainConfig, registry};
+use onnxfit_tasks::{Adapted, Edition, Job, ModelLearner, Purpose, registry};
+use onnxfit_train::Workers;
 
+use super::recipe::configure;
 use super::split::split;
-use super::{freezing, restoring, workers};
+use super::workers;
 use crate::options::{Checksums, Resolved};
 use crate::{Augmentation, Error, Result, TrainOptions};
 
@@ -33,12 +36,13 @@ pub(super) struct Setup {
 
 impl Setup {
     /// Also gives the first samples, as many as a worker may learn from in one pass.
-    pub fn new(model: &Path, path: &Location, mut options: TrainOptions) -> Result<(Self, Batch)> {
+    pub fn new(model: &Path, path: &Location, mut options: TrainOptions, workers: &mut Workers) -> Result<(Self, Batch)> {
+        let started = Instant::now();
         let model = Model::load(model)?;
         let model_checksum = checksum(&model)?;
         options.check_first_model(model_checksum)?;
         let given = options.choices();
-        let request = options.request()?;
+        let mut request = options.request()?;
         if request.edition >= Edition::Third {
             options.class_weights = Some(request.class_weights);
         }
@@ -49,7 +53,14 @@ impl Setup {
         opened.repairs.iter().for_each(|repair| tracing::info!("repair: {repair}"));
         let (train, validation) = split(&opened, &data, &request, &options)?;
 
-        let job = Job::new(&opened, (&data, path, &train), &request, Purpose::Train)?;
+        let source = (&data, path, &train);
+        if request.edition >= Edition::Third {
+            request.measured.shapes = Shapes::measure(&Job::new(&opened, source, &request, Purpose::Train)?)?;
+            let job = Job::new(&opened, source, &request, Purpose::Train)?;
+            request.measured.normalisation = Normalisation::measure(&job)?;
+        }
+        let mut job = Job::new(&opened, source, &request, Purpose::Train)?;
+        job.held_out = validation.iter().map(Part::len).sum();
         let mut adapted = job.adapt()?;
         [&train].into_iter().chain(&validation).try_for_each(|part| request.check_targets(part, &adapted.target))?;
         let facts = crc32c::crc32c(adapted.preprocessing.fingerprint(&adapted.metadata).as_bytes());
@@ -60,7 +71,7 @@ impl Setup {
             let frozen = adapted.model.frozen_by_default(&job, &adapted.network)?;
             options.freeze = (!frozen.is_empty()).then(|| frozen.iter().map(|name| Pattern::escape(name)).collect());
         }
-        let (resolved, config) = configure(&job, &mut adapted, &options)?;
+        let (resolved, config) = configure(&job, &mut adapted, &mut options, (workers, started))?;
         let spelt_out = options.spelt_out(&resolved.hyperparameters, &adapted.metadata, &opened.network)?;
 
         let loader = training_loader(&job, &adapted, &resolved)?;
@@ -93,41 +104,15 @@ fn checksum(model: &Model) -> Result<u32> {
     Ok(sum.crc32c())
 }
 
-/// Settles what trains and how, and readies the network for that.
-fn configure(job: &Job, adapted: &mut Adapted, options: &TrainOptions) -> Result<(Resolved, TrainConfig)> {
-    let (general, given, mut undo) = (options.general(), options.choices(), job.opened.undo.clone());
-    let mut trainable = freezing::trainable(&adapted.network, job.opened, options, &adapted.new_weights)?;
-    let facts =
-        |adapted: &Adapted, trainable: &[String]| Facts::new(adapted, trainable, job.is_trained, job.part.len());
-    let part_size = defaults::batch_size(&given, adapted, &facts(adapted, &trainable)).div_ceil(general.accumulate);
-    if let Some(norms) = restoring::folded_norms(job, &adapted.network, &trainable, general.batchnorm, part_size) {
-        let passes = restoring::calibration(job, adapted)?;
-        let restored = adapted.network.with_model(norms.restore(&passes, &job.request.session, &mut undo)?)?;
-        trainable = restoring::trainable(&adapted.network, &restored, &trainable);
-        adapted.network = restored;
-    }
-    let resolved = options.resolved(Hyperparameters::resolve(&given, adapted, &facts(adapted, &trainable))?);
-    let Hyperparameters { standardize, optimizer, head_lr_factor, clip_norm, label_smoothing, .. } =
-        resolved.hyperparameters;
-    if standardize {
-        adapted.network = standardised(job, adapted, &trainable)?;
-    }
-    adapted.network = adapted.model.initialise(job, adapted)?;
-    if let Some(size) = adapted.network.fixed_batch().filter(|&size| size != resolved.part_size()) {
-        tracing::warn!("the model's batch size is fixed at {size}, so batches are gathered in parts of that size");
-    }
-    let (frozen_norms, seed) = (freezing::frozen_norms(adapted, &resolved, &trainable, job.is_trained), general.seed);
-    Ok((
-        resolved,
-        TrainConfig { trainable, frozen_norms, optimizer, head_lr_factor, clip_norm, label_smoothing, seed, undo },
-    ))
-}
-
-fn training_loader(job: &Job, adapted: &Adapted, resolved: &Resolved) -> Result<Loader> {
+pub(super) fn training_loader(job: &Job, adapted: &Adapted, resolved: &Resolved) -> Result<Loader> {
     let Hyperparameters { batch_size, drop_last, augment, .. } = resolved.hyperparameters;
     let images = adapted.preprocessing.image.clone().map(|pipeline| {
-        let standard = adapted.model.augmentation(&pipeline);
-        pipeline.augment(if augment == Augmentation::Standard { standard } else { Augment::default() })
+        let augment = match augment {
+            Augmentation::Standard => adapted.model.augmentation(&pipeline),
+            Augmentation::Only(transforms) => transforms.augment(&pipeline),
+            _ => Augment::default(),
+        };
+        pipeline.augment(augment)
     });
     let order = job.request.loader(batch_size).seed(resolved.general.seed).drop_last(drop_last);
     let order = if resolved.general.no_shuffle { order } else { adapted.preprocessing.bucketed(order.shuffle(true)) };

@@ -3,7 +3,6 @@
 mod classes;
 mod criterion;
 mod fitting;
-mod imprint;
 mod masks;
 mod model;
 mod need;

@@ -10,7 +10,6 @@ use onnxfit_onnx::{Model, TraceOptions};
 use onnxfit_train::{Details, Goal, Metrics};
 
 use super::criterion::Criterion;
-use super::imprint::imprinted;
 use crate::metrics::accuracy::ClassCounts;
 use crate::metrics::mistakes::Mistakes;
 use crate::metrics::{AnyMetric, LossSum, Metric};
@@ -18,7 +17,7 @@ use crate::shared::class_list;
 use crate::shared::feed::without_ones;
 use crate::shared::labels::is_numbered;
 use crate::shared::scores::{self, SCORES, TARGETS};
-use crate::{Adapted, Answer, Inference, Job, LOSSES, Metadata, Network, Result, Targets, TaskModel};
+use crate::{Answer, HeadLoss, Inference, LOSSES, Metadata, Network, Result, Targets, TaskModel};
 
 #[derive(Clone)]
 pub(super) struct Classifier {
@@ -104,13 +103,9 @@ impl TaskModel for Classifier {
         class_list::updated(&trained, metadata, false)
     }
 
-    fn initialise(&self, job: &Job, adapted: &Adapted) -> Result<Network> {
-        let is_new_on_encoder = adapted.metadata.text.is_some() && job.is_trained && !adapted.new_weights.is_empty();
-        if is_new_on_encoder && self.criterion != Criterion::Binary {
-            imprinted(job, adapted)
-        } else {
-            Ok(adapted.network.clone())
-        }
+    fn head_loss(&self) -> Option<HeadLoss> {
+        let criterion = self.criterion;
+        Some(Box::new(move |b, logits, targets| criterion.terms(b, logits, targets, 0.0)))
     }
 }
 

@@ -1,9 +1,11 @@
 //! What a run on boxes and masks chooses for itself. Nothing here depends on the machine.
 
+use onnxfit_data::ObjectSummary;
 use onnxfit_train::Schedule;
 
 use super::Form;
 use super::backbone::body;
+use crate::augmentation::{Transform, Transforms};
 use crate::defaults::{Choices, Facts, Length};
 use crate::{Error, Network, Result};
 
@@ -15,6 +17,16 @@ const MANY_EPOCHS: u64 = 20;
 /// What each class that has objects adds to a run's length.
 const STEPS_PER_CLASS: u64 = 10;
 const MOST_WARMUP: u64 = 500;
+
+/// A mosaic cuts each image to a quarter, which leaves too little of an object that is over this part of its side.
+const LARGE_OBJECT: f64 = 0.3;
+
+/// The random changes that suit these objects.
+pub(super) fn transforms(objects: Option<&ObjectSummary>) -> Transforms {
+    use Transform::{Colour, Mirror, Mosaic, Scale, UpsideDown};
+    let are_small = objects.is_some_and(|objects| objects.box_sizes[1] < LARGE_OBJECT);
+    [Scale, Mirror, UpsideDown, Colour].into_iter().chain(are_small.then_some(Mosaic)).collect()
+}
 
 /// The settings in which detection differs from other tasks, for data in which so many `classes` have objects.
 pub(super) fn choose(network: &Network, form: Form, classes: usize, facts: &Facts, given: &Choices) -> Result<Choices> {

@@ -12,6 +12,7 @@ use super::detector::{Detector, placement};
 use super::metric::DetectionMetric;
 use super::queries::Queries;
 use super::{Form, Parts, backbone, decoding, defaults};
+use crate::augmentation::Transforms;
 use crate::defaults::{Choices, Facts};
 use crate::metrics::AnyMetric;
 use crate::metrics::average_precision::AveragePrecision;
@@ -98,6 +99,10 @@ impl TaskModel for DetectionModel {
             tracing::info!("frozen: {} tensors of the layers up to stride 4; --unfreeze '*' trains them", stem.len());
         }
         Ok(stem)
+    }
+
+    fn transforms(&self, job: &Job, _: &ImagePipeline) -> Transforms {
+        defaults::transforms(job.description().objects.as_ref())
     }
 
     fn augmentation(&self, _: &ImagePipeline) -> Augment {

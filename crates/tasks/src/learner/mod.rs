@@ -4,7 +4,7 @@ mod footprint;
 mod replica;
 mod snapshot;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use onnxfit_data::{Batch, NamedTensors, Rng};
@@ -38,8 +38,8 @@ pub struct TrainConfig {
     pub frozen_norms: Vec<String>,
     /// The update rule. The loop sets its rate.
     pub optimizer: Optimizer,
-    /// What the learning rate of a new head is multiplied by.
-    pub head_lr_factor: f64,
+    /// What the learning rates of some weights are multiplied by.
+    pub lr_factors: BTreeMap<String, f64>,
     /// The most that the gradients' joint norm may be, or 0 for no bound.
     pub clip_norm: f64,
     /// The share of each target's probability that is spread over all classes.
@@ -72,7 +72,7 @@ impl ModelLearner {
 impl ModelLearner {
     /// A learner for batches like `sample`, which shows at once whether the model and the data fit each other.
     pub fn new(adapted: Adapted, config: TrainConfig, sample: &Batch, options: SessionOptions) -> Result<Self> {
-        let Adapted { network, metadata, new_weights, model: task, .. } = adapted;
+        let Adapted { network, metadata, model: task, .. } = adapted;
         let TrainConfig { trainable, frozen_norms, optimizer, label_smoothing, .. } = config;
         let (network, session) = (Arc::new(network.clone()), network.session(options.clone())?);
         let initial = session.parameters().clone();
@@ -86,7 +86,7 @@ impl ModelLearner {
         };
         let clip_norm = Some(config.clip_norm).filter(|&norm| norm > 0.0);
         let mut trainer = Trainer::for_example(session, &trainable, optimizer, clip_norm, &borrowed(&example), loss)?;
-        trainer.set_lr_multiplier(new_weights, config.head_lr_factor)?;
+        trainer.set_lr_factors(config.lr_factors)?;
         if trainer.trained().next().is_none() {
             let reason = format!("no weight that may train has an effect on its output `{}`", network.output());
             return Err(network.model().refusal(reason));

@@ -12,7 +12,7 @@ use crate::metrics::residuals::Residuals;
 use crate::metrics::{AnyMetric, LossSum, Metric};
 use crate::shared::class_list;
 use crate::shared::scores::{self, SCORES, TARGETS};
-use crate::{Answer, Inference, LOSSES, Metadata, Network, Result, Targets, TaskModel};
+use crate::{Answer, HeadLoss, Inference, LOSSES, Metadata, Network, Result, Targets, TaskModel};
 
 #[derive(Clone)]
 pub(super) struct Regressor {
@@ -60,6 +60,10 @@ impl TaskModel for Regressor {
 
     fn export(&self, _: &Network, trained: Model, metadata: &Metadata) -> Result<Model> {
         class_list::updated(&trained, metadata, true)
+    }
+
+    fn head_loss(&self) -> Option<HeadLoss> {
+        Some(Box::new(squared_errors))
     }
 
     fn has_real_targets(&self) -> bool {

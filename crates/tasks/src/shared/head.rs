@@ -217,13 +217,31 @@ impl Head {
         network.with_model(editor.finish()?).map(Some)
     }
 
-    /// The network that ends before the head, if that is a plain dense layer with a bias.
-    pub fn body(&self, network: &Network) -> Result<Option<Network>> {
-        let layer = network.model().producer(&self.0.weight.reader);
-        let Some(layer) = layer.filter(|_| self.0.is_plain && self.0.bias.is_some()) else { return Ok(None) };
-        let dims = [network.batch_dim(), Dim::Fixed(self.0.inputs())];
-        let features = ValueSpec::new(&layer.input[0], self.0.weight.ty.dtype, dims);
-        network.ending_in(network.model().edit(), features).map(Some)
+    /// The name of the value that it reads.
+    pub fn input(&self, network: &Network) -> String {
+        network.model().producer(&self.0.weight.reader).map(|layer| layer.input[0].clone()).unwrap_or_default()
+    }
+
+    /// The number of values that each output is made from.
+    pub fn inputs(&self) -> usize {
+        self.0.inputs()
+    }
+
+    pub fn is_convolution(&self) -> bool {
+        self.0.weight.ty.shape.len() > 2
+    }
+
+    pub fn has_bias(&self) -> bool {
+        self.0.bias.is_some()
+    }
+
+    /// Its weights, as a row for each output, and its biases.
+    pub fn values(&self, network: &Network) -> Result<(Vec<f64>, Vec<f64>)> {
+        let (Layer { weight, bias, output_axis, .. }, model) = (&self.0, network.model());
+        let (stored, outputs, inputs) = (model.tensor(&weight.name)?.to_vec::<f64>(), self.outputs(), self.inputs());
+        let place = |at: usize| if *output_axis == 0 { at } else { at % inputs * outputs + at / inputs };
+        let biases = bias.as_ref().map(|bias| model.tensor(&bias.name)).transpose()?;
+        Ok(((0..stored.len()).map(|at| stored[place(at)]).collect(), biases.map_or(vec![0.0; outputs], |b| b.to_vec())))
     }
 
     /// The network that ends in this head, declared as a dense layer.

@@ -1,12 +1,12 @@
 //! Deciding how images become a model's input.
 
-use onnxfit_data::{Augment, Channels, ImagePipeline, Layout, Normalize, Resize, Scaled};
+use onnxfit_data::{Augment, Channels, ImagePipeline, Input, Layout, Normalize, Resize, Scaled};
 use onnxfit_onnx::{Dim, Model};
 use onnxfit_tensor::DType;
 
 use super::input_scaling::InputScaling;
 use super::{facts, ultralytics};
-use crate::{ImageSize, Network, Request, Result, registry, word_of};
+use crate::{ImageSize, Job, Network, Request, Result, registry, word_of};
 
 /// What most pretrained models with a free size were trained at.
 const USUAL_SIDE: usize = 224;
@@ -60,7 +60,13 @@ pub(crate) fn pipeline(
     first: Option<[usize; 3]>,
     is_trained: bool,
 ) -> Result<ImagePipeline> {
-    let (pipeline, source) = stored.map_or_else(|| from_model(network, request, first, is_trained), as_stored)?;
+    let (mut pipeline, source) = stored.map_or_else(|| from_model(network, request, first, is_trained), as_stored)?;
+    let mut sized = pipeline.clone();
+    request.image_size.into_iter().for_each(|size| set_size(&mut sized, [size.height, size.width]));
+    let is_stated = stored.is_some() || pipeline.crop_fraction < 1.0 || pipeline.scaled.is_some();
+    if request.resize.is_none() && request.measured.shapes.need_stretching(&sized, is_stated) {
+        (pipeline.resize, pipeline.scaled) = (Resize::Stretch, None);
+    }
     overruled(pipeline, source, request.image_size, request)
 }
 
@@ -124,6 +130,21 @@ pub fn described(pipeline: &ImagePipeline) -> String {
     format!("{height}x{width} by {fitting}, {channels}, {layout}, mean {mean:?}, std {std:?}")
 }
 
+/// The conventional way to scale the job's images, if nothing states one.
+pub(crate) fn guessed_normalisation(job: &Job) -> Result<Option<Normalize>> {
+    let Job { opened, request, .. } = job;
+    let Input::Images { size, .. } = job.description().input else { return Ok(None) };
+    let is_given = request.normalize.is_some_and(|normalize| normalize != Normalize::Auto)
+        || request.mean.is_some()
+        || request.std.is_some();
+    let is_stored = opened.stored.as_ref().is_some_and(|stored| stored.image.is_some());
+    if is_given || is_stored || ultralytics::is_export(opened.network.model()) {
+        return Ok(None);
+    }
+    let stated = stated(&opened.network, request, size, job.is_trained)?;
+    Ok(stated.values.is_none().then_some(stated.guess))
+}
+
 /// Also says where the mean and the standard deviation come from.
 pub(crate) fn from_model(
     network: &Network,
@@ -131,6 +152,29 @@ pub(crate) fn from_model(
     first: Option<[usize; 3]>,
     is_trained: bool,
 ) -> Result<(ImagePipeline, String)> {
+    let Stated { mut pipeline, values, size, guess } = stated(network, request, first, is_trained)?;
+    let size = size.filter(|file| request.image_size.is_none() && Some(file) != values.as_ref());
+    let source = match (values, request.measured.normalisation) {
+        (Some(source), _) => source,
+        (None, Some(measured)) => {
+            pipeline = measured.apply(pipeline);
+            format!("{}, which no other usual way beats on a sample; --normalize changes it", measured.name())
+        }
+        (None, None) => format!("a guess of `{}`; --normalize changes it", word_of(guess)),
+    };
+    Ok((pipeline, size.map_or(source.clone(), |file| format!("the size from {file}, and the values {source}"))))
+}
+
+/// What a model and the files beside it say about its images.
+struct Stated {
+    pipeline: ImagePipeline,
+    /// Where the mean and the standard deviation are from, unless they are those of the `guess`.
+    values: Option<String>,
+    size: Option<String>,
+    guess: Normalize,
+}
+
+fn stated(network: &Network, request: &Request, first: Option<[usize; 3]>, is_trained: bool) -> Result<Stated> {
     let model = network.model();
     let input = &model.inputs()[0];
     let declared = Declared::of(model, first);
@@ -167,13 +211,7 @@ pub(crate) fn from_model(
     {
         source = leave_to_graph(&scaling, &mut pipeline, source);
     }
-    let mut source = source.unwrap_or(format!("a guess of `{}`; --normalize changes it", word_of(guess)));
-    if let Some(file) =
-        sources.size.filter(|file| request.image_size.is_none() && Some(file) != sources.values.as_ref())
-    {
-        source = format!("the size from {file}, and the values {source}");
-    }
-    Ok((pipeline, source))
+    Ok(Stated { pipeline, values: source, size: sources.size, guess })
 }
 
 /// Takes out of a pipeline what the graph does itself. `stated` is where its mean and deviation are from, unless they

@@ -172,6 +172,12 @@ impl Workers {
         Ok(())
     }
 
+    /// The least of all workers' values. Each of them must call this.
+    #[doc(hidden)]
+    pub fn least(&mut self, own: f64) -> Result<f64> {
+        Ok(self.exchange(own)?.into_iter().fold(own, f64::min))
+    }
+
     pub(crate) fn is_alone(&self) -> bool {
         self.group.is_none()
     }

@@ -3,11 +3,11 @@
 use onnxfit_coco::Size;
 use onnxfit_tensor::{DType, Tensor};
 
-use super::{Collator, Crop, Field, SampleContext};
+use super::{Collator, Crop, Field, SampleContext, mosaic};
 use crate::format::Value;
 use crate::images::{Rules, Transformer, View};
 use crate::limits::MAX_BATCH_BYTES;
-use crate::{Error, ImagePipeline, NamedTensors, Result, Rows, Samples};
+use crate::{Error, ImagePipeline, NamedTensors, Result, Rng, Rows, Samples};
 
 /// The name of the tensor of images.
 pub const IMAGE: &str = "image";
@@ -15,6 +15,7 @@ pub const IMAGE: &str = "image";
 pub(in crate::dataset) struct ImageField(pub ImagePipeline, pub Rules);
 
 struct Images<'a> {
+    pipeline: &'a ImagePipeline,
     transformer: Transformer<'a>,
     tensor: Tensor,
     each: usize,
@@ -25,7 +26,7 @@ impl Field for ImageField {
         let (shape, transformer) = (self.0.shape(), Transformer::new(&self.0, self.1));
         let each = shape.iter().product();
         check_batch_bytes(samples.len(), each * size_of::<f32>())?;
-        Ok(Box::new(Images { transformer, tensor: samples.buffer(DType::F32, &shape), each }))
+        Ok(Box::new(Images { pipeline: &self.0, transformer, tensor: samples.buffer(DType::F32, &shape), each }))
     }
 }
 
@@ -33,25 +34,12 @@ impl Collator for Images<'_> {
     fn push(&mut self, sample: &mut SampleContext<'_, '_>) -> Result<()> {
         let (row, transformer) = (sample.split()?, &mut self.transformer);
         let place = &mut self.tensor.values_mut::<f32>()?[row.index * self.each..][..self.each];
-        row.scene().map_or(Ok(()), |scene| scene.check_image())?;
-        let (cell, mut rng) = (&row.input_cells()[0], row.sample.rng());
-        let file = || cell.file().map_err(|error| row.input_error(0, error));
-        let written = if let Some(view) = raw_image(cell) {
-            transformer.write_pixels(view, &mut rng, place)
-        } else if row.sample.is_caching() {
-            let prepared = row.sample.cached(|| {
-                let prepared = transformer.prepare(&file()?).map_err(|cause| row.input_error(0, cause))?;
-                let bytes = prepared.bytes();
-                Ok((prepared, bytes))
-            })?;
-            transformer.write_prepared(&prepared, &mut rng, place)
-        } else {
-            transformer.write_file(&file()?, &mut rng, place)
-        };
-        let placement = written.map_err(|cause| row.input_error(0, cause))?;
-        let size = Size::new(placement.height as u32, placement.width as u32);
-        row.scene().map_or(Ok(()), |scene| scene.check_size(size))?;
-        sample.crop = Some(Crop { placement, window: transformer.window });
+        let mut rng = row.sample.rng();
+        let crop = write(transformer, row, &mut rng, place)?;
+        if row.scene().is_some() && self.pipeline.augment.mosaic > 0.0 && rng.chance(self.pipeline.augment.mosaic) {
+            sample.tiles = mosaic::compose(self.pipeline, transformer, (row, crop), &mut rng, place).unwrap_or_default();
+        }
+        sample.crop = Some(crop);
         Ok(())
     }
 
@@ -59,6 +47,34 @@ impl Collator for Images<'_> {
         tensors.push((IMAGE.into(), self.tensor));
         Ok(())
     }
+}
+
+/// Writes the image of a row that has been split into its cells.
+pub(super) fn write(
+    transformer: &mut Transformer<'_>,
+    row: &SampleContext<'_, '_>,
+    rng: &mut Rng,
+    place: &mut [f32],
+) -> Result<Crop> {
+    row.scene().map_or(Ok(()), |scene| scene.check_image())?;
+    let cell = &row.input_cells()[0];
+    let file = || cell.file().map_err(|error| row.input_error(0, error));
+    let written = if let Some(view) = raw_image(cell) {
+        transformer.write_pixels(view, rng, place)
+    } else if row.sample.is_caching() {
+        let prepared = row.sample.cached(|| {
+            let prepared = transformer.prepare(&file()?).map_err(|cause| row.input_error(0, cause))?;
+            let bytes = prepared.bytes();
+            Ok((prepared, bytes))
+        })?;
+        transformer.write_prepared(&prepared, rng, place)
+    } else {
+        transformer.write_file(&file()?, rng, place)
+    };
+    let placement = written.map_err(|cause| row.input_error(0, cause))?;
+    let size = Size::new(placement.height as u32, placement.width as u32);
+    row.scene().map_or(Ok(()), |scene| scene.check_size(size))?;
+    Ok(Crop { placement, window: transformer.window })
 }
 
 /// Images grow as they are decoded and resized, so a batch of them can be far larger than its files.

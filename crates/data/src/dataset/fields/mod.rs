@@ -3,6 +3,7 @@
 mod arrays;
 mod features;
 mod image;
+mod mosaic;
 mod objects;
 mod placements;
 mod target;
@@ -66,6 +67,8 @@ pub struct SampleContext<'a, 'chunk> {
     pub index: usize,
     /// Set by an image.
     pub crop: Option<Crop>,
+    /// Set by a mosaic: the annotations of each of its images, and where that image went.
+    tiles: Vec<(&'a Scene, Crop)>,
     /// Set by a text, if a field [follows its tokens](Field::follows_tokens): the bytes that each token stands for.
     pub token_offsets: Vec<Range<usize>>,
 }
@@ -79,7 +82,7 @@ impl<'a, 'chunk> SampleContext<'a, 'chunk> {
         cells: &'a mut Vec<Value<'chunk>>,
     ) -> Self {
         cells.clear();
-        Self { part, sample, cells, index, crop: None, token_offsets: Vec::new() }
+        Self { part, sample, cells, index, crop: None, tiles: Vec::new(), token_offsets: Vec::new() }
     }
 
     /// Splits the row into its cells, unless that has been done. A field that finds its result cached need not.

@@ -20,7 +20,11 @@ impl Field for ObjectsField {
 impl Collator for Objects<'_> {
     fn push(&mut self, sample: &mut SampleContext<'_, '_>) -> Result<()> {
         let (scene, crop) = sample.scene().zip(sample.crop).expect("objects follow an annotated image");
-        self.by_image.push(self.encoder.place(scene, &crop.placement, crop.window)?);
+        let (whole, mut placed) = ([(scene, crop)], Vec::new());
+        for (scene, crop) in if sample.tiles.is_empty() { &whole[..] } else { &sample.tiles } {
+            placed.extend(self.encoder.place(scene, &crop.placement, crop.window)?);
+        }
+        self.by_image.push(placed);
         Ok(())
     }
 

@@ -12,7 +12,7 @@ const BATCH_SIZE: usize = 256;
 const MEASURED_SAMPLES: usize = 16_384;
 
 /// The network, training on standardised columns and targets where those need it and a `trainable` layer can absorb it.
-pub fn standardised(job: &Job, adapted: &Adapted, trainable: &[String]) -> Result<Network> {
+pub fn standardised(job: &Job, adapted: &Adapted, trainable: &[String], is_probed: bool) -> Result<Network> {
     let Adapted { network, metadata, model: task, new_weights, .. } = adapted;
     let has_raw_numbers = metadata.image.is_none() && (metadata.text.is_none() || task.has_real_targets());
     if !has_raw_numbers || !Scaling::is_possible(network) {
@@ -26,7 +26,7 @@ pub fn standardised(job: &Job, adapted: &Adapted, trainable: &[String]) -> Resul
     let Some(what) = scaling.describe() else { return Ok(network.clone()) };
     tracing::info!("scaling: training on standardised {what}; the saved model still uses raw ones");
     let keeps_function = job.is_trained || does_better(job, adapted, scaling.clone().apply(network, false, true)?)?;
-    scaling.apply(network, keeps_function, !new_weights.is_empty())
+    scaling.apply(network, keeps_function, !new_weights.is_empty() && !is_probed)
 }
 
 fn shuffled(job: &Job, adapted: &Adapted) -> Result<Loader> {

@@ -1,0 +1,44 @@
+//! What a training run measures on a sample of its data, before its first step.
+
+mod features;
+mod lbfgs;
+mod linear;
+mod normalisation;
+mod probe;
+mod transforms;
+
+use onnxfit_data::{Batch, Encoding, Loader, LoaderOptions, OnBadSample};
+use tracing::subscriber::{NoSubscriber, with_default};
+
+pub use normalisation::Normalisation;
+pub use probe::{Budget, probed};
+pub use transforms::{Shapes, suitable_transforms};
+
+use crate::{Job, Result};
+
+/// A shuffled order that passes over bad samples. Those are reported when the data is read in earnest.
+fn order(job: &Job, batch_size: usize) -> LoaderOptions {
+    let order = job.request.loader(batch_size).shuffle(true).seed(job.request.seed);
+    order.on_bad_sample(OnBadSample::Skip).cache_size(0)
+}
+
+/// Batches with about `count` samples in all, and none empty.
+fn sample(
+    job: &Job,
+    encoding: &Encoding,
+    order: LoaderOptions,
+    count: usize,
+) -> Result<impl Iterator<Item = Result<Batch>> + use<>> {
+    let mut loader = Loader::new(job.part.reader(encoding)?, order)?;
+    let batches = count.div_ceil(loader.batch_size());
+    let all = std::iter::from_fn(move || silently(|| loader.next_batch()).transpose()).take(batches);
+    Ok(all.filter(|batch| !batch.as_ref().is_ok_and(Batch::is_empty)).map(|batch| Ok(batch?)))
+}
+
+fn silently<T>(work: impl FnOnce() -> T) -> T {
+    with_default(NoSubscriber::default(), work)
+}
+
+fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
+}
