@@ -115,7 +115,7 @@ def _train_learner(learner: _learner.Learner, loaders: Sequence[Loader], run: Su
     return _native.train_learner(_learner.Adapter(learner), fresh, run)
 
 
-def _train_model(model: str, data: str, run: Surroundings) -> dict[str, Any]:
+def _train_model(model: str | None, data: str, run: Surroundings) -> dict[str, Any]:
     return _native.train(model, data, run)
 
 
@@ -140,9 +140,18 @@ def _loaders(data: Any, options: dict[str, Any]) -> list[Loader]:
     return [one if isinstance(one, Loader) else Loader(one, shuffle=one is data, **order) for one in sources]
 
 
+def _model_and_data(model: object, data: object) -> tuple[object, object]:
+    """A lone argument is the data, as on the command line."""
+    if data is not None:
+        return model, data
+    if not isinstance(model, str | os.PathLike | Mapping):
+        raise InputError("the data is missing: give train(data) or train(model, data)")
+    return None, model
+
+
 def train(
-    model: Model | _learner.Learner,
-    data: Data | Loader | ChunkReader,
+    model: Model | _learner.Learner | Data | None = None,
+    data: Data | Loader | ChunkReader | None = None,
     *,
     hooks: Iterable[object] = (),
     config: Path | None = None,
@@ -151,25 +160,28 @@ def train(
 ) -> Result:
     """Trains a model on a data set, and writes a run folder.
 
-    The model is a path, bytes or an `onnx.ModelProto`. The data is anything that the command takes, or a dict with an
-    array for each input and one named "target". `options` are those of `onnxfit train`, with underscores, and win
-    over those in the file `config`. `hooks` are objects with methods of `Hook`, and run in this process.
+    The model is a path, "hf://OWNER/NAME[/FILE]", bytes or an `onnx.ModelProto`. With none, as in `train(data)`, a
+    starter that suits the data is trained. The data is anything that the command takes, or a dict with an array for
+    each input and one named "target". `options` are those of `onnxfit train`, with underscores, and win over those in
+    the file `config`. `hooks` are objects with methods of `Hook`, and run in this process.
 
     The model can also be a `Learner`, whose data can be a `Loader` or a `ChunkReader` too. It needs `lr`, and `epochs`
     or `steps`.
 
     Ctrl-C, SIGTERM and SIGHUP save a checkpoint, from which `resume=True` goes on.
     """
+    source, dataset = _model_and_data(model, data)
     adapters = [_hooks.Adapter(hook, position) for position, hook in enumerate(hooks)]
     config = None if config is None else os.fsdecode(config)
 
     def work(interrupt: _native.Interrupt) -> dict[str, Any]:
         with _files() as files, contextlib.ExitStack() as stack:
             run: Train
-            if isinstance(model, _learner.Learner):
-                run = functools.partial(_train_learner, model, _loaders(data, options))
+            if isinstance(source, _learner.Learner):
+                run = functools.partial(_train_learner, source, _loaders(dataset, options))
             else:
-                run = functools.partial(_train_model, files.model(model), files.data(data))
+                path = None if source is None else files.model(source)
+                run = functools.partial(_train_model, path, files.data(dataset))
             given, command = files.options(options), []
             if given.get("workers", _configured_workers(config)) != 1:
                 command = stack.enter_context(_worker.command(functools.partial(_train_as_worker, run, given, config)))

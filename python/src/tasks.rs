@@ -101,11 +101,20 @@ fn summary<L>(outcome: Outcome<L>) -> Value {
 }
 
 #[pyfunction]
-fn train<'py>(py: Python<'py>, model: PathBuf, data: PathBuf, run: Surroundings<'py>) -> PyResult<Bound<'py, PyAny>> {
+fn train<'py>(
+    py: Python<'py>,
+    model: Option<PathBuf>,
+    data: PathBuf,
+    run: Surroundings<'py>,
+) -> PyResult<Bound<'py, PyAny>> {
     let (raised, options, interrupt) = (Raised::default(), run.options()?, run.interrupt.get().0.clone());
     let (hooks, progress, launcher) = (run.hooks(&raised)?, run.progress, launcher(run.worker_command));
     let outcome = py.detach(|| {
-        let training = Training::new(model, data, options).interrupt(interrupt).progress(progress).launcher(launcher);
+        let training = match model {
+            Some(model) => Training::new(model, data, options),
+            None => Training::starter(data, options),
+        };
+        let training = training.interrupt(interrupt).progress(progress).launcher(launcher);
         hooks.into_iter().fold(training, Training::hook).run().map(summary)
     });
     to_python(py, outcome.map_err(|error| raised.exception_for(&error))?)

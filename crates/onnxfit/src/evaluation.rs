@@ -3,13 +3,12 @@
 use std::path::Path;
 
 use onnxfit_data::{Loader, Location, OpenOptions, Split};
-use onnxfit_onnx::Model;
 use onnxfit_tasks::shared::opened::Opened;
 use onnxfit_tasks::{Adapted, Evaluator, Job, Purpose, Request, registry};
 use onnxfit_train::{Metrics, Statistics};
 
 use crate::paths::{check_order, refuse_overwriting};
-use crate::{Error, EvalOptions, Result};
+use crate::{Error, EvalOptions, Result, model_files};
 
 /// The metrics of a model on a data set: on its validation part, else its test part, else all of it.
 pub fn evaluate(model: impl AsRef<Path>, data: impl AsRef<Path>, options: &EvalOptions) -> Result<Metrics> {
@@ -31,7 +30,7 @@ pub fn evaluate_with_results(
 fn score(model: &Path, path: &Location, options: &EvalOptions, results: Option<&Path>) -> Result<Metrics> {
     options.check()?;
     check_order(model, path)?;
-    let model = Model::load(model)?;
+    let model = model_files::load(model)?;
     let request = Request { keeps_results: results.is_some(), ..options.request()? };
     let mut opened = Opened::for_inference(&model, &request)?;
     let data = opened.data(path, &request, OpenOptions::new(), true)?;

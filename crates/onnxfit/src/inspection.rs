@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use onnxfit_data::{Consumer, Description, Location, OpenOptions};
+use onnxfit_data::{Consumer, Dataset, Description, Location, OpenOptions};
 use onnxfit_onnx::{Model, ValueSpec, WeightKind};
 use onnxfit_repair::{FoldedNorms, Repair, RepairKind, Search};
 use onnxfit_tasks::shared::images;
@@ -13,8 +13,8 @@ use onnxfit_tasks::shared::text::TextPipeline;
 use onnxfit_tasks::{Metadata, registry};
 use serde::Serialize;
 
-use crate::paths::{is_model_name, refuse_url};
-use crate::{EvalOptions, Result};
+use crate::paths::{is_model_name, is_on_hub};
+use crate::{EvalOptions, Result, model_files};
 
 const SHOWN_LABELS: usize = 12;
 
@@ -84,25 +84,30 @@ impl Stored {
 }
 
 /// Other kinds of weights, and folders of models, are read as models too, for the message that says what they are.
-fn seems_model(path: &Path) -> bool {
+pub(crate) fn seems_model(given: &Path) -> bool {
     const WEIGHTS: [&str; 9] = ["pt", "pth", "ckpt", "safetensors", "h5", "keras", "tflite", "ort", "gguf"];
+    let path = &*Location::from(given);
     let is_weights = WEIGHTS.iter().any(|weights| path.extension().is_some_and(|own| own == *weights));
-    is_model_name(path) || is_weights || ["last.onnx", "onnx/model.onnx"].iter().any(|name| path.join(name).is_file())
+    let holds_model = ["last.onnx", "onnx/model.onnx"].iter().any(|name| path.join(name).is_file());
+    is_model_name(path) || is_weights || holds_model || is_on_hub(given) || model_files::timm_folder(path).is_some()
 }
 
-/// Describes a model, if the name ends in `.onnx`, and else a data set.
+/// Describes a model, if the name ends in `.onnx` or starts with `hf://`, and else a data set.
 pub fn inspect(path: impl AsRef<Path>, options: &EvalOptions) -> Result<Inspection> {
     let path = path.as_ref();
-    if seems_model(&Location::from(path)) {
-        refuse_url("the model", path)?;
-        return Ok(Inspection::Model(ModelSummary::new(&Model::load(path)?, options)?.into()));
+    if seems_model(path) {
+        return Ok(Inspection::Model(ModelSummary::new(&model_files::load(path)?, options)?.into()));
     }
+    Ok(Inspection::Data(open_without_model(path, options)?.description().clone().into()))
+}
+
+/// Opens data for whichever model would suit it.
+pub(crate) fn open_without_model(path: &Path, options: &EvalOptions) -> Result<Dataset> {
     let open = OpenOptions::new().columns(options.columns.iter().flatten());
     let open = open.format(options.text_format()?).consumer(Consumer::Unknown, None);
     let open = options.images.iter().map(Location::expose_secret).fold(open, OpenOptions::images);
     let open = options.text.iter().fold(open, OpenOptions::text);
-    let data = onnxfit_data::open(path, &options.target.iter().fold(open, OpenOptions::target))?;
-    Ok(Inspection::Data(data.description().clone().into()))
+    Ok(onnxfit_data::open(path, &options.target.iter().fold(open, OpenOptions::target))?)
 }
 
 impl ModelSummary {

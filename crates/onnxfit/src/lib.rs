@@ -1,6 +1,7 @@
 //! onnxfit trains ONNX models: a model file and a data set go in, a better model file comes out.
 //!
-//! [`train`], [`evaluate`], [`predict`], [`inspect`] and [`run`] do what the commands of those names do.
+//! [`train`], [`evaluate`], [`predict`], [`inspect`] and [`run`] do what the commands of those names do. A model is a path
+//! or `hf://OWNER/NAME[/FILE]`, and [`train_starter`] needs none.
 //!
 //! ```no_run
 //! use onnxfit::{EvalOptions, TrainOptions};
@@ -26,6 +27,7 @@ mod device;
 mod evaluation;
 mod inspection;
 mod loaded_model;
+mod model_files;
 mod options;
 mod paths;
 mod prediction;
@@ -46,7 +48,7 @@ pub use onnxfit_tensor::{DType, Element, Tensor, TensorError, TensorType, bf16, 
 pub use onnxfit_train::{Metrics, Parallel, Schedule};
 pub use options::{BatchNorm, EvalOptions, TrainOptions};
 pub use prediction::{Prediction, Predictions, predict};
-pub use training::{Outcome, Training, train};
+pub use training::{Outcome, Training, train, train_starter};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/rust.md")]

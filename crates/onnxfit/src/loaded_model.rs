@@ -8,7 +8,7 @@ use onnxfit_onnx::Model;
 use onnxfit_tasks::with_precision;
 use onnxfit_tensor::borrowed;
 
-use crate::{Error, EvalOptions, Result, Tensor};
+use crate::{Error, EvalOptions, Result, Tensor, model_files};
 
 /// Runs a model once, as written, and gives all its outputs. Of the options, `threads`, `precision` and `memory_limit` apply.
 pub fn run(model: impl AsRef<Path>, inputs: &[(String, Tensor)], options: &EvalOptions) -> Result<NamedTensors> {
@@ -28,9 +28,10 @@ impl std::fmt::Debug for LoadedModel {
 }
 
 impl LoadedModel {
-    /// Reads an ONNX file. Of the options, `threads`, `precision` and `memory_limit` apply.
+    /// Reads an ONNX file, or fetches one from `hf://OWNER/NAME[/FILE]`. Of the options, `threads`, `precision` and
+    /// `memory_limit` apply.
     pub fn load(path: impl AsRef<Path>, options: &EvalOptions) -> Result<Self> {
-        Self::new(Model::load(path)?, options)
+        Self::new(model_files::load(path.as_ref())?, options)
     }
 
     /// Decodes the contents of an ONNX file.

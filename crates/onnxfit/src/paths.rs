@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use onnxfit_data::Location;
+use onnxfit_hub::Reference;
 
 use crate::{Error, Result};
 
@@ -10,7 +11,12 @@ pub(crate) fn is_model_name(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx"))
 }
 
-/// Only data can be remote. Anywhere else, a URL would be taken for a path, and its credentials for a file's name.
+pub(crate) fn is_on_hub(path: &Path) -> bool {
+    !matches!(Reference::parse(path), Ok(None))
+}
+
+/// Only data, and a model on the hub, can be remote. Anywhere else, a URL would be taken for a path, and its
+/// credentials for a file's name.
 pub(crate) fn refuse_url(what: &str, path: &Path) -> Result<()> {
     match Location::from(path) {
         url if url.is_url() => Err(Error::input(format!("{what} must be on this machine, not at {url}"))),
@@ -19,11 +25,12 @@ pub(crate) fn refuse_url(what: &str, path: &Path) -> Result<()> {
 }
 
 pub(crate) fn check_order(model: &Path, data: &Path) -> Result<()> {
-    if is_model_name(data) && !is_model_name(model) {
+    let is_model = |path| is_model_name(path) || is_on_hub(path);
+    if is_model(data) && !is_model(model) {
         let model = Location::from(model);
         return Err(Error::input(format!("the model comes first: swap {model} and {}", data.display())));
     }
-    refuse_url("the model", model)
+    if is_on_hub(model) { Ok(()) } else { refuse_url("the model", model) }
 }
 
 pub(crate) fn refuse_overwriting(option: &str, output: &Path, inputs: &[&Path]) -> Result<()> {

@@ -10,7 +10,7 @@ use crate::Result;
 /// The arguments of `onnxfit eval`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// An ONNX file
+    /// An ONNX file, or hf://OWNER/NAME[/FILE]
     model: PathBuf,
     /// A file, a folder or a glob; of data that is split, the validation part or else the test part is scored
     data: PathBuf,

@@ -10,7 +10,7 @@ use crate::Result;
 /// The arguments of `onnxfit inspect`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// An .onnx file, or a data set
+    /// An .onnx file, hf://OWNER/NAME[/FILE], or a data set
     #[arg(value_name = "MODEL|DATA")]
     path: PathBuf,
     /// Print one JSON object

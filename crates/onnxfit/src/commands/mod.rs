@@ -22,6 +22,7 @@ pub use onnxfit_runtime::memory::Allocator;
 
 const EXAMPLES: &str = "\
 Examples:
+  onnxfit train table.csv --target price
   onnxfit train resnet18.onnx photos/
   onnxfit eval runs/photos/best.onnx more-photos/
   onnxfit predict runs/photos/best.onnx cat.jpg";

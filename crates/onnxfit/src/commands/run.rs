@@ -10,7 +10,7 @@ use crate::paths::refuse_overwriting;
 /// The arguments of `onnxfit run`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// An ONNX file
+    /// An ONNX file, or hf://OWNER/NAME[/FILE]
     model: PathBuf,
     /// An array for each input, named as in the graph
     #[arg(long, value_name = "IN.npz")]

@@ -10,11 +10,14 @@ use crate::Result;
 
 /// The arguments of `onnxfit train`.
 #[derive(clap::Args)]
+#[command(override_usage = "onnxfit train [OPTIONS] [MODEL] <DATA>")]
 pub struct Args {
-    /// An ONNX file
-    model: PathBuf,
+    /// An ONNX file, or hf://OWNER/NAME[/FILE] (default: a starter that suits the data)
+    model: Option<PathBuf>,
     /// A file, a folder or a glob
-    data: PathBuf,
+    // With clap's `allow_missing_positional`, no option could stand between the two paths.
+    #[arg(required_unless_present = "model")]
+    data: Option<PathBuf>,
     /// A TOML file of options, such as a run's config.toml; those given here win
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -25,7 +28,11 @@ pub struct Args {
 pub fn run(args: Args, launcher: Launcher) -> Result<u8> {
     let configured = args.config.map(TrainOptions::from_file).transpose()?.unwrap_or_default();
     let interrupt = Interrupt::on_signals()?;
-    let training = Training::new(args.model, args.data, args.options.or(configured));
+    let options = args.options.or(configured);
+    let training = match (args.model, args.data) {
+        (Some(model), Some(data)) => Training::new(model, data, options),
+        (first, second) => Training::starter(first.or(second).unwrap_or_default(), options),
+    };
     let outcome = training.interrupt(interrupt).launcher(launcher).progress(true).run()?;
     if let (StopReason::Signal(_) | StopReason::TimeLimit, Some(folder)) =
         (&outcome.reason, outcome.last_model.as_deref().and_then(Path::parent))

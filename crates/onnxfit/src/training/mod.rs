@@ -1,4 +1,4 @@
-//! A whole training run, from two paths and some options.
+//! A whole training run, from a model, a data set and some options.
 
 mod freezing;
 mod learners;
@@ -8,6 +8,7 @@ mod recipe;
 mod restoring;
 mod setup;
 mod split;
+mod start;
 mod timing;
 mod workers;
 
@@ -16,14 +17,15 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use onnxfit_data::Location;
+use onnxfit_hub::Watcher;
 use onnxfit_tasks::ModelLearner;
 use onnxfit_train::{Hook, HookRegistry, Interrupt, Launcher, Learner, RunOptions, Runner, Statistics, Workers};
 use serde::de::DeserializeOwned;
 
 use crate::options::{Checksums, General, rules};
-use crate::paths::check_order;
 use crate::{Result, TrainOptions};
 use setup::Setup;
+use start::Start;
 
 /// How a run ended: its metrics, and the paths of its best and last model.
 pub type Outcome = onnxfit_train::Outcome<ModelLearner>;
@@ -33,6 +35,12 @@ type Hooks = Vec<Box<dyn Hook<ModelLearner>>>;
 /// Trains a model on a data set, and writes a run folder.
 pub fn train(model: impl AsRef<Path>, data: impl AsRef<Path>, options: TrainOptions) -> Result<Outcome> {
     Training::new(model, data, options).run()
+}
+
+/// Trains the starter that suits a data set, as `onnxfit train DATA` does: a network that is built for a table or an
+/// array, or a pretrained one from Hugging Face's hub for images or text.
+pub fn train_starter(data: impl AsRef<Path>, options: TrainOptions) -> Result<Outcome> {
+    Training::starter(data, options).run()
 }
 
 /// A run to which hooks can be added before it starts.
@@ -61,7 +69,8 @@ pub fn train(model: impl AsRef<Path>, data: impl AsRef<Path>, options: TrainOpti
 /// ```
 #[must_use]
 pub struct Training {
-    model: PathBuf,
+    /// `None` for a starter.
+    model: Option<PathBuf>,
     data: Location,
     options: TrainOptions,
     hooks: Hooks,
@@ -74,7 +83,12 @@ pub struct Training {
 impl Training {
     /// A run with the built-in hooks that shows no progress.
     pub fn new(model: impl AsRef<Path>, data: impl AsRef<Path>, options: TrainOptions) -> Self {
-        let (model, data) = (model.as_ref().to_owned(), data.as_ref().into());
+        Self { model: Some(model.as_ref().to_owned()), ..Self::starter(data, options) }
+    }
+
+    /// As [`new`](Self::new), with the [starter](train_starter) that suits the data.
+    pub fn starter(data: impl AsRef<Path>, options: TrainOptions) -> Self {
+        let (model, data) = (None, data.as_ref().into());
         let (hooks, registry, interrupt, launcher) = Default::default();
         Self { model, data, options, hooks, registry, interrupt, launcher, progress: false }
     }
@@ -115,15 +129,22 @@ impl Training {
     ///
     /// With many workers, or under an MPI launcher, only the main process returns. The others exit when the run ends.
     pub fn run(self) -> Result<Outcome> {
-        let checked = self.options.check().and_then(|()| check_order(&self.model, &self.data));
-        let options = checked.and_then(|()| self.options.clone().resumed());
-        let (free_memory, launcher) = memory::free_at_start(self.launcher.clone());
+        let (free_memory, mut launcher) = memory::free_at_start(self.launcher.clone());
+        let watcher = Watcher { shows_progress: self.progress, is_interrupted: &|| self.interrupt.signal().is_some() };
+        let found = self.options.check().and_then(|()| {
+            let options = self.options.clone().resumed()?;
+            Ok((Start::find((self.model.as_deref(), &self.data), &options, watcher, &mut launcher)?, options))
+        });
         // Even a process that is about to fail joins the others, so that they are not left waiting.
-        let mut workers = workers::start(options.as_ref().ok(), launcher)?;
-        let prepared = options.and_then(|options| self.prepare(options, &mut workers, free_memory));
-        let (setup, run, configured) = prepared.inspect_err(|error| workers::fail(&mut workers, error))?;
+        let mut workers = workers::start(found.as_ref().ok().map(|(_, options)| options), launcher)?;
+        let prepared =
+            found.and_then(|(start, options)| Ok((self.prepare(&start, options, &mut workers, free_memory)?, start)));
+        let ((setup, run, configured), start) = prepared.inspect_err(|error| workers::fail(&mut workers, error))?;
         let folder = run.out.clone().unwrap_or_default();
+        // The main worker holds its files for those that it may restart. The others exit without dropping anything.
+        let start = workers.is_main().then_some(start);
         let runner = Runner::parallel(workers, setup.learner, setup.loader, setup.validation, run)?;
+        start.iter().try_for_each(|start| start.keep_in(&folder))?;
         tracing::info!("run folder: {}", folder.display());
         let outcome = runner.hooks(configured).hooks(self.hooks).run()?;
         if self.options.profile == Some(true) {
@@ -135,18 +156,20 @@ impl Training {
 
     fn prepare(
         &self,
+        start: &Start,
         mut options: TrainOptions,
         workers: &mut Workers,
         free_memory: usize,
     ) -> Result<(Setup, RunOptions, Hooks)> {
         let configured = self.registry.build(options.hooks.as_deref().unwrap_or_default())?;
         warn_of_replaced_options(&self.options, &configured);
+        start.introduce(&mut options);
         workers::fill(&mut options, workers);
         memory::share(&mut options, workers, free_memory);
-        let (mut setup, sample) = Setup::new(&self.model, &self.data, options, workers)?;
+        let (mut setup, sample) = Setup::new(&start.path(), &self.data, options, workers)?;
         let part = workers::share_out(&mut setup, sample);
         memory::fit(&mut setup, part)?;
-        let mut run = run_options(setup.spelt_out.clone(), &setup.learner, (&self.model, &self.data), setup.checksums)?;
+        let mut run = run_options(setup.spelt_out.clone(), &setup.learner, (&start.name, &self.data), setup.checksums)?;
         (run.interrupt, run.progress) = (self.interrupt.clone(), self.progress);
         Ok((setup, run, configured))
     }
