@@ -264,7 +264,7 @@ def test_the_real_resnet_answers_as_in_timm(tmp_path):
 
 
 def test_the_real_text_starter_learns_from_a_few_sentences(tmp_path):
-    need_real_hub("sentence-transformers/all-MiniLM-L6-v2")
+    need_real_hub("Xenova/all-MiniLM-L6-v2")
     things = {"animal": "dog cat horse cow sheep goat", "vehicle": "car bus train lorry van tram"}
     rows = [f"I saw a {thing} today,{kind}\n" for kind, names in things.items() for thing in names.split()]
     (tmp_path / "seen.csv").write_text("text,label\n" + "".join(rows))

@@ -111,24 +111,11 @@ def arrays(kind, random, count=400):
     }[kind]
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "signal",
-        "time-first",
-        "time-last",
-        "forecast",
-        "each-step",
-        "gray",
-        "channels-last",
-        "channels-first",
-        "masks",
-        "several-inputs",
-        "several-labels",
-        "several-numbers",
-        "counts",
-    ],
-)
+KINDS = """signal time-first time-last forecast each-step gray channels-last channels-first masks several-inputs
+several-labels several-numbers counts"""
+
+
+@pytest.mark.parametrize("kind", KINDS.split())
 def test_arrays_get_a_network_that_learns_them(kind, tmp_path):
     random = np.random.default_rng(0)
     (inputs, target), (new, expected) = arrays(kind, random), arrays(kind, random, 100)

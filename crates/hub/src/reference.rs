@@ -34,12 +34,15 @@ impl Reference {
         Self { repository: repository.into(), revision: MAIN.into(), file: None }
     }
 
-    /// `None` for a path or another kind of URL.
+    /// `None` for a path, or the URL of anything else.
     pub fn parse(given: &Path) -> Result<Option<Self>> {
         // Python's `pathlib` leaves one slash of the two.
         let Some(rest) = given.to_str().and_then(|text| text.strip_prefix("hf:/")) else { return Ok(None) };
         let mut parts = rest.trim_matches('/').splitn(3, '/');
         let (owner, name, file) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default(), parts.next());
+        if ["datasets", "spaces"].contains(&owner) {
+            return Ok(None);
+        }
         let (name, revision) = name.split_once('@').unwrap_or((name, MAIN));
         let revision = revision.replace("%2F", "/");
         let is_file = |file: &str| is_plain_path(file) && !file.contains(['?', '#']);
@@ -79,7 +82,7 @@ mod tests {
             assert_eq!(parse(same).unwrap().unwrap(), same);
         }
         assert_eq!(parse("hf:/a/b@main/").unwrap().unwrap(), "hf://a/b");
-        assert_eq!([parse("hf/a/b").unwrap(), parse("https://a/b").unwrap()], [None, None]);
+        assert_eq!([parse("hf/a/b").unwrap(), parse("hf://datasets/a/b").unwrap()], [None, None]);
         for bad in ["hf://", "hf://a", "hf://a/..", "hf://a/b/../c", "hf://a/b@..", "hf://KEY@a/b", "hf://a/b/c?t=KEY"]
         {
             assert!(!parse(bad).unwrap_err().to_string().contains("KEY"));

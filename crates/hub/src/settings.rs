@@ -3,11 +3,6 @@
 use std::env;
 use std::path::PathBuf;
 
-/// An environment variable, unless it is blank.
-pub(crate) fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
-}
-
 fn user_home() -> PathBuf {
     env::home_dir().unwrap_or_default()
 }

@@ -28,21 +28,12 @@ pub const RESNET: Pretrained = Pretrained {
     files: &["model.safetensors", "config.json"],
 };
 
-/// For text.
+/// For text. It is the model of sentence-transformers, exported to ONNX.
 pub const MINILM: Pretrained = Pretrained {
     name: "all-MiniLM-L6-v2, pretrained on English text",
-    repository: "sentence-transformers/all-MiniLM-L6-v2",
+    repository: "Xenova/all-MiniLM-L6-v2",
     licence: "Apache-2.0",
-    files: &[
-        "onnx/model.onnx",
-        "config.json",
-        "tokenizer.json",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "sentence_bert_config.json",
-        "modules.json",
-        "1_Pooling/config.json",
-    ],
+    files: &["onnx/model.onnx", "config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"],
 };
 
 /// A model on Hugging Face's hub.

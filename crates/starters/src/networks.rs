@@ -9,16 +9,19 @@ use crate::layers::{Layers, Window, batch_of};
 use crate::outputs::Outputs;
 use crate::{Built, Recipe};
 
-/// The first layer of an MLP, or the last of any network, may have this many weights.
-const MAX_LAYER_VALUES: usize = 1 << 28;
+/// More features or outputs would make a dense layer of over a gigabyte.
+const MAX_WIDTH: usize = 1 << 20;
+/// Past this many samples, the general default for the epochs holds.
+const LONG_EPOCH: u64 = 200_000;
 /// An MLP is wider from this many samples on.
 const MANY_SAMPLES: u64 = 20_000;
-/// Convolutions go on until no side is longer than this.
+/// Convolutions go on until no side is longer than this, for a sequence and for an image.
 const LAST_SIDES: [usize; 2] = [8, 4];
 /// A first layer with a stride brings longer sides down, by the grid's rank.
 const FIRST_SIDES: [usize; 2] = [512, 64];
 const HIDDEN: usize = 128;
-const DENSE_WIDTH: usize = 48;
+const BRANCH: usize = 64;
+const DILATED_WIDTH: usize = 48;
 
 /// A value with so many features for each sample.
 struct Features(String, usize);
@@ -42,31 +45,23 @@ pub(crate) fn build(arrays: &[Array], outputs: &Outputs, samples: u64, seed: u64
 
     let mut parts = Vec::new();
     for (index, array) in arrays.iter().enumerate() {
-        let name = if arrays.len() == 1 { "input".to_owned() } else { format!("input{index}") };
-        let x = prepared(&mut layers, &name, array);
+        let number = if arrays.len() == 1 { String::new() } else { index.to_string() };
+        let x = prepared(&mut layers, &format!("input{number}"), array);
         parts.push(match array.grid() {
-            Some((channels, positions)) => {
-                convolved(&mut layers, &name.replace("input", "features"), x, channels, positions)
-            }
+            Some((channels, positions)) => convolved(&mut layers, &format!("features{number}"), x, channels, positions),
             None => Features(x, array.shape[0]),
         });
     }
+    let count = shape.iter().fold(1, |count: usize, &size| count.saturating_mul(size));
     let width = parts.iter().map(|part| part.1).sum::<usize>();
-    let mut x = match &parts[..] {
-        [Features(only, _)] => only.clone(),
-        _ => {
-            let names = Vec::from_iter(parts.iter().map(|part| part.0.as_str()));
-            layers.add("features", NodeProto::new("Concat", &names, &[]).with("axis", 1))
-        }
-    };
+    if width.max(count) > MAX_WIDTH {
+        return Err(Error::input(format!("no starter has {width} features and {count} outputs; give a model")));
+    }
+    let Features(mut x, width) = if parts.len() == 1 { parts.remove(0) } else { joined(&mut layers, &parts) };
     let rank = arrays.iter().filter_map(|array| Some(array.grid()?.1.len())).max();
     let hidden = if rank.is_none() && samples >= MANY_SAMPLES { 2 * HIDDEN } else { HIDDEN };
-    let count = shape.iter().fold(1, |count: usize, &size| count.saturating_mul(size));
-    if width.max(count).saturating_mul(hidden) > MAX_LAYER_VALUES {
-        return Err(Error::input(format!("no starter has {width} inputs and {count} outputs; give a model")));
-    }
     let (name, depth, recipe) = match rank {
-        None => ("an MLP", 3, mlp_recipe(samples)),
+        None => ("an MLP", 3, mlp_recipe(samples, outputs)),
         Some(1) => ("a CNN for sequences", 1, Recipe { lr: Some(3e-3), ..Recipe::default() }),
         Some(_) => ("a CNN for images", 1, cnn_recipe(samples, outputs)),
     };
@@ -86,14 +81,33 @@ pub(crate) fn build(arrays: &[Array], outputs: &Outputs, samples: u64, seed: u64
     Ok(Built { name, model: layers.finish(&x, output, &shape)?, recipe })
 }
 
-fn mlp_recipe(_samples: u64) -> Recipe {
-    Recipe::default()
+/// Each input gets as many features, or else a few numbers would be lost beside an image's thousands.
+fn joined(layers: &mut Layers, parts: &[Features]) -> Features {
+    let mut names = Vec::new();
+    for (index, Features(x, width)) in parts.iter().enumerate() {
+        let name = format!("branch{index}");
+        let x = layers.dense(&name, x, [*width, BRANCH]);
+        names.push(layers.apply(&name, "Relu", &[&x]));
+    }
+    let names = Vec::from_iter(names.iter().map(String::as_str));
+    Features(layers.add("branches", NodeProto::new("Concat", &names, &[]).with("axis", 1)), BRANCH * parts.len())
+}
+
+/// Strong decay keeps the network close to a linear model on a small, noisy table, and still lets it bend where the
+/// data insists. A number says more than a class does, so regression needs less.
+fn mlp_recipe(samples: u64, outputs: &Outputs) -> Recipe {
+    let few = if outputs.are_logits { 5000.0 } else { 600.0 };
+    Recipe {
+        epochs: (samples <= LONG_EPOCH).then(|| (100_000 / samples.max(1)).clamp(20, 60)),
+        weight_decay: Some(((100.0 * few / samples as f64).round() / 100.0).clamp(0.05, 1.0)),
+        ..Recipe::default()
+    }
 }
 
 fn cnn_recipe(samples: u64, outputs: &Outputs) -> Recipe {
     Recipe {
         // The general default stops at 6, where this network is still learning.
-        epochs: (20_000..=200_000).contains(&samples).then_some(10),
+        epochs: (MANY_SAMPLES..=LONG_EPOCH).contains(&samples).then_some(10),
         lr: Some(3e-3),
         weight_decay: Some(0.1),
         label_smoothing: outputs.classes.map(|_| 0.1),
@@ -159,12 +173,12 @@ fn dilated(
 ) -> String {
     let (rank, longest) = (positions.len(), positions.iter().copied().max().unwrap_or(1));
     let reach = (longest / 2).clamp(2, [512, 32][rank - 1]);
-    let mut x = layers.conv_block("features.0", x, [channels, DENSE_WIDTH], Window::new(rank, 3, 1));
+    let mut x = layers.conv_block("features.0", x, [channels, DILATED_WIDTH], Window::new(rank, 3, 1));
     for (layer, dilation) in (1..).zip((0..=reach.ilog2()).map(|power| 1 << power).chain([1])) {
         let (name, window) = (format!("features.{layer}"), Window { dilation, ..Window::new(rank, 3, 1) });
-        let change = layers.conv_block(&name, &x, [DENSE_WIDTH; 2], window);
+        let change = layers.conv_block(&name, &x, [DILATED_WIDTH; 2], window);
         x = layers.apply(&name, "Add", &[&x, &change]);
     }
-    let x = layers.conv("head", &x, [DENSE_WIDTH, outputs], Window::new(rank, 1, 1), true);
+    let x = layers.conv("head", &x, [DILATED_WIDTH, outputs], Window::new(rank, 1, 1), true);
     if last { layers.move_channels("head", &x, rank, false) } else { x }
 }

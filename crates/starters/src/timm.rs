@@ -29,13 +29,18 @@ const ARCHITECTURES: [&str; 15] = [
     "resnext101_64x4d",
 ];
 
+/// These show in the tensors, or matter only while timm trains.
+const HARMLESS_ARGUMENTS: [&str; 6] =
+    ["in_chans", "num_classes", "global_pool", "drop_rate", "drop_path_rate", "zero_init_last"];
+
 /// Whether the text of a `config.json` describes a network that [`resnet`] builds.
 pub fn is_resnet(config: &str) -> bool {
     let config: Value = serde_json::from_str(config).unwrap_or_default();
     let arguments = config["model_args"].as_object().into_iter().flat_map(|arguments| arguments.keys());
+    let poolings = [&config["global_pool"], &config["model_args"]["global_pool"]];
     config["architecture"].as_str().is_some_and(|name| ARCHITECTURES.contains(&name))
-        && config["global_pool"].as_str().is_none_or(|pooling| pooling == "avg")
-        && arguments.map(String::as_str).all(|key| ["in_chans", "num_classes", "drop_rate"].contains(&key))
+        && poolings.iter().all(|pooling| pooling.as_str().is_none_or(|pooling| pooling == "avg"))
+        && arguments.map(String::as_str).all(|key| HARMLESS_ARGUMENTS.contains(&key))
 }
 
 /// The network that has these weights, for any batch and image size. The error says what is wrong with them.

@@ -9,9 +9,10 @@ use reqwest::header::{HeaderMap, HeaderValue, LOCATION, RANGE};
 use reqwest::{Method, Response, StatusCode, Url, redirect};
 use tokio::runtime::Runtime;
 
+use super::variable;
 use crate::Reference;
 use crate::reference::is_name;
-use crate::settings::{location, variable};
+use crate::settings::location;
 
 const HUB: &str = "https://huggingface.co";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);

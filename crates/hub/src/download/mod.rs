@@ -5,13 +5,12 @@ mod snapshot;
 mod transfer;
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::Path;
+use std::{env, fs};
 
 use onnxfit_error::{Error, ErrorKind, Result};
 
 use crate::reference::is_name;
-use crate::settings::variable;
 use crate::{Fetched, Reference, SAFETENSORS, Watcher, is_plain_path};
 use snapshot::Snapshot;
 
@@ -31,6 +30,11 @@ const COMPANIONS: [&str; 9] = [
     "1_Pooling/config.json",
 ];
 const SHOWN_CHOICES: usize = 20;
+
+/// An environment variable, unless it is blank.
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
 
 fn is_on(name: &str) -> bool {
     variable(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))

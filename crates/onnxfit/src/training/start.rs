@@ -36,6 +36,7 @@ pub(super) struct Start {
     folder: PathBuf,
     /// Relative to the folder, the model first. With none, the model is the user's file of that name.
     files: Vec<String>,
+    /// Holds a starter that was built, for as long as a worker may need it.
     #[serde(skip)]
     _temporary: Option<TempDir>,
     #[serde(skip)]
@@ -58,7 +59,8 @@ impl Start {
         }
         let name = model.unwrap_or(Path::new(STARTER));
         // A worker runs the whole program again, and that may hold other runs.
-        let variable = format!("ONNXFIT_START_{:08X}", crc32c::crc32c(format!("{name:?} {data}").as_bytes()));
+        let run = format!("{name:?} {data} {}", serde_json::to_string(options).unwrap_or_default());
+        let variable = format!("ONNXFIT_START_{:08X}", crc32c::crc32c(run.as_bytes()));
         if let Some(inherited) = env::var(&variable).ok().and_then(|text| serde_json::from_str(&text).ok()) {
             return Ok(inherited);
         }
@@ -135,8 +137,7 @@ impl Start {
                 let folder = temporary.path().join(FILES);
                 fs::create_dir(&folder).map_err(failed)?;
                 model.save(folder.join(ONNX_FILE))?;
-                let title =
-                    Some(format!("{name}, built for this data with fresh weights (licence: none, it is yours)"));
+                let title = Some(format!("{name}, built for this data with fresh weights (no licence applies)"));
                 let start = Self::new(STARTER.as_ref(), Some(Fetched { folder, files: vec![ONNX_FILE.into()] }));
                 Ok(Self { title, _temporary: Some(temporary), recipe, ..start })
             }
@@ -148,7 +149,7 @@ impl Start {
         self.files.first().map_or(self.name.clone(), |model| self.folder.join(model))
     }
 
-    /// Names a starter, and fills in its recipe. Whoever names an optimizer gets nothing added, and a resume does.
+    /// Names a starter, and fills in its recipe. Whoever names an optimizer, as a stored run does, gets nothing added.
     pub fn introduce(&self, options: &mut TrainOptions) {
         self.title.iter().for_each(|title| tracing::info!("starter: {title}"));
         if options.optimizer.is_none() {
