@@ -4,7 +4,6 @@ use std::mem::{Discriminant, discriminant};
 use std::path::{Path, PathBuf};
 
 use onnxfit_data::{Dataset, Encoding, Image, Input, Loader, Location, OpenOptions, Part};
-use onnxfit_onnx::Model;
 use onnxfit_tasks::shared::opened::Opened;
 use onnxfit_tasks::{Answer, Evaluator, Job, Purpose, Request, registry};
 use serde::Serialize;
@@ -64,7 +63,7 @@ pub fn predict(
     options.check()?;
     let inputs: Vec<Location> = inputs.into_iter().map(Location::from).collect();
     inputs.iter().try_for_each(|input| check_order(model.as_ref(), input))?;
-    let (model, request) = (Model::load(model)?, options.request()?);
+    let (model, request) = (crate::model_files::load(model.as_ref())?, options.request()?);
     let opened = Opened::for_inference(&model, &request)?;
     registry::check(&opened, &request, false)?;
     if opened.network.computes_loss() {

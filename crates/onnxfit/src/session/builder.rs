@@ -57,7 +57,7 @@ impl Builder {
 
     /// The graph of an ONNX file, in its own opset. Weights that the exporter merged, copied or dropped are repaired.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        Self::extending(&Model::load(path)?)
+        Self::extending(&crate::model_files::load(path.as_ref())?)
     }
 
     /// The graph in the contents of an ONNX file.
