@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Details, Error, Learner, Metrics, Result};
+use crate::{Baseline, Details, Error, Learner, Metrics, Result};
 
 /// Where a run stands.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -139,6 +139,8 @@ pub struct Score<Stats> {
     pub metrics: Metrics,
     /// Their details for the report.
     pub details: Details,
+    /// The constant answer's metrics on the same set.
+    pub(crate) constant: Option<Metrics>,
 }
 
 /// How one snapshot did on every validation set.
@@ -149,7 +151,7 @@ pub struct Evaluation<Stats> {
     pub step: u64,
     /// One for each set, in order. The first picks the best model.
     pub scores: Vec<Score<Stats>>,
-    /// Whether this is the best model so far.
+    /// Whether this is the best evaluation so far. The [starting model](crate::StartingModel) is not among them.
     pub is_best: bool,
 }
 
@@ -177,6 +179,9 @@ pub struct Context<'a, L> {
     pub(crate) requests: &'a mut Requests,
     pub(crate) folder: Option<&'a Path>,
     pub(crate) worker: usize,
+    pub(crate) baselines: &'a [Baseline],
+    /// Whether the best model is still the one from before the first step.
+    pub(crate) is_start_best: bool,
 }
 
 impl<L> Context<'_, L> {
@@ -323,6 +328,9 @@ hook_with_events! {
     fn before_evaluation();
     /// Scores have arrived. They come in the order of their steps, but when they come depends on timing.
     fn on_evaluation(evaluation: &Evaluation<L::Stats>);
+    /// The starting model's scores have arrived.
+    #[doc(hidden)]
+    fn on_starting_scores(scores: &[Score<L::Stats>]);
     /// A checkpoint is safely on disk, in this folder.
     fn on_checkpoint(path: &Path);
     /// Training is over and its last checkpoint taken; the closing evaluation follows. A signal skips this.

@@ -146,6 +146,11 @@ pub trait Statistics: Serialize + DeserializeOwned + Send + 'static {
     /// The metrics by which a best model can be picked, the default first. Empty statistics must give them too.
     fn goals(&self) -> Vec<(String, Goal)>;
 
+    /// The metrics of always giving the same answer, on the same samples. A run shows them beside the model's.
+    fn constant(&self) -> Option<Metrics> {
+        None
+    }
+
     /// What the report shows besides curves. This runs in the background too.
     fn details(&self) -> Details {
         Details::default()

@@ -29,11 +29,13 @@ pub use hook::{Context, Evaluation, Hook, LossReport, MainWorkerOnly, Progress, 
 pub use hooks::Schedule;
 pub use interrupt::Interrupt;
 pub use learner::{Learner, Snapshot, Statistics, Step, Tensors};
-pub use metrics::{ClassCurve, ClassTable, ConfusionMatrix, Details, Drawing, Goal, Metrics, Mistake};
+pub use metrics::{
+    ClassCurve, ClassScores, ClassTable, ConfusionMatrix, Details, Drawing, Goal, Metrics, Mistake, ReliabilityBin,
+};
 pub use onnxfit_workers::{Launcher, SharedFloats};
 pub use options::RunOptions;
 pub use parallel::{Parallel, Pool, Replica, WorkerOptions, Workers};
 pub use registry::HookRegistry;
-pub use runner::{Best, Outcome, Runner};
+pub use runner::{Baseline, Best, Outcome, Runner, StartingModel};
 pub use settings::{OnResume, Settings};
 pub use store::RunFolder;

@@ -117,6 +117,41 @@ pub struct Details {
     /// Some images with the model's answers drawn on them.
     #[doc(hidden)]
     pub drawings: Vec<Drawing>,
+    /// The scores of each class that is a target or an answer.
+    #[doc(hidden)]
+    pub by_class: Vec<ClassScores>,
+    /// The answers, grouped by their probability, from low to high.
+    #[doc(hidden)]
+    pub calibration: Vec<ReliabilityBin>,
+    /// Some predictions, each with its target less the prediction.
+    #[doc(hidden)]
+    pub residuals: Vec<[f32; 2]>,
+}
+
+/// How well a classifier does on one class.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ClassScores {
+    /// Its name.
+    pub label: String,
+    /// The share of the answers with this class that are right.
+    pub precision: f64,
+    /// The share of its targets that are found.
+    pub recall: f64,
+    /// Their harmonic mean.
+    pub f1: f64,
+    /// The number of its targets.
+    pub support: u64,
+}
+
+/// Answers of about the same probability.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ReliabilityBin {
+    /// How many there are.
+    pub answers: u64,
+    /// Their mean probability.
+    pub confidence: f64,
+    /// The share of them that are right.
+    pub accuracy: f64,
 }
 
 /// The scores of each class that has objects, by one way of comparing them.

@@ -11,7 +11,8 @@ use crate::hooks::{
     TensorBoard, TimeLimit,
 };
 use crate::{
-    Error, Interrupt, Learner, MainWorkerOnly, Replica, Result, RunFolder, Runner, Schedule, Settings, Workers,
+    Error, Interrupt, Learner, MainWorkerOnly, Replica, Result, RunFolder, Runner, Schedule, Settings, StartingModel,
+    Workers,
 };
 
 /// The options of [`Runner::standard`]. Make them with [`new`](Self::new), then set the fields that differ.
@@ -40,6 +41,8 @@ pub struct RunOptions {
     pub eval_every: Option<u64>,
     /// The metric that picks the best model. `None` is the learner's default.
     pub best_by: Option<String>,
+    /// What is done with the model as it is before the first step. By default, nothing.
+    pub starting_model: StartingModel,
     /// The steps between checkpoints. `None` is the default of [`Checkpoints`], and 0 is only at the end.
     pub checkpoint_every: Option<u64>,
     /// The number of checkpoints to keep. 0 keeps them all.
@@ -71,6 +74,7 @@ impl RunOptions {
             ema: 0.0,
             eval_every: None,
             best_by: None,
+            starting_model: StartingModel::Ignored,
             checkpoint_every: None,
             keep_checkpoints: 2,
             out: None,
@@ -118,6 +122,7 @@ impl<L: Learner> Runner<L> {
         runner = options.epochs.into_iter().fold(runner, Self::epochs);
         runner = options.steps.into_iter().fold(runner, Self::steps);
         runner = options.best_by.into_iter().fold(runner, Self::best_by).interrupt(options.interrupt);
+        runner = runner.starting_model(options.starting_model);
         for (name, data) in validation {
             runner = runner.validate(name, data);
         }

@@ -103,9 +103,9 @@ impl<L: Learner> Hook<L> for ProgressBar {
         Ok(())
     }
 
-    fn on_evaluation(&mut self, _: &mut Context<'_, L>, evaluation: &Evaluation<L::Stats>) -> Result<()> {
+    fn on_evaluation(&mut self, run: &mut Context<'_, L>, evaluation: &Evaluation<L::Stats>) -> Result<()> {
         for (index, score) in evaluation.scores.iter().enumerate() {
-            let news = if evaluation.is_best && index == 0 { " (new best)" } else { "" };
+            let news = if evaluation.is_best && !run.is_start_best && index == 0 { " (new best)" } else { "" };
             print_above_progress(
                 format!("step {}, {}: {}{news}\n", evaluation.step, score.dataset, score.metrics).as_bytes(),
             );
@@ -122,6 +122,11 @@ impl<L: Learner> Hook<L> for ProgressBar {
         print_above_progress(
             format!("{reason}: {step} {steps}, {epoch:.2} epochs, {}{resumes}\n", Clock(timing.total())).as_bytes(),
         );
+        for baseline in run.baselines {
+            for (name, metrics) in baseline.named() {
+                print_above_progress(format!("baseline on {}, {name}: {metrics}\n", baseline.dataset).as_bytes());
+            }
+        }
         Ok(())
     }
 

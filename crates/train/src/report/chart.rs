@@ -1,4 +1,4 @@
-//! Line charts in SVG.
+//! Charts in SVG.
 
 use std::fmt;
 
@@ -85,27 +85,57 @@ impl Axis {
     }
 }
 
+/// Two axes, with their grid and their numbers.
+pub struct Frame {
+    across: Axis,
+    up: Axis,
+}
+
+impl Frame {
+    /// Each range is its lowest and its highest value.
+    pub fn covering(across: [f64; 2], up: [f64; 2]) -> Self {
+        Self { across: Axis::covering(across[0], across[1], 0.0), up: Axis::covering(up[0], up[1], 0.0) }
+    }
+
+    pub fn place(&self, x: f64, y: f64) -> (f64, f64) {
+        (self.across.place(x, LEFT, RIGHT), self.up.place(y, BOTTOM, TOP))
+    }
+
+    /// Begins an `svg` element, which `label` describes.
+    pub fn open(&self, f: &mut fmt::Formatter<'_>, label: &str) -> fmt::Result {
+        write!(f, "<svg viewBox='0 0 {WIDTH} {HEIGHT}' role='img' aria-label='{}'>", Escaped(label))?;
+        for (value, label) in self.up.ticks() {
+            let y = self.up.place(value, BOTTOM, TOP);
+            write!(f, "<path class='grid' d='M{LEFT} {y:.1}H{RIGHT}'/>")?;
+            write!(f, "<text x='{}' y='{:.1}' text-anchor='end'>{label}</text>", LEFT - 6.0, y + 3.5)?;
+        }
+        for (value, label) in self.across.ticks() {
+            let x = self.across.place(value, LEFT, RIGHT);
+            write!(f, "<text x='{x:.1}' y='{}' text-anchor='middle'>{label}</text>", BOTTOM + 16.0)?;
+        }
+        Ok(())
+    }
+
+    /// A dashed line between two points, on which a perfect model would lie.
+    pub fn write_ideal(&self, f: &mut fmt::Formatter<'_>, from: [f64; 2], to: [f64; 2]) -> fmt::Result {
+        let [(x1, y1), (x2, y2)] = [from, to].map(|[x, y]| self.place(x, y));
+        write!(f, "<path class='ideal' d='M{x1:.1} {y1:.1}L{x2:.1} {y2:.1}'/>")
+    }
+}
+
 impl fmt::Display for Chart<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let values = || self.curves.iter().flat_map(|(_, _, curve)| &curve.points).map(|point| point.1);
         let (Some(low), Some(high)) = (values().reduce(f64::min), values().reduce(f64::max)) else { return Ok(()) };
-        let (steps, heights) = (Axis::covering(0.0, self.last_step as f64, 1.0), Axis::covering(low, high, 0.0));
-        let title = Escaped(self.title);
-        write!(f, "<figure><figcaption><b>{title}</b>")?;
+        let frame =
+            Frame { across: Axis::covering(0.0, self.last_step as f64, 1.0), up: Axis::covering(low, high, 0.0) };
+        write!(f, "<figure><figcaption><b>{}</b>", Escaped(self.title))?;
         for (name, colour, _) in &self.curves {
             write!(f, "<span class='key c{}'>{}</span>", colour % COLOURS, Escaped(name))?;
         }
-        write!(f, "</figcaption><svg viewBox='0 0 {WIDTH} {HEIGHT}' role='img' aria-label='{title} by step'>")?;
-        for (value, label) in heights.ticks() {
-            let y = heights.place(value, BOTTOM, TOP);
-            write!(f, "<path class='grid' d='M{LEFT} {y:.1}H{RIGHT}'/>")?;
-            write!(f, "<text x='{}' y='{:.1}' text-anchor='end'>{label}</text>", LEFT - 6.0, y + 3.5)?;
-        }
-        for (step, label) in steps.ticks() {
-            let x = steps.place(step, LEFT, RIGHT);
-            write!(f, "<text x='{x:.1}' y='{}' text-anchor='middle'>{label}</text>", BOTTOM + 16.0)?;
-        }
-        let place = |step: u64, value| (steps.place(step as f64, LEFT, RIGHT), heights.place(value, BOTTOM, TOP));
+        f.write_str("</figcaption>")?;
+        frame.open(f, &format!("{} by step", self.title))?;
+        let place = |step: u64, value| frame.place(step as f64, value);
         for (_, colour, Curve { points, .. }) in &self.curves {
             write!(f, "<g class='c{}'><polyline points='", colour % COLOURS)?;
             for &(step, value) in points {

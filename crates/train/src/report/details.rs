@@ -19,6 +19,9 @@ pub struct Mistakes {
     classes: usize,
     rows: Vec<Row>,
     worst: Vec<Card>,
+    /// Whether the targets are classes.
+    #[serde(default)]
+    are_labels: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -52,6 +55,7 @@ impl Mistakes {
             classes: matrix.map_or(0, |matrix| matrix.labels.len()),
             rows: matrix.map(most_confused).unwrap_or_default(),
             worst: cards.collect(),
+            are_labels: !details.by_class.is_empty(),
         }
     }
 
@@ -83,7 +87,13 @@ impl Mistakes {
     }
 
     fn write_worst(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("<section><h2>Worst predictions</h2><div class='cards'>")?;
+        f.write_str(if self.are_labels {
+            "<section><h2>Worst predictions: the likeliest wrong labels</h2><p>The model gives these samples' labels \
+             the least probability. Each shows the answer, and then the label.</p>"
+        } else {
+            "<section><h2>Worst predictions</h2>"
+        })?;
+        f.write_str("<div class='cards'>")?;
         for card in &self.worst {
             f.write_str("<div>")?;
             if let Some(png) = &card.png_base64 {

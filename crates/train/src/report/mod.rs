@@ -1,9 +1,11 @@
 //! `report.html`: one file, with no scripts and nothing to fetch.
 
 mod chart;
+mod classes;
 mod details;
 mod page;
 mod precision_recall;
+mod residuals;
 
 use std::fmt;
 
@@ -14,7 +16,7 @@ use toml::Table;
 
 use crate::hooks::LOG_PRIORITY;
 use crate::store::{REPORT_FILE, replace};
-use crate::{Context, Error, Evaluation, Hook, Learner, LossReport, Metrics, Result, Settings, StopReason};
+use crate::{Context, Error, Evaluation, Hook, Learner, LossReport, Metrics, Result, Score, Settings, StopReason};
 use chart::Curve;
 use page::Page;
 
@@ -58,6 +60,27 @@ struct BestModel {
     /// Its confusion matrix and worst predictions, cut down to what is shown.
     mistakes: details::Mistakes,
     objects: precision_recall::Findings,
+    #[serde(default)]
+    by_class: classes::ByClass,
+    #[serde(default)]
+    calibration: classes::Calibration,
+    #[serde(default)]
+    residuals: residuals::Residuals,
+}
+
+impl BestModel {
+    fn new<Stats>(step: u64, Score { dataset, metrics, details, .. }: &Score<Stats>) -> Self {
+        Self {
+            step,
+            dataset: dataset.clone(),
+            metrics: metrics.clone(),
+            mistakes: details::Mistakes::of(details),
+            objects: precision_recall::Findings::of(details),
+            by_class: classes::ByClass::of(&details.by_class),
+            calibration: classes::Calibration(details.calibration.clone()),
+            residuals: residuals::Residuals(details.residuals.clone()),
+        }
+    }
 }
 
 /// Shows text as text, in an element or a quoted attribute, and with no URL's credentials.
@@ -79,7 +102,8 @@ impl Report {
         let Some(folder) = run.folder() else { return Ok(()) };
         let title = folder.file_name().unwrap_or(folder.as_os_str()).to_string_lossy();
         let (history, settings) = (&self.history, &self.settings);
-        let page = Page { title: &title, ending, progress: run.progress(), history, settings };
+        let page =
+            Page { title: &title, ending, progress: run.progress(), baselines: run.baselines, history, settings };
         replace(&folder.join(REPORT_FILE), &page.to_string())
     }
 
@@ -128,16 +152,17 @@ impl<L: Learner> Hook<L> for Report {
                 curves[index].curve.push(evaluation.step, value);
             }
         }
-        if let Some(score) = evaluation.scores.first().filter(|_| evaluation.is_best) {
-            self.history.best = Some(BestModel {
-                step: evaluation.step,
-                dataset: score.dataset.clone(),
-                metrics: score.metrics.clone(),
-                mistakes: details::Mistakes::of(&score.details),
-                objects: precision_recall::Findings::of(&score.details),
-            });
+        if let Some(score) = evaluation.scores.first().filter(|_| evaluation.is_best && !run.is_start_best) {
+            self.history.best = Some(BestModel::new(evaluation.step, score));
         }
         self.write_if_due(run)
+    }
+
+    fn on_starting_scores(&mut self, run: &mut Context<'_, L>, scores: &[Score<L::Stats>]) -> Result<()> {
+        if run.is_start_best {
+            self.history.best = scores.first().map(|score| BestModel::new(0, score));
+        }
+        Ok(())
     }
 
     fn after_run(&mut self, run: &mut Context<'_, L>, reason: &StopReason) -> Result<()> {

@@ -6,8 +6,8 @@ use toml::Table;
 
 use super::chart::Chart;
 use super::{Escaped, History, INTERVAL};
-use crate::Progress;
 use crate::metrics::{Clock, Rounded};
+use crate::{Baseline, Progress};
 
 /// The number of the best model's metrics that head the page.
 const HEADLINE_METRICS: usize = 5;
@@ -18,6 +18,7 @@ pub struct Page<'a> {
     pub title: &'a str,
     pub ending: Option<&'a str>,
     pub progress: &'a Progress,
+    pub baselines: &'a [Baseline],
     pub history: &'a History,
     pub settings: &'a Table,
 }
@@ -29,9 +30,14 @@ impl Page<'_> {
             |label: &str, value: &dyn fmt::Display| write!(f, "<div><dt>{}<dd>{value}</div>", Escaped(label));
         if let Some(best) = &self.history.best {
             for (metric, value) in best.metrics.measured().take(HEADLINE_METRICS) {
-                tile(&format!("{} {metric}", best.dataset), &Rounded(value))?;
+                let mut shown = Rounded(value).to_string();
+                for (name, metrics) in self.baselines.iter().take(1).flat_map(Baseline::named) {
+                    shown.extend(metrics.get(metric).map(|value| format!("<small>{name} {}</small>", Rounded(value))));
+                }
+                tile(&format!("{} {metric}", best.dataset), &shown)?;
             }
-            tile("best model", &format_args!("step {}", best.step))?;
+            let note = if best.step == 0 { "<small>training has not beaten it</small>" } else { "" };
+            tile("best model", &format_args!("step {}{note}", best.step))?;
         }
         tile("steps", &total_steps.map_or(step.to_string(), |total| format!("{step} / {total}")))?;
         tile("epochs", &format_args!("{:.2}", self.progress.fractional_epoch()))?;
@@ -118,6 +124,7 @@ impl fmt::Display for Page<'_> {
         self.write_timing(f)?;
         f.write_str("</section>")?;
         if let Some(best) = &self.history.best {
+            write!(f, "<div class='findings'>{}{}{}</div>", best.by_class, best.calibration, best.residuals)?;
             write!(f, "<div class='mistakes'>{}</div>{}", best.mistakes, best.objects)?;
         }
         f.write_str("<section><h2>Settings</h2><dl class='settings'>")?;

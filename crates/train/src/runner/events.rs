@@ -27,6 +27,8 @@ impl<L: Learner> Run<L> {
             requests: &mut self.requests,
             folder: self.folder.as_ref().map(RunFolder::path),
             worker: self.plan.worker,
+            baselines: &self.state.baselines,
+            is_start_best: self.state.is_start_best,
         };
         self.hooks.iter_mut().try_for_each(|hook| event(hook.as_mut(), &mut run))?;
         if let Some(report) = run.requests.loss.take() {

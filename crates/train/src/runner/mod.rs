@@ -1,5 +1,6 @@
 //! Setting up a run, and what it gives back.
 
+mod baselines;
 mod events;
 mod failure;
 mod hogwild_rounds;
@@ -19,6 +20,7 @@ use crate::{
     Error, Goal, Hook, Interrupt, Learner, Metrics, Progress, Replica, Result, RunFolder, Statistics, StopReason,
     Workers,
 };
+pub use baselines::{Baseline, StartingModel};
 use team::Team;
 
 /// The best model of a run.
@@ -49,8 +51,10 @@ pub struct Outcome<L> {
     pub loss: Option<f64>,
     /// The latest evaluation's metrics on each validation set. Unless a signal came, they are the last model's.
     pub metrics: Vec<(String, Metrics)>,
-    /// The best evaluation, if any gave a number.
+    /// The best evaluation, if any gave a number. Its step is 0 if training never beat a starting model that competes.
     pub best: Option<Best>,
+    /// What the scores on each validation set are to be compared with.
+    pub baselines: Vec<Baseline>,
     /// The best model's file, if one was written.
     pub best_model: Option<PathBuf>,
     /// The last model's file, if the run has a folder.
@@ -74,6 +78,7 @@ struct RunPlan {
     pub accumulate: usize,
     pub ema: f64,
     pub best_by: Option<String>,
+    pub starting_model: StartingModel,
     pub keep_checkpoints: usize,
     pub interrupt: Interrupt,
     pub worker: usize,
@@ -144,6 +149,12 @@ impl<L: Learner> Runner<L> {
     /// The metric that picks the best model, among [`Statistics::goals`]. In a tie, a lower `loss` wins.
     pub fn best_by(mut self, metric: impl Into<String>) -> Self {
         self.plan.best_by = Some(metric.into());
+        self
+    }
+
+    /// What is done with the model as it is before the first step. By default, nothing.
+    pub fn starting_model(mut self, role: StartingModel) -> Self {
+        self.plan.starting_model = role;
         self
     }
 

@@ -7,6 +7,7 @@ use onnxfit_data::LoaderState;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::baselines::START;
 use super::run::{Run, State};
 use crate::store::{BEST, Checkpoint, Contents, Part, Writer};
 use crate::{Error, Learner, Result, Snapshot, StopReason, Tensors};
@@ -77,7 +78,8 @@ impl<L: Learner> Run<L> {
             name
         };
         let pending = self.validation.pending.iter();
-        let pending = pending.map(|(step, snapshot)| (*step, part_of(snapshot, format!("pending-{step}")))).collect();
+        let name = |step: u64| if step == START { "pending-start".into() } else { format!("pending-{step}") };
+        let pending = pending.map(|(step, snapshot)| (*step, part_of(snapshot, name(*step)))).collect();
         let best = self.snapshots.best.as_ref().map(|snapshot| part_of(snapshot, BEST_WEIGHTS.into()));
         let copies_best_file = best.is_none();
         let hooks = self.hooks.iter_mut().map(|hook| Ok((hook.name().to_owned(), hook.state()?)));

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::models::Snapshots;
 use super::team::Team;
 use super::validation::Validation;
-use super::{Best, Outcome, RunPlan, Runner};
+use super::{Baseline, Best, Outcome, RunPlan, Runner};
 use crate::ema::Ema;
 use crate::hook::Requests;
 use crate::learner::learn;
@@ -27,7 +27,13 @@ pub(super) struct State {
     pub evaluated: Option<u64>,
     pub loss: Option<f64>,
     pub metrics: Vec<(String, Metrics)>,
+    /// The best of the evaluations, which the starting model is not among: it must not steer the run.
     pub best: Option<Best>,
+    #[serde(default)]
+    pub baselines: Vec<Baseline>,
+    /// Whether the best model's file is the starting model.
+    #[serde(default)]
+    pub is_start_best: bool,
     /// The bad samples that were skipped, by all workers.
     pub skipped: u64,
 }
@@ -95,6 +101,7 @@ impl<L: Learner> Run<L> {
         let reason = self.train().map_err(|error| self.fail(error))?;
         let model = |stem| self.writer.as_ref().map(|writer| writer.model_path(stem)).filter(|path| path.is_file());
         Ok(Outcome {
+            best: self.starting_scores().filter(|_| self.state.is_start_best).or(self.state.best),
             best_model: model(BEST),
             last_model: model(LAST),
             skipped_samples: self.state.skipped,
@@ -103,7 +110,7 @@ impl<L: Learner> Run<L> {
             progress: self.state.progress,
             loss: self.state.loss,
             metrics: self.state.metrics,
-            best: self.state.best,
+            baselines: self.state.baselines,
         })
     }
 
@@ -113,6 +120,7 @@ impl<L: Learner> Run<L> {
         if self.state.progress.step == 0 {
             // There is then always a good model to fall back on, and one that cannot be saved shows at once.
             self.save_last()?;
+            self.score_start()?;
         } else {
             self.snapshots.untried = Some((self.state.progress.step, self.published_snapshot()?));
         }
@@ -156,7 +164,7 @@ impl<L: Learner> Run<L> {
     }
 
     /// The length of the run in steps, if the options and the data give it.
-    fn planned_steps(&self) -> Option<u64> {
+    pub fn planned_steps(&self) -> Option<u64> {
         let by_epochs = self.plan.epochs.zip(self.data.batches_per_epoch());
         by_epochs.map(|(epochs, steps)| epochs.saturating_mul(steps)).into_iter().chain(self.plan.steps).min()
     }
@@ -268,6 +276,7 @@ impl<L: Learner> Run<L> {
         self.finish_writing()?;
         let reason = self.signal().map_or(reason, StopReason::Signal);
         self.notify(|hook, run| hook.after_run(run, &reason))?;
+        self.warn_if_start_is_unbeaten();
         Ok(reason)
     }
 }

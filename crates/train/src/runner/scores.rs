@@ -3,12 +3,34 @@
 use std::time::{Duration, Instant};
 
 use super::Best;
+use super::baselines::START;
 use super::run::Run;
 use super::validation::{MAX_PENDING, Scored};
 use crate::{Evaluation, Goal, Learner, Metrics, Result};
 
 /// How often a wait for scores looks for a signal. The scores themselves end the wait at once.
 const SIGNAL_CHECK: Duration = Duration::from_millis(100);
+
+/// Values this close, relative to their size, are the same sum in another order.
+const TIE: f64 = 1e-14;
+
+impl Best {
+    pub(super) fn loss(&self) -> Option<f64> {
+        self.metrics.first()?.1.get("loss")
+    }
+
+    pub(super) fn beats(&self, other: Option<&Self>, goal: Goal) -> bool {
+        match other {
+            // Outputs that are NaN still have an accuracy.
+            _ if self.loss().is_some_and(f64::is_nan) => false,
+            // On a small set, accuracy reaches its top long before the model stops improving.
+            Some(other) if (self.value - other.value).abs() <= TIE * other.value.abs() => {
+                self.loss().is_some_and(|loss| Goal::Lower.improves(loss, other.loss()))
+            }
+            _ => goal.improves(self.value, other.map(|other| other.value)),
+        }
+    }
+}
 
 impl<L: Learner> Run<L> {
     /// If a signal comes first, the request stays, and goes into the checkpoint.
@@ -50,25 +72,27 @@ impl<L: Learner> Run<L> {
         Ok(true)
     }
 
+    /// The model of this step, with the value that would pick it.
+    pub fn contender(&self, step: u64, metrics: Vec<(String, Metrics)>) -> Best {
+        let metric = self.goal.0.clone();
+        let value = metrics.first().and_then(|(_, metrics)| metrics.get(&metric)).unwrap_or(f64::NAN);
+        Best { step, metric, value, metrics }
+    }
+
     pub fn receive(&mut self, Scored { step, snapshot, scores }: Scored<L::Snapshot>) -> Result<()> {
-        let (metric, goal) = &self.goal;
+        self.note_baselines(&scores, step == START)?;
+        if step == START {
+            return self.receive_start(snapshot, &scores);
+        }
         self.state.metrics = scores.iter().map(|score| (score.dataset.clone(), score.metrics.clone())).collect();
-        let on_first_set =
-            |sets: &[(String, Metrics)], name: &str| sets.first().and_then(|(_, metrics)| metrics.get(name));
-        let value = on_first_set(&self.state.metrics, metric).unwrap_or(f64::NAN);
-        let loss = on_first_set(&self.state.metrics, "loss");
-        let is_best = match &self.state.best {
-            // Outputs that are NaN still have an accuracy.
-            _ if loss.is_some_and(f64::is_nan) => false,
-            // On a small set, accuracy reaches its top long before the model stops improving.
-            Some(best) if best.value == value => {
-                loss.is_some_and(|loss| Goal::Lower.improves(loss, on_first_set(&best.metrics, "loss")))
-            }
-            best => goal.improves(value, best.as_ref().map(|best| best.value)),
-        };
+        let own = self.contender(step, self.state.metrics.clone());
+        let is_best = own.beats(self.state.best.as_ref(), self.goal.1);
         if is_best {
-            self.state.best = Some(Best { step, metric: metric.clone(), value, metrics: self.state.metrics.clone() });
-            self.save_best(snapshot)?;
+            self.state.is_start_best &= !self.displaces_start(&own);
+            self.state.best = Some(own);
+            if !self.state.is_start_best {
+                self.save_best(snapshot)?;
+            }
         }
         let evaluation = Evaluation { step, scores, is_best };
         self.notify_between_steps(|hook, run| hook.on_evaluation(run, &evaluation))

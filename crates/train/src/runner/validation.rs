@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use onnxfit_data::{Fingerprint, Loader, LoaderState};
 
+use super::baselines::START;
 use crate::learner::merge_all;
 use crate::{AsyncEvaluator, Cancellation, Error, EvaluatorError, Result, Score, Snapshot, Statistics, Workers};
 
@@ -28,6 +29,8 @@ pub(super) struct Validation<S: Snapshot> {
     /// Each set as it was given. A checkpoint keeps this for its fingerprint.
     pub origins: Vec<(String, LoaderState)>,
     pub fingerprints: Vec<Fingerprint>,
+    /// The samples of all sets that know their length.
+    pub samples: u64,
     /// Oldest first, with their steps.
     pub pending: VecDeque<(u64, Arc<S>)>,
     /// The scores of the oldest, once they have left the pool.
@@ -43,9 +46,10 @@ impl<S: Snapshot> Validation<S> {
         let pool = AsyncEvaluator::new(1, MAX_PENDING)?;
         let origins = sets.iter().map(|(name, data)| (name.clone(), data.state())).collect();
         let fingerprints = sets.iter().map(|(_, data)| data.fingerprint().clone()).collect();
+        let samples = sets.iter().filter_map(|(_, data)| data.samples_per_epoch()).sum();
         let sets = Arc::new(Mutex::new(sets));
         let (pending, oldest, is_split, has_failed) = Default::default();
-        Ok(Self { pool, origins, fingerprints, sets, pending, oldest, is_split, has_failed })
+        Ok(Self { pool, origins, fingerprints, samples, sets, pending, oldest, is_split, has_failed })
     }
 
     /// Scores only the share of worker `index` of `count` from now on, starting again on all that is pending.
@@ -82,8 +86,11 @@ impl<S: Snapshot> Validation<S> {
             let mut sets = sets.lock().unwrap_or_else(PoisonError::into_inner);
             let scored = |(name, data): &mut (String, Loader)| {
                 let stats = score(&*snapshot, name, data, cancellation)?;
-                let (metrics, details) = if is_split { Default::default() } else { (stats.metrics(), stats.details()) };
-                Ok(Score { dataset: name.clone(), stats, metrics, details })
+                if !is_split {
+                    return Ok(finished(name.clone(), stats));
+                }
+                let (metrics, details, constant) = Default::default();
+                Ok(Score { dataset: name.clone(), stats, metrics, details, constant })
             };
             sets.iter_mut().map(scored).collect()
         })?)
@@ -91,8 +98,10 @@ impl<S: Snapshot> Validation<S> {
 
     /// Whether this worker has scored the oldest pending snapshot, or does so within `timeout`.
     pub fn has_scores(&mut self, timeout: Duration) -> Result<bool> {
+        // The starting model's scores wait for the first evaluation. Timing must not decide where bad data stops a run.
+        let is_due = |step: &u64| *step != START || self.pending.len() > 1;
         if let (Some((step, _)), None) = (self.pending.front(), &self.oldest)
-            && (!timeout.is_zero() || self.pool.is_done(step))
+            && (!timeout.is_zero() || (is_due(step) && self.pool.is_done(step)))
         {
             match self.pool.wait(step, Some(timeout)) {
                 Err(EvaluatorError::TimedOut(_)) => {}
@@ -109,7 +118,7 @@ impl<S: Snapshot> Validation<S> {
     pub fn merge(&mut self, workers: &mut Workers) -> Result<()> {
         let merged = |Score { dataset, stats, .. }: Score<S::Stats>| {
             let stats = merge_all(workers.exchange(stats)?).expect("there is at least one worker");
-            Ok(Score { dataset, metrics: stats.metrics(), details: stats.details(), stats })
+            Ok(finished(dataset, stats))
         };
         let merge = |scores: Scores<S>| scores.into_iter().map(merged).collect::<Result<_>>();
         if self.is_split {
@@ -131,6 +140,10 @@ impl<S: Snapshot> Validation<S> {
             self.pool.cancel(&step);
         }
     }
+}
+
+fn finished<S: Statistics>(dataset: String, stats: S) -> Score<S> {
+    Score { dataset, metrics: stats.metrics(), details: stats.details(), constant: stats.constant(), stats }
 }
 
 fn score<S: Snapshot>(snapshot: &S, dataset: &str, data: &mut Loader, cancellation: &Cancellation) -> Result<S::Stats> {

@@ -13,6 +13,7 @@ pub const LAST: &str = "last";
 pub const CHECKPOINTS: &str = "checkpoints";
 /// Tells a run whose checkpoints were removed from one that was killed before its first.
 pub const CHECKPOINTED: &str = ".checkpointed";
+pub const BASELINES_FILE: &str = "baselines.json";
 pub const METRICS_FILE: &str = "metrics.jsonl";
 pub const REPORT_FILE: &str = "report.html";
 const TENSORBOARD: &str = "tensorboard";
@@ -115,7 +116,7 @@ fn lock(folder: &Path) -> Result<File> {
 fn run_files(folder: &Path) -> Result<Vec<String>> {
     let mut names = names_in(folder)?;
     names.retain(|name| {
-        [CONFIG_FILE, CHECKPOINTS, METRICS_FILE, REPORT_FILE, TENSORBOARD].contains(&name.as_str())
+        [CONFIG_FILE, CHECKPOINTS, BASELINES_FILE, METRICS_FILE, REPORT_FILE, TENSORBOARD].contains(&name.as_str())
             || name.split_once('.').is_some_and(|(stem, _)| stem == BEST || stem == LAST)
     });
     Ok(names)
