@@ -3,9 +3,9 @@
 use std::mem::{Discriminant, discriminant};
 use std::path::{Path, PathBuf};
 
-use onnxfit_data::{Dataset, Encoding, Image, Input, Loader, Location, OpenOptions, Part};
+use onnxfit_data::{Batch, Dataset, Encoding, Image, Input, Loader, Location, OpenOptions, Part};
 use onnxfit_tasks::shared::opened::Opened;
-use onnxfit_tasks::{Answer, Evaluator, Job, Purpose, Request, registry};
+use onnxfit_tasks::{Answer, Evaluator, Job, Purpose, Request, Task, registry};
 use serde::Serialize;
 
 use crate::paths::check_order;
@@ -43,15 +43,34 @@ pub struct Predictions {
     loaders: std::vec::IntoIter<Loader>,
     predictor: Option<Predictor>,
     min_score: f64,
+    top_k: Option<usize>,
     ready: std::vec::IntoIter<Prediction>,
 }
 
 /// The model, adapted to one kind of input. The first such input decides its preprocessing.
 struct Predictor {
     kind: Discriminant<Input>,
+    task: Task,
     encoding: Encoding,
     batch_size: usize,
     evaluator: Evaluator,
+}
+
+impl Predictor {
+    fn answers(&mut self, batch: &Batch, min_score: f64, top_k: Option<usize>) -> Result<Vec<Answer>> {
+        if top_k == Some(0) {
+            return Err(Error::input("--top-k must be at least 1"));
+        }
+        self.evaluator.set_top_k(top_k);
+        let answers = self.evaluator.predict(batch, min_score)?;
+        if top_k.is_some() && !answers.iter().all(|answer| matches!(answer, Answer::Class { .. })) {
+            let task = self.task;
+            return Err(Error::input(format!(
+                "--top-k lists a sample's likeliest classes, but the model's task is {task}, which has none"
+            )));
+        }
+        Ok(answers)
+    }
 }
 
 /// A model's predictions for every sample of each input: an image, a table, arrays, a folder or a glob.
@@ -70,14 +89,21 @@ pub fn predict(
         let loss = opened.network.output();
         return Err(Error::input(format!("the output `{loss}` is a loss; name the one that predicts with --output")));
     }
-    let (options, inputs, (loaders, predictor, ready)) = (options.clone(), inputs.into_iter(), Default::default());
-    Ok(Predictions { opened, options, request, inputs, loaders, predictor, min_score: Answer::SHOWN_SCORE, ready })
+    let (options, inputs, min_score) = (options.clone(), inputs.into_iter(), Answer::SHOWN_SCORE);
+    let (loaders, predictor, top_k, ready) = Default::default();
+    Ok(Predictions { opened, options, request, inputs, loaders, predictor, min_score, top_k, ready })
 }
 
 impl Predictions {
     /// Leaves out detections with a lower score than this. The default is 0.25.
     pub fn min_score(self, min_score: f64) -> Self {
         Self { min_score, ..self }
+    }
+
+    /// Has each answer list its `count` likeliest classes, or all if there are fewer. For a model that gives no class
+    /// for a sample, the first prediction is then an error.
+    pub fn top_k(self, count: usize) -> Self {
+        Self { top_k: Some(count), ..self }
     }
 
     fn open(&mut self, input: &Location) -> Result<()> {
@@ -106,6 +132,7 @@ impl Predictions {
         let adapted = Job::new(&self.opened, (data, input, part), &self.request, Purpose::Predict)?.adapt()?;
         Ok(Predictor {
             kind: discriminant(&data.description().input),
+            task: adapted.metadata.task,
             batch_size: self.options.inference_batch_size(&adapted),
             encoding: adapted.encoding,
             evaluator: Evaluator::new(adapted.network, adapted.model, self.request.main_session())?,
@@ -126,7 +153,7 @@ impl Predictions {
                 self.loaders.next();
                 continue;
             };
-            let answers = predictor.evaluator.predict(&batch, self.min_score)?.into_iter().enumerate();
+            let answers = predictor.answers(&batch, self.min_score, self.top_k)?.into_iter().enumerate();
             let rows = answers.map(|(sample, answer)| Prediction { input: batch.origin(sample).to_string(), answer });
             self.ready = Vec::from_iter(rows).into_iter();
         }

@@ -2,7 +2,7 @@
 
 use onnxfit_data::Image;
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::detect::{self, Detection};
 use crate::shared::feed::without_ones;
@@ -19,6 +19,9 @@ pub enum Answer {
         label: Value,
         /// Its probability.
         score: Value,
+        /// If they were asked for, the likeliest classes: a list of objects with `label` and `score`, best first.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        top: Option<Value>,
     },
     /// What a regression gives.
     #[non_exhaustive]
@@ -58,10 +61,23 @@ impl Answer {
 
     /// A class and its probability for each place in `shape`. A class with no label goes by its number.
     pub(crate) fn classes(picks: Vec<(usize, f32)>, shape: &[usize], labels: &[String]) -> Self {
-        let name = |class: usize| labels.get(class).map_or(Value::from(class), |name| name.as_str().into());
-        let (names, scores) = picks.into_iter().map(|(class, score)| (name(class), number(score))).unzip();
-        Self::Class { label: nested(names, shape), score: nested(scores, shape) }
+        let (names, scores) = picks.into_iter().map(|(class, score)| (name(labels, class), number(score))).unzip();
+        Self::Class { label: nested(names, shape), score: nested(scores, shape), top: None }
     }
+
+    /// Adds a list of classes and their probabilities for each place in `shape`.
+    pub(crate) fn with_top(mut self, ranked: Vec<Vec<(usize, f32)>>, shape: &[usize], labels: &[String]) -> Self {
+        let entry = |(class, score): (usize, f32)| json!({"label": name(labels, class), "score": number(score)});
+        let lists = ranked.into_iter().map(|picks| Value::from_iter(picks.into_iter().map(entry)));
+        if let Self::Class { top, .. } = &mut self {
+            *top = Some(nested(lists.collect(), shape));
+        }
+        self
+    }
+}
+
+fn name(labels: &[String], class: usize) -> Value {
+    labels.get(class).map_or(Value::from(class), |name| name.as_str().into())
 }
 
 /// Goes through text, so that 0.1 does not become 0.10000000149.
@@ -79,8 +95,6 @@ fn nested(mut values: Vec<Value>, shape: &[usize]) -> Value {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]

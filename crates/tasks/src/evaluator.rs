@@ -23,6 +23,8 @@ pub struct Inference {
     pub inputs: NamedTensors,
     /// What [`TaskModel::outputs`] declared.
     pub outputs: Outputs,
+    /// How many of the likeliest classes each answer is to list.
+    pub top_k: Option<usize>,
 }
 
 impl Inference {
@@ -39,6 +41,7 @@ pub struct Evaluator {
     task: Arc<dyn TaskModel>,
     session: Session,
     computation: Computation,
+    top_k: Option<usize>,
 }
 
 impl Evaluator {
@@ -54,7 +57,12 @@ impl Evaluator {
         let computation = Computation::forward(move |scope| {
             tracing.outputs(&traced, scope, TraceOptions::new().mode(Mode::Inference))
         });
-        Self { network, task, session, computation }
+        Self { network, task, session, computation, top_k: None }
+    }
+
+    /// Has each answer that is a class list so many of the likeliest classes too.
+    pub fn set_top_k(&mut self, top_k: Option<usize>) {
+        self.top_k = top_k;
     }
 
     pub(crate) fn parameters_mut(&mut self) -> &mut Parameters {
@@ -92,6 +100,6 @@ impl Evaluator {
 
     fn infer(&mut self, part: Batch, inputs: NamedTensors) -> Result<Inference> {
         let outputs = self.computation.run(&mut self.session, &borrowed(&inputs))?;
-        Ok(Inference { part, inputs, outputs })
+        Ok(Inference { part, inputs, outputs, top_k: self.top_k })
     }
 }

@@ -27,6 +27,9 @@ pub struct Args {
     /// Leave out detections with a lower score (default: 0.25)
     #[arg(long, value_name = "X", value_parser = score)]
     min_score: Option<f64>,
+    /// Add `top` to each row: a classifier's N likeliest classes, with their scores
+    #[arg(long, value_name = "N")]
+    top_k: Option<usize>,
     #[command(flatten)]
     options: EvalOptions,
 }
@@ -84,6 +87,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let (mut copy, mut taken) = (None, HashSet::new());
     let predictions = onnxfit::predict(&args.model, inputs(args)?, &args.options)?;
+    let predictions = args.top_k.into_iter().fold(predictions, onnxfit::Predictions::top_k);
     for prediction in args.min_score.into_iter().fold(predictions, onnxfit::Predictions::min_score) {
         let prediction = prediction?;
         let row = format!("{}\n", serde_json::json!(prediction));

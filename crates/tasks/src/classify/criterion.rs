@@ -4,9 +4,10 @@ use std::fmt;
 
 use onnxfit_data::{Batch, Target, TargetKind, TargetSummary};
 use onnxfit_graph::{Builder, IGNORED_TARGET, Value};
-use onnxfit_tensor::DType;
+use onnxfit_tensor::{DType, Tensor};
 use serde::{Deserialize, Serialize};
 
+use crate::metrics::frequencies::LabelSpace;
 use crate::shared::feed::without_ones;
 use crate::shared::labels::is_numbered;
 use crate::shared::network::Activation;
@@ -57,6 +58,35 @@ impl Criterion {
             Self::CrossEntropy { axis } => output.get(axis.checked_sub(1)?).copied(),
             Self::Binary => without_ones(output).is_empty().then_some(2),
         }
+    }
+
+    /// What is decided for a sample that has this output.
+    pub fn space(self, output: &[usize]) -> LabelSpace {
+        match (self, &without_ones(output)[..]) {
+            // A lone logit for each step of a sequence.
+            (Self::Binary, [_]) if matches!(output, [_, 1]) => {
+                LabelSpace { groups: 1, classes: 2, has_positions: true }
+            }
+            (Self::Binary, &[groups]) => LabelSpace { groups, classes: 2, has_positions: false },
+            (_, axes) => {
+                LabelSpace { groups: 1, classes: self.classes(output).unwrap_or(2), has_positions: axes.len() > 1 }
+            }
+        }
+    }
+
+    /// Adds an offset to the logit of each class. Those of a yes-or-no output come in pairs.
+    pub fn shifted(self, b: &Builder, logits: Value, offsets: Vec<f32>) -> onnxfit_graph::Result<Value> {
+        let shape = b.shape(logits);
+        let (offsets, axis) = match self {
+            Self::CrossEntropy { axis } => (offsets, axis),
+            Self::Binary => {
+                let labels = (1..shape.len()).find(|&axis| shape[axis] > 1).unwrap_or(0);
+                (offsets.chunks(2).map(|pair| pair[1] - pair[0]).collect(), labels)
+            }
+        };
+        let mut along = vec![1; shape.len()];
+        along[axis] = offsets.len();
+        b.add(logits, b.cast(b.reshape(b.constant(Tensor::vector(offsets)), along)?, b.dtype(logits))?)
     }
 
     /// Classes may also be given one-hot.

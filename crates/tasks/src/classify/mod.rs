@@ -1,9 +1,11 @@
 //! Classification: a class for each sample or position, or a yes or a no for each class.
 
+mod balance;
 mod classes;
 mod criterion;
 mod fitting;
 mod masks;
+mod metric;
 mod model;
 mod need;
 
@@ -55,7 +57,10 @@ impl TaskKind for Classify {
             ((criterion, labels), target)
         };
         let pictures = job.examined()?.preprocessing.image.clone().filter(|_| job.purpose == Purpose::Train);
-        let model = Classifier { criterion, labels: labels.as_slice().into(), pictures };
+        let mut model = Classifier { pictures, ..Classifier::new(criterion, &labels, &fit.output) };
+        if job.purpose == Purpose::Train {
+            model.learn_priors(job, &target, &fit.output)?;
+        }
         let mut metadata = Metadata::new(self.task(), fit.network.output(), criterion);
         metadata.labels = labels;
         Ok(fit.finish(metadata, target, model))

@@ -1,23 +1,27 @@
-//! A classifier's loss, metrics and answers.
+//! A classifier's loss and answers.
 
 use std::sync::Arc;
 
-use onnxfit_data::{Batch, ImagePipeline, NamedTensors, Part};
+use onnxfit_data::{Batch, ImagePipeline, NamedTensors, Part, Target};
 use onnxfit_engine::Scope;
 use onnxfit_graph::Value;
 use onnxfit_objects::sigmoid;
 use onnxfit_onnx::{Model, TraceOptions};
-use onnxfit_train::{Details, Goal, Metrics};
+use onnxfit_tensor::Tensor;
+use onnxfit_train::Goal;
 
+use super::balance::{Balance, has_rare_class};
 use super::criterion::Criterion;
-use crate::metrics::accuracy::ClassCounts;
-use crate::metrics::mistakes::Mistakes;
-use crate::metrics::{AnyMetric, LossSum, Metric};
+use crate::metrics::frequencies::{Frequencies, LabelSpace};
+use crate::metrics::{AnyMetric, visit_targets};
 use crate::shared::class_list;
 use crate::shared::feed::without_ones;
 use crate::shared::labels::is_numbered;
 use crate::shared::scores::{self, SCORES, TARGETS};
-use crate::{Answer, HeadLoss, Inference, LOSSES, Metadata, Network, Result, Targets, TaskModel};
+use crate::{Answer, Edition, HeadLoss, Inference, Job, LOSSES, Metadata, Network, Result, Targets, TaskModel};
+
+/// The input by which each term of the loss is multiplied, with `--class-weights balanced`.
+const TERM_WEIGHTS: &str = "onnxfit::term-weights";
 
 #[derive(Clone)]
 pub(super) struct Classifier {
@@ -25,12 +29,84 @@ pub(super) struct Classifier {
     pub labels: Arc<[String]>,
     /// How to turn inputs back into images, if the report is to show them.
     pub pictures: Option<ImagePipeline>,
+    pub space: LabelSpace,
+    /// The classes of the training part, if there is one.
+    pub priors: Option<Arc<Frequencies>>,
+    pub has_rare_class: bool,
+    pub balance: Option<Arc<Balance>>,
 }
 
 impl Classifier {
+    pub fn new(criterion: Criterion, labels: &[String], output: &[usize]) -> Self {
+        let (pictures, priors, has_rare_class, balance) = Default::default();
+        Self {
+            criterion,
+            labels: labels.into(),
+            space: criterion.space(output),
+            pictures,
+            priors,
+            has_rare_class,
+            balance,
+        }
+    }
+
+    /// Counts the classes of the training part, and settles how much each weighs.
+    pub fn learn_priors(&mut self, job: &Job, target: &Target, output: &[usize]) -> Result<()> {
+        let (mut priors, outputs) = (Frequencies::new(self.space), output.iter().product::<usize>());
+        visit_targets(job, target, |targets| {
+            let mut values = targets.to_vec::<f32>();
+            if self.criterion != Criterion::Binary && values.len() == targets.shape()[0] * outputs {
+                values = values.chunks(outputs).map(|one_hot| argmax(one_hot) as f32).collect();
+            }
+            priors.add(&values);
+        })?;
+        self.has_rare_class = job.request.edition >= Edition::Third && has_rare_class(&priors);
+        self.balance = Balance::new(job.request.class_weights, &priors).map(Arc::new);
+        if self.balance.as_ref().is_some_and(|balance| balance.adjusts_logits) {
+            tracing::info!(
+                "class weights: a class is rare, so the model learns to answer as if the classes were equally common; \
+                 --class-weights none keeps their true shares"
+            );
+        }
+        self.priors = Some(priors.into());
+        Ok(())
+    }
+
+    fn named(&self) -> &[String] {
+        if is_numbered(&self.labels) { &[] } else { &self.labels }
+    }
+
+    /// The `count` likeliest classes at each position, with their probabilities, and the shape of the positions.
+    fn ranked(&self, logits: &[f32], shape: &[usize], count: usize) -> (Vec<Vec<(usize, f32)>>, Vec<usize>) {
+        let best = |logits: &[f32], probability: &dyn Fn(f32) -> f32| {
+            let order = |a: &usize, b: &usize| (logits[*b] + 0.0).total_cmp(&(logits[*a] + 0.0)).then(a.cmp(b));
+            let mut classes = Vec::from_iter(0..logits.len());
+            if count < classes.len() {
+                classes.select_nth_unstable_by(count, order);
+                classes.truncate(count);
+            }
+            classes.sort_unstable_by(order);
+            Vec::from_iter(classes.into_iter().map(|class| (class, probability(logits[class]))))
+        };
+        match (self.criterion, &without_ones(shape)[..]) {
+            (Criterion::CrossEntropy { .. }, [positions @ .., classes]) => {
+                let rank = |logits: &[f32]| {
+                    let highest = logits[argmax(logits)];
+                    let sum: f32 = logits.iter().map(|logit| (logit - highest).exp()).sum();
+                    best(logits, &|logit| (logit - highest).exp() / sum)
+                };
+                (logits.chunks(*classes).map(rank).collect(), positions.to_vec())
+            }
+            (_, [_]) => (vec![best(logits, &sigmoid)], Vec::new()),
+            (_, positions) => {
+                (logits.iter().map(|&logit| best(&[-logit, logit], &sigmoid)).collect(), positions.to_vec())
+            }
+        }
+    }
+
     /// `logits` are one sample's, in `shape`, with any axis of classes last.
     fn answer(&self, logits: &[f32], shape: &[usize]) -> Answer {
-        let labels = if is_numbered(&self.labels) { &[] } else { &self.labels[..] };
+        let labels = self.named();
         match (self.criterion, &without_ones(shape)[..]) {
             (Criterion::CrossEntropy { .. }, [positions @ .., classes]) => {
                 let pick = |logits: &[f32]| {
@@ -54,19 +130,31 @@ impl Classifier {
 }
 
 /// The position of the first highest logit.
-fn argmax(logits: &[f32]) -> usize {
+pub(super) fn argmax(logits: &[f32]) -> usize {
     (1..logits.len()).fold(0, |best, class| if logits[class] > logits[best] { class } else { best })
 }
 
 impl TaskModel for Classifier {
     fn targets(&self, network: &Network, part: &Batch, inputs: &NamedTensors) -> Result<Targets> {
-        self.criterion.targets(part, network, &network.output_shape_for(inputs)?)
+        let mut targets = self.criterion.targets(part, network, &network.output_shape_for(inputs)?)?;
+        if let Some(balance) = self.balance.as_ref().filter(|balance| !balance.adjusts_logits) {
+            let classes = &targets.tensors[0].1;
+            let weights = Tensor::new(classes.shape(), balance.of_terms(&classes.to_vec::<f32>(), self.space))?;
+            targets.tensors.push((TERM_WEIGHTS.into(), weights));
+        }
+        Ok(targets)
     }
 
     fn loss(&self, network: &Network, scope: &Scope, options: TraceOptions, label_smoothing: f64) -> Result<Value> {
-        let (b, logits) = (scope.b, scores::forward(network, scope, true, options)?);
+        let (b, mut logits) = (scope.b, scores::forward(network, scope, true, options)?);
         b.set_name("loss");
-        Ok(b.sum_all(self.criterion.terms(b, logits, scope.input(TARGETS)?, label_smoothing)?)?)
+        if let (Some(balance @ Balance { adjusts_logits: true, .. }), Some(priors)) =
+            (self.balance.as_deref(), &self.priors)
+        {
+            logits = self.criterion.shifted(b, logits, balance.offsets(priors, label_smoothing))?;
+        }
+        let terms = self.criterion.terms(b, logits, scope.input(TARGETS)?, label_smoothing)?;
+        Ok(b.sum_all(scope.find(TERM_WEIGHTS).map_or(Ok(terms), |weights| b.mul(terms, weights))?)?)
     }
 
     fn outputs(&self, network: &Network, scope: &Scope, options: TraceOptions) -> Result<()> {
@@ -90,13 +178,16 @@ impl TaskModel for Classifier {
     }
 
     fn goals(&self) -> Vec<(String, Goal)> {
-        let f1 = (self.criterion == Criterion::Binary).then_some(("f1", Goal::Higher));
-        let goals = [("accuracy", Goal::Higher), ("loss", Goal::Lower)].into_iter().chain(f1);
-        goals.map(|(name, goal)| (name.to_owned(), goal)).collect()
+        self.metric_goals()
     }
 
     fn answers(&self, inference: &Inference, _: f64) -> Result<Vec<Answer>> {
-        scores::each_sample(inference, |logits, shape| self.answer(logits, shape))
+        scores::each_sample(inference, |logits, shape| {
+            let answer = self.answer(logits, shape);
+            let Some(count) = inference.top_k else { return answer };
+            let (ranked, positions) = self.ranked(logits, shape, count);
+            answer.with_top(ranked, &positions, self.named())
+        })
     }
 
     fn export(&self, _: &Network, trained: Model, metadata: &Metadata) -> Result<Model> {
@@ -109,44 +200,6 @@ impl TaskModel for Classifier {
     }
 }
 
-impl Metric for Classifier {
-    type Sums = (ClassCounts, Mistakes);
-
-    fn start(&self) -> Self::Sums {
-        Default::default()
-    }
-
-    fn update(&self, (counts, mistakes): &mut Self::Sums, inference: &Inference) -> Result<()> {
-        let (expected, scores) = (inference.input(TARGETS)?.to_vec::<f32>(), &inference.outputs[SCORES]);
-        let (is_binary, each) = (self.criterion == Criterion::Binary, scores.count() / expected.len());
-        let predict = |logits: &[f32]| match is_binary {
-            _ if logits.iter().any(|logit| logit.is_nan()) => f32::NAN,
-            true => f32::from(logits[0] > 0.0),
-            false => argmax(logits) as f32,
-        };
-        let predicted = Vec::from_iter(scores.values()?.chunks(each).map(predict));
-        let classes = if is_binary { self.criterion.classes(&scores.shape()[1..]) } else { Some(each) };
-        counts.update(&expected, &predicted, classes);
-        mistakes.update(inference, (&expected, &predicted), classes.map(|_| &*self.labels), self.pictures.as_ref())
-    }
-
-    fn merge(&self, (counts, mistakes): &mut Self::Sums, other: Self::Sums) {
-        counts.merge(other.0);
-        mistakes.merge(other.1);
-    }
-
-    fn finish(&self, (counts, _): &Self::Sums, loss: LossSum) -> Metrics {
-        let f1 = (self.criterion == Criterion::Binary).then(|| ("f1", counts.f1(loss.count)));
-        [("loss", loss.mean()), ("accuracy", counts.accuracy(loss.count))].into_iter().chain(f1).collect()
-    }
-
-    fn details(&self, (counts, mistakes): Self::Sums) -> Details {
-        let mut details = Details::default();
-        (details.confusion, details.worst) = (counts.into_matrix(&self.labels), mistakes.0);
-        details
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -156,10 +209,7 @@ mod tests {
     #[test]
     fn each_criterion_has_its_own_kind_of_answer() {
         let answer = |criterion, logits: &[f32], shape: &[usize]| {
-            json!(
-                Classifier { criterion, labels: ["a", "b"].map(String::from).into(), pictures: None }
-                    .answer(logits, shape)
-            )
+            json!(Classifier::new(criterion, &["a", "b"].map(String::from), shape).answer(logits, shape))
         };
         let classes = Criterion::CrossEntropy { axis: 1 };
         assert_eq!(answer(classes, &[0.0, 0.0], &[2]), json!({"label": "a", "score": 0.5}));

@@ -84,6 +84,11 @@ impl Metric for DetectionMetric {
         loss.into_iter().chain(self.truth.scores(&sums.matches)).collect()
     }
 
+    /// An answer that ignores the image finds nothing.
+    fn constant(&self, sums: &Sums, _: LossSum) -> Option<Metrics> {
+        Some(self.truth.scores(&sums.matches).into_iter().map(|(name, value)| (name, value.min(0.0))).collect())
+    }
+
     fn details(&self, mut sums: Sums) -> Details {
         sums.drawings.sort_by_key(|(image, _)| *image);
         let mut details = Details::default();

@@ -7,7 +7,7 @@ mod snapshot;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use onnxfit_data::{Batch, NamedTensors, Rng};
+use onnxfit_data::{Batch, NamedTensors, Rng, Target};
 use onnxfit_engine::{Scope, Trainer, random_inputs};
 use onnxfit_graph::Optimizer;
 use onnxfit_onnx::{Mode, TraceOptions, WeightKind};
@@ -59,6 +59,7 @@ pub struct ModelLearner {
     example: NamedTensors,
     /// The number of loss terms whose gradients have been gathered.
     gathered: usize,
+    starts_blind: bool,
 }
 
 impl ModelLearner {
@@ -72,7 +73,8 @@ impl ModelLearner {
 impl ModelLearner {
     /// A learner for batches like `sample`, which shows at once whether the model and the data fit each other.
     pub fn new(adapted: Adapted, config: TrainConfig, sample: &Batch, options: SessionOptions) -> Result<Self> {
-        let Adapted { network, metadata, model: task, .. } = adapted;
+        let Adapted { network, metadata, new_weights, model: task, target, .. } = adapted;
+        let starts_blind = matches!(target, Target::Objects(_)) && !new_weights.is_empty();
         let TrainConfig { trainable, frozen_norms, optimizer, label_smoothing, .. } = config;
         let (network, session) = (Arc::new(network.clone()), network.session(options.clone())?);
         let initial = session.parameters().clone();
@@ -118,7 +120,7 @@ impl ModelLearner {
         // Untouched zeros take no memory.
         let zeros = |(name, tensor): (String, Tensor)| (name, Tensor::zeros(tensor.dtype(), tensor.shape()));
         let example = example.into_iter().map(zeros).collect();
-        Ok(Self { shared: shared.into(), trainer, seed: config.seed, example, gathered: 0 })
+        Ok(Self { shared: shared.into(), trainer, seed: config.seed, example, gathered: 0, starts_blind })
     }
 
     /// Checks that the model can score batches like this one, without running it.
@@ -129,6 +131,11 @@ impl ModelLearner {
     /// Says what scores the validation set of this name.
     pub fn set_metric(&self, dataset: &str, metric: AnyMetric) {
         snapshot::lock(&self.shared.metrics).insert(dataset.to_owned(), metric);
+    }
+
+    /// Whether it has a new head for objects, which finds none, so that scoring it before training would say nothing.
+    pub fn starts_blind(&self) -> bool {
+        self.starts_blind
     }
 
     /// The number of values that gradients change.

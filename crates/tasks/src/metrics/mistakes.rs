@@ -5,7 +5,6 @@ use onnxfit_tensor::Tensor;
 use onnxfit_train::Mistake;
 use serde::{Deserialize, Serialize};
 
-use crate::shared::labels::label;
 use crate::{Inference, LOSSES, Result};
 
 /// How many samples are kept.
@@ -18,13 +17,13 @@ const SHOWN_TARGETS: usize = 8;
 pub(crate) struct Mistakes(pub Vec<Mistake>);
 
 impl Mistakes {
-    /// `expected` and `predicted` have a value for each term of the loss. With `labels` those are classes, and with a
-    /// `pipeline` each sample gets a picture.
+    /// `expected` and `predicted` have a value for each term of the loss. `shown` puts one sample's into words, and
+    /// with a `pipeline` each sample gets a picture.
     pub fn update(
         &mut self,
         inference: &Inference,
         (expected, predicted): (&[f32], &[f32]),
-        labels: Option<&[String]>,
+        shown: impl Fn(&[f32]) -> String,
         pipeline: Option<&ImagePipeline>,
     ) -> Result<()> {
         let (losses, width) = (inference.outputs[LOSSES].values::<f32>()?, expected.len() / inference.part.len());
@@ -33,8 +32,8 @@ impl Mistakes {
             let loss = losses.iter().copied().map(f64::from).sum::<f64>() / width as f64;
             self.offer(loss, || Mistake {
                 input: inference.part.origin(sample).to_string(),
-                expected: shown(expected, labels),
-                predicted: shown(predicted, labels),
+                expected: shown(expected),
+                predicted: shown(predicted),
                 loss,
                 png: pipeline.and_then(|pipeline| thumbnail(pipeline, &inference.inputs[0].1, sample)),
             });
@@ -56,13 +55,11 @@ impl Mistakes {
     }
 }
 
-fn shown(values: &[f32], labels: Option<&[String]>) -> String {
-    let text = |&value: &f32| match labels {
-        Some(labels) if value >= 0.0 => label(labels, value.round() as usize),
-        _ => value.to_string(),
-    };
-    let more = (values.len() > SHOWN_TARGETS).then(|| "…".to_owned());
-    values.iter().take(SHOWN_TARGETS).map(text).chain(more).collect::<Vec<_>>().join(", ")
+/// The first few of a sample's targets or answers.
+pub(crate) fn listed(mut items: impl Iterator<Item = String>) -> String {
+    let mut shown = Vec::from_iter(items.by_ref().take(SHOWN_TARGETS));
+    shown.extend(items.next().map(|_| "…".to_owned()));
+    shown.join(", ")
 }
 
 fn thumbnail(pipeline: &ImagePipeline, input: &Tensor, sample: usize) -> Option<Vec<u8>> {

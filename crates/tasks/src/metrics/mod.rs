@@ -2,20 +2,34 @@
 
 pub(crate) mod accuracy;
 pub(crate) mod average_precision;
+pub(crate) mod calibration;
+pub(crate) mod frequencies;
 pub(crate) mod mistakes;
 pub(crate) mod residuals;
+pub(crate) mod roc;
 mod stats;
 
 use std::path::Path;
 use std::sync::Arc;
 
+use onnxfit_data::Target;
+use onnxfit_tensor::Tensor;
 use onnxfit_train::{Details, Metrics};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use stats::Stats;
 
-use crate::{Error, Inference, Result};
+use crate::{Error, Inference, Job, Result};
+
+/// Shows the targets of the job's part, from which the constant answer follows.
+pub(crate) fn visit_targets(job: &Job, target: &Target, mut visit: impl FnMut(&Tensor)) -> Result<()> {
+    match job.part.visit_targets(target, &mut visit).map_err(Error::from) {
+        // The loader reports what it skips.
+        Err(error) if error.is_bad_input() && job.request.skips_bad_samples => Ok(()),
+        visited => visited,
+    }
+}
 
 /// The sum of a loss's terms, and the number that it is divided by.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -53,6 +67,11 @@ pub trait Metric: Send + Sync + 'static {
 
     /// The scores, with the loss among them.
     fn finish(&self, sums: &Self::Sums, loss: LossSum) -> Metrics;
+
+    /// The scores of always giving the same answer, on the same samples.
+    fn constant(&self, _sums: &Self::Sums, _loss: LossSum) -> Option<Metrics> {
+        None
+    }
 
     /// What the report shows besides curves.
     fn details(&self, _sums: Self::Sums) -> Details {
@@ -108,6 +127,7 @@ impl AnyMetric {
 trait Erased: Send + Sync {
     fn gather(&self) -> Box<dyn AnySums + '_>;
     fn scores(&self, encoded: &[Vec<u8>], loss: LossSum) -> Metrics;
+    fn constant_scores(&self, encoded: &[Vec<u8>], loss: LossSum) -> Option<Metrics>;
     fn report(&self, encoded: &[Vec<u8>]) -> Details;
     fn write(&self, path: &Path) -> Result<()>;
 }
@@ -142,6 +162,10 @@ impl<M: Metric> Erased for M {
 
     fn scores(&self, encoded: &[Vec<u8>], loss: LossSum) -> Metrics {
         self.finish(&merged(self, encoded), loss)
+    }
+
+    fn constant_scores(&self, encoded: &[Vec<u8>], loss: LossSum) -> Option<Metrics> {
+        self.constant(&merged(self, encoded), loss)
     }
 
     fn report(&self, encoded: &[Vec<u8>]) -> Details {

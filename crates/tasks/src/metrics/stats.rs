@@ -66,6 +66,10 @@ impl Statistics for Stats {
         self.goals.to_vec()
     }
 
+    fn constant(&self) -> Option<Metrics> {
+        self.metric.as_ref()?.0.constant_scores(&self.sums, self.loss)
+    }
+
     fn details(&self) -> Details {
         self.metric.as_ref().map(|metric| metric.0.report(&self.sums)).unwrap_or_default()
     }

@@ -5,6 +5,7 @@ mod model;
 use onnxfit_data::Target;
 use serde::{Deserialize, Serialize};
 
+use crate::metrics::visit_targets;
 use crate::shared::head_fit::{HeadFit, Need, are_shares, classes_in};
 use crate::shared::network::Activation;
 use crate::shared::{examined, own_loss, scores};
@@ -47,12 +48,26 @@ impl TaskKind for Regress {
         let mut metadata = Metadata::new(self.task(), fit.network.output(), Criterion::SquaredError);
         metadata.labels = labels;
         let pictures = job.examined()?.preprocessing.image.clone().filter(|_| job.purpose == Purpose::Train);
-        Ok(fit.finish(metadata, if is_scored { Target::Real } else { Target::None }, Regressor { pictures }))
+        let target = if is_scored { Target::Real } else { Target::None };
+        let means = target_means(job, &target)?.into();
+        Ok(fit.finish(metadata, target, Regressor { pictures, means }))
     }
 
     fn describe(&self, criterion: &serde_json::Value) -> serde_json::Result<String> {
         Criterion::deserialize(criterion).map(|Criterion::SquaredError| "mean squared error".into())
     }
+}
+
+/// The mean of each of a sample's targets.
+fn target_means(job: &Job, target: &Target) -> Result<Vec<f64>> {
+    let (mut sums, mut samples) = (Vec::new(), 0);
+    visit_targets(job, target, |targets| {
+        let width = (targets.count() / targets.shape()[0]).max(1);
+        sums.resize(width, 0.0);
+        samples += targets.shape()[0];
+        targets.to_vec::<f64>().into_iter().enumerate().for_each(|(index, value)| sums[index % width] += value);
+    })?;
+    Ok(sums.into_iter().map(|sum| sum / samples as f64).collect())
 }
 
 /// Gives the network an output for each target. The names that a saved model has for its outputs stay with its head.

@@ -1,5 +1,7 @@
 //! A regressor's loss, metrics and answers.
 
+use std::sync::Arc;
+
 use onnxfit_data::{Batch, ImagePipeline, NamedTensors, Part};
 use onnxfit_engine::Scope;
 use onnxfit_graph::{Builder, Value};
@@ -7,7 +9,7 @@ use onnxfit_onnx::{Model, TraceOptions};
 use onnxfit_tensor::DType;
 use onnxfit_train::{Details, Goal, Metrics};
 
-use crate::metrics::mistakes::Mistakes;
+use crate::metrics::mistakes::{Mistakes, listed};
 use crate::metrics::residuals::Residuals;
 use crate::metrics::{AnyMetric, LossSum, Metric};
 use crate::shared::class_list;
@@ -18,6 +20,8 @@ use crate::{Answer, HeadLoss, Inference, LOSSES, Metadata, Network, Result, Targ
 pub(super) struct Regressor {
     /// How to turn inputs back into images, if the report is to show them.
     pub pictures: Option<ImagePipeline>,
+    /// The constant answer: the mean of each target.
+    pub means: Arc<[f64]>,
 }
 
 fn squared_errors(b: &Builder, output: Value, targets: Value) -> onnxfit_graph::Result<Value> {
@@ -80,8 +84,9 @@ impl Metric for Regressor {
 
     fn update(&self, (residuals, mistakes): &mut Self::Sums, inference: &Inference) -> Result<()> {
         let (expected, predicted) = (inference.input(TARGETS)?.values()?, inference.outputs[SCORES].values()?);
-        residuals.update(expected, predicted, expected.len() / inference.part.len());
-        mistakes.update(inference, (expected, predicted), None, self.pictures.as_ref())
+        residuals.update(inference.part.ids(), expected, predicted, &self.means);
+        let shown = |values: &[f32]| listed(values.iter().map(f32::to_string));
+        mistakes.update(inference, (expected, predicted), shown, self.pictures.as_ref())
     }
 
     fn merge(&self, (residuals, mistakes): &mut Self::Sums, other: Self::Sums) {
@@ -90,13 +95,16 @@ impl Metric for Regressor {
     }
 
     fn finish(&self, (residuals, _): &Self::Sums, loss: LossSum) -> Metrics {
-        let (mse, mae) = (loss.mean(), residuals.mean_absolute_error(loss.count));
-        [("loss", mse), ("rmse", mse.sqrt()), ("mae", mae), ("r2", residuals.r2(loss))].into_iter().collect()
+        residuals.scores(loss)
     }
 
-    fn details(&self, (_, mistakes): Self::Sums) -> Details {
+    fn constant(&self, (residuals, _): &Self::Sums, loss: LossSum) -> Option<Metrics> {
+        Some(residuals.constant_scores(loss.count))
+    }
+
+    fn details(&self, (residuals, mistakes): Self::Sums) -> Details {
         let mut details = Details::default();
-        details.worst = mistakes.0;
+        (details.residuals, details.worst) = (residuals.into_points(), mistakes.0);
         details
     }
 }
