@@ -40,6 +40,16 @@ def test_objects_in_memory_train_to_the_bytes_that_files_do_through_the_command(
     assert onnxfit.inspect(result.last_model.read_bytes())["metadata"]["task"] == "classify"
 
 
+def test_a_result_has_its_baselines_and_a_prediction_its_likeliest_classes(make_case):
+    case = make_case(mlp)
+    result = train(case, "run", val=case.data, steps=5)
+    assert result.baselines["start"] == pytest.approx(onnxfit.evaluate(case.model, case.data), rel=1e-5)
+    assert result.baselines["constant"]["accuracy"] == pytest.approx(np.bincount(case.targets).max() / 100)
+    order = np.argsort(-checked_output(result.last_model, case.inputs))[:, :2]
+    rows = onnxfit.predict(result.last_model, case.inputs, top_k=2)
+    assert [[int(entry["label"]) for entry in row["top"]] for row in rows] == order.tolist()
+
+
 def test_mistakes_are_input_errors(make_case):
     case = make_case(mlp)
     for options, message in [

@@ -2,7 +2,7 @@
 
 import html
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +14,8 @@ class Result:
     """A run's files and scores. In a notebook, it shows the run's report with its curves.
 
     `metrics` are the last model's on the first validation set, and `best_metrics` those of the best model, which is
-    that of `best_step`. `loss` is the latest training loss.
+    that of `best_step`. `loss` is the latest training loss. `baselines` has the metrics of the "constant" answer and of
+    the model at the "start", where those are known.
     """
 
     folder: Path
@@ -27,6 +28,7 @@ class Result:
     steps: int
     seconds: float
     reason: str
+    baselines: dict[str, Metrics] = field(default_factory=dict)
 
     @classmethod
     def _from_outcome(cls, outcome: dict[str, Any]) -> Self:
@@ -37,7 +39,9 @@ class Result:
         )
         steps, seconds = outcome["progress"]["step"], sum(outcome["progress"]["timing"].values())
         scores = (metrics, best_metrics, best["step"], outcome["loss"])
-        return cls(last_model.parent, last_model, best_model, *scores, steps, seconds, outcome["reason"])
+        first = next(iter(outcome["baselines"]), {})
+        baselines = {name: metrics_from(first[name]) for name in ("constant", "start") if first.get(name)}
+        return cls(last_model.parent, last_model, best_model, *scores, steps, seconds, outcome["reason"], baselines)
 
     @property
     def history(self) -> list[dict[str, Any]]:

@@ -207,18 +207,24 @@ def evaluate(model: Model, data: Data, *, results: Path | None = None, **options
 
 
 def predict(
-    model: Model, inputs: Data | Array | Sequence[Path], *, min_score: float | None = None, **options: Any
+    model: Model,
+    inputs: Data | Array | Sequence[Path],
+    *,
+    min_score: float | None = None,
+    top_k: int | None = None,
+    **options: Any,
 ) -> list[dict[str, Any]]:
     """A model's answer for each sample of images, tables, folders, globs, a dict of arrays or one array.
 
-    Each row has `input`, and `label` and `score`, or `value`, or the `detections` that reach `min_score`.
+    Each row has `input`, and `label` and `score`, or `value`, or the `detections` that reach `min_score`. With
+    `top_k`, a classifier's rows also have `top`: so many of the likeliest classes, each with `label` and `score`.
     """
 
     def work(interrupt: _native.Interrupt) -> list[dict[str, Any]]:
         with _files() as files:
             given = [{"input": one} if isinstance(one, np.ndarray) else one for one in _several(inputs)]
             paths = [files.data(one, f"inputs{number or ''}") for number, one in enumerate(given)]
-            rows = _native.predict(files.model(model), paths, files.options(options), min_score, interrupt)
+            rows = _native.predict(files.model(model), paths, files.options(options), min_score, top_k, interrupt)
             return [row | {"input": row["input"].removeprefix(f"{files.folder}{os.sep}")} for row in rows]
 
     return _background.call(work)

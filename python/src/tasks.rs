@@ -92,11 +92,11 @@ impl Surroundings<'_> {
 }
 
 fn summary<L>(outcome: Outcome<L>) -> Value {
-    let Outcome { reason, progress, loss, metrics, best, best_model, last_model, .. } = outcome;
+    let Outcome { reason, progress, loss, metrics, best, baselines, best_model, last_model, .. } = outcome;
     let [best_model, last_model] = [best_model, last_model].map(|path| Some(path?.to_string_lossy().into_owned()));
     json!({
         "reason": reason.to_string(), "progress": progress, "loss": loss, "metrics": metrics, "best": best,
-        "best_model": best_model, "last_model": last_model,
+        "best_model": best_model, "last_model": last_model, "baselines": baselines,
     })
 }
 
@@ -170,11 +170,13 @@ fn predict<'py>(
     inputs: Vec<PathBuf>,
     options: &Bound<'py, PyAny>,
     min_score: Option<f64>,
+    top_k: Option<i64>,
     interrupt: &Interrupt,
 ) -> PyResult<Bound<'py, PyAny>> {
     let (py, options) = (options.py(), from_python::<EvalOptions>(options)?);
     let rows = py.detach(|| {
         let rows = min_score.into_iter().fold(onnxfit::predict(model, inputs, &options)?, Predictions::min_score);
+        let rows = top_k.into_iter().fold(rows, |rows, count| rows.top_k(count.max(0) as usize));
         let rows = rows.take_while(|_| interrupt.0.signal().is_none());
         rows.collect::<onnxfit::Result<Vec<_>>>()
     });

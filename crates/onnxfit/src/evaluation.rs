@@ -52,5 +52,6 @@ fn score(model: &Path, path: &Location, options: &EvalOptions, results: Option<&
     let mut evaluator = Evaluator::new(network, task, request.main_session())?;
     let stats = evaluator.score(&metric, loader.batches().map(|batch| Ok(batch?)))?;
     results.into_iter().try_for_each(|file| metric.write_results(file))?;
+    stats.constant().iter().for_each(|metrics| tracing::info!("baseline, constant answer: {metrics}"));
     Ok(stats.metrics())
 }

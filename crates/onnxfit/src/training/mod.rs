@@ -19,7 +19,9 @@ use std::time::Duration;
 use onnxfit_data::Location;
 use onnxfit_hub::Watcher;
 use onnxfit_tasks::ModelLearner;
-use onnxfit_train::{Hook, HookRegistry, Interrupt, Launcher, Learner, RunOptions, Runner, Statistics, Workers};
+use onnxfit_train::{
+    Hook, HookRegistry, Interrupt, Launcher, Learner, RunOptions, Runner, StartingModel, Statistics, Workers,
+};
 use serde::de::DeserializeOwned;
 
 use crate::options::{Checksums, General, rules};
@@ -171,6 +173,11 @@ impl Training {
         memory::fit(&mut setup, part)?;
         let mut run = run_options(setup.spelt_out.clone(), &setup.learner, (&start.name, &self.data), setup.checksums)?;
         (run.interrupt, run.progress) = (self.interrupt.clone(), self.progress);
+        run.starting_model = match setup.spelt_out.keep_start.filter(|_| !setup.learner.starts_blind()) {
+            Some(true) => StartingModel::Competes,
+            Some(false) => StartingModel::Scored,
+            None => StartingModel::Ignored,
+        };
         Ok((setup, run, configured))
     }
 }
