@@ -60,10 +60,10 @@ struct Manual;
 /// up the usual run, and [`Runner::parallel`](runner::Runner::parallel) the same on many workers.
 pub mod runner {
     pub use onnxfit_train::{
-        AsyncEvaluator, Cancellation, ConfusionMatrix, Context, Details, Error, Evaluation, EvaluatorError, Goal, Hook,
-        HookRegistry, Interrupt, Launcher, Learner, LossReport, MainWorkerOnly, Metrics, Mistake, Outcome, Parallel,
-        Pool, Progress, Replica, Result, RunOptions, Runner, Schedule, SharedFloats, Snapshot, Statistics, Step,
-        StopReason, Tensors, WorkerOptions, Workers, hooks,
+        AsyncEvaluator, Baseline, Cancellation, ConfusionMatrix, Context, Details, Error, Evaluation, EvaluatorError,
+        Goal, Hook, HookRegistry, Interrupt, Launcher, Learner, LossReport, MainWorkerOnly, Metrics, Mistake, Outcome,
+        Parallel, Pool, Progress, Replica, Result, RunOptions, Runner, Schedule, SharedFloats, Snapshot, StartingModel,
+        Statistics, Step, StopReason, Tensors, WorkerOptions, Workers, hooks,
     };
 }
 

@@ -23,6 +23,7 @@ mod sniff;
 mod summary;
 mod tables;
 mod target;
+mod target_values;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

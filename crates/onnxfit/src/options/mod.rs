@@ -243,6 +243,9 @@ options! {
         #[arg(help_heading = "Run", value_name = "METRIC")]
         #[rule(of_runner())]
         best_by(impl Into<String>): String,
+        /// best.onnx is the starting model until training beats it (default: on, without --optimizer)
+        #[arg(help_heading = "Run", switch())]
+        keep_start(bool): bool,
         /// Steps between checkpoints; 0 is only at the end (default: each epoch, or every 10 minutes)
         #[arg(help_heading = "Run", value_name = "STEPS")]
         #[range(count)]

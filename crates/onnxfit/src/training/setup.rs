@@ -45,6 +45,7 @@ impl Setup {
         let mut request = options.request()?;
         if request.edition >= Edition::Third {
             options.class_weights = Some(request.class_weights);
+            options.keep_start.get_or_insert(given.is_tuned());
         }
         let mut opened = Opened::for_training(&model, &request)?;
         let data = opened.data(path, &request, OpenOptions::new(), false)?;

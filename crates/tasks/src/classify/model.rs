@@ -22,6 +22,8 @@ use crate::{Answer, Edition, HeadLoss, Inference, Job, LOSSES, Metadata, Network
 
 /// The input by which each term of the loss is multiplied, with `--class-weights balanced`.
 const TERM_WEIGHTS: &str = "onnxfit::term-weights";
+/// Keeps a linear probe's weights finite where features tell all samples apart, so that fine-tuning still has gradients.
+const PROBE_SMOOTHING: f64 = 0.01;
 
 #[derive(Clone)]
 pub(super) struct Classifier {
@@ -195,8 +197,14 @@ impl TaskModel for Classifier {
     }
 
     fn head_loss(&self) -> Option<HeadLoss> {
-        let criterion = self.criterion;
-        Some(Box::new(move |b, logits, targets| criterion.terms(b, logits, targets, 0.0)))
+        let (criterion, balanced) = (self.criterion, self.balance.as_ref().zip(self.priors.as_ref()));
+        let is_one_class = self.space.groups == 1;
+        let offsets = balanced.map(|(balance, priors)| balance.offsets(priors, 0.0));
+        Some(Box::new(move |b, logits, targets| {
+            let logits = offsets.clone().map_or(Ok(logits), |offsets| criterion.shifted(b, logits, offsets))?;
+            // A label that is seldom a yes would be swamped by it.
+            criterion.terms(b, logits, targets, if is_one_class { PROBE_SMOOTHING } else { 0.0 })
+        }))
     }
 }
 

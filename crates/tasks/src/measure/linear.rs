@@ -2,14 +2,17 @@
 
 use onnxfit_graph::gradients;
 use onnxfit_runtime::{Program, Session};
-use onnxfit_tensor::Tensor;
+use onnxfit_tensor::{DType, Tensor};
 
 use super::features::Features;
 use super::{lbfgs, mean};
 use crate::{Adapted, Error, Job, Result};
 
 /// For centred rows of length 1 and a summed loss, strongest first.
-const PENALTIES: [f64; 9] = [30.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3];
+const PENALTIES: [f64; 8] = [30.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 2e-3];
+/// A strong penalty often finds the best directions, but leaves the answers timid. So the weights may then be
+/// multiplied by one of these, as in temperature scaling.
+const GAINS: [f32; 11] = [1.0, 1.4, 2.0, 2.8, 4.0, 6.0, 9.0, 14.0, 20.0, 30.0, 50.0];
 /// Leaves the biases alone to answer.
 const NO_WEIGHTS: f64 = f64::INFINITY;
 /// Features are standardised, with this part of their mean variance added to each one's. One that is nearly constant
@@ -30,9 +33,10 @@ pub(super) struct LinearModel {
     has_bias: bool,
 }
 
-/// The best penalty, the losses of the samples that were held out under it, and weights to start from.
+/// The best penalty and gain, the losses of the samples that were held out under them, and weights to start from.
 pub(super) struct Validated {
     penalty: f64,
+    gain: f32,
     pub losses: Vec<f64>,
     start: Vec<f32>,
 }
@@ -55,8 +59,7 @@ impl LinearModel {
         let Some(loss) = adapted.model.head_loss().filter(|_| variance > 1e-8 * size && count >= FOLDS) else {
             return Ok(None);
         };
-        let floor: f64 = std::env::var("X_FLOOR").map_or(FLOOR, |text| text.parse().unwrap());
-        let scale = |own: &f64| ((own + floor * variance) / (1.0 + floor) * width as f64).sqrt();
+        let scale = |own: &f64| ((own + FLOOR * variance) / (1.0 + FLOOR) * width as f64).sqrt();
         let scales = Vec::from_iter(variances.iter().map(scale));
         for (x, (centre, scale)) in values.iter_mut().zip(centre.iter().zip(&scales).cycle()) {
             *x = (centred(*x, centre) / scale) as f32;
@@ -97,12 +100,12 @@ impl LinearModel {
         Ok((outputs["losses"].to_vec(), [outputs["weights"].values::<f32>()?, outputs["biases"].values()?].concat()))
     }
 
-    /// Fits all samples but those of one fold. Also gives the losses of those.
-    fn fit(&mut self, start: Vec<f32>, penalty: f64, fold: Option<usize>) -> Result<(Vec<f32>, Vec<f64>)> {
+    /// Fits all samples but those of one fold.
+    fn fit(&mut self, start: Vec<f32>, penalty: f64, fold: Option<usize>) -> Result<Vec<f32>> {
         let is_held = |sample: usize| Some(sample % FOLDS) == fold;
         let counted = Tensor::from_fn([self.count()], |sample| f32::from(!is_held(sample)));
         let weights = start.len() - self.outputs;
-        let point = lbfgs::minimise(start, MAX_STEPS, |point| {
+        lbfgs::minimise(start, MAX_STEPS, |point| {
             let (losses, mut gradient) = self.evaluate(point, &counted)?;
             let mut value = losses.iter().enumerate().filter(|(sample, _)| !is_held(*sample)).map(|(_, x)| x).sum();
             if penalty == NO_WEIGHTS {
@@ -114,48 +117,64 @@ impl LinearModel {
                 value += 0.5 * penalty * f64::from(weight).powi(2);
             }
             Ok((value, gradient))
-        })?;
-        let losses = self.evaluate(&point, &counted)?.0.into_iter().enumerate();
-        Ok((point, losses.filter(|(sample, _)| is_held(*sample)).map(|(_, loss)| loss).collect()))
+        })
+    }
+
+    /// Each sample's loss, with the weights multiplied by a gain.
+    fn losses(&mut self, point: &[f32], gain: f32) -> Result<Vec<f64>> {
+        let mut point = point.to_vec();
+        let weights = point.len() - self.outputs;
+        point[..weights].iter_mut().for_each(|weight| *weight *= gain);
+        Ok(self.evaluate(&point, &Tensor::zeros(DType::F32, [self.count()]))?.0)
     }
 
     /// The mean loss of the best answer that is the same for all samples.
     pub fn constant_loss(&mut self) -> Result<f64> {
-        let (point, _) = self.fit(self.zeros(), NO_WEIGHTS, None)?;
-        Ok(mean(&self.evaluate(&point, &Tensor::from_fn([self.count()], |_| 0f32))?.0))
+        let point = self.fit(self.zeros(), NO_WEIGHTS, None)?;
+        Ok(mean(&self.losses(&point, 1.0)?))
     }
 
     /// Lowers the penalty for as long as that helps the samples that are held out.
     pub fn cross_validate(&mut self) -> Result<Validated> {
         let mut points = vec![self.zeros(); if self.count() < MANY { FOLDS } else { 1 }];
-        let (mut best, mut misses) = (None::<Validated>, 0);
+        let mut best = None::<Validated>;
         for penalty in PENALTIES {
-            let mut losses = Vec::new();
             for (fold, point) in points.iter_mut().enumerate() {
-                let (fitted, held) = self.fit(std::mem::take(point), penalty, Some(fold))?;
-                *point = fitted;
-                losses.extend(held);
+                *point = self.fit(std::mem::take(point), penalty, Some(fold))?;
             }
-            if best.as_ref().is_none_or(|best| mean(&losses) < 0.99 * mean(&best.losses)) {
-                (best, misses) = (Some(Validated { penalty, losses, start: points[0].clone() }), 0);
-            } else {
-                misses += 1;
-            }
-            // The strongest penalties may all give much the same answer.
-            if misses > 0 && penalty < 1.0 {
+            let own = self.with_best_gain(&points, penalty)?;
+            tracing::info!("probe {penalty} {} {:.3}", own.gain, mean(&own.losses));
+            if best.as_ref().is_none_or(|best| mean(&own.losses) < 0.99 * mean(&best.losses)) {
+                best = Some(own);
+            } else if penalty < 1.0 {
+                // The stronger ones may all give much the same answer.
                 break;
             }
         }
         best.ok_or_else(|| Error::internal("no penalty was tried"))
     }
 
+    /// `points` were each fitted without the fold of their position.
+    fn with_best_gain(&mut self, points: &[Vec<f32>], penalty: f64) -> Result<Validated> {
+        let mut best = Validated { penalty, gain: 1.0, losses: Vec::new(), start: points[0].clone() };
+        for gain in GAINS {
+            let mut losses = Vec::new();
+            for (fold, point) in points.iter().enumerate() {
+                losses.extend(self.losses(point, gain)?.into_iter().skip(fold).step_by(FOLDS));
+            }
+            if !best.losses.is_empty() && mean(&losses) >= mean(&best.losses) {
+                break;
+            }
+            (best.gain, best.losses) = (gain, losses);
+        }
+        Ok(best)
+    }
+
     /// Fits all samples. Gives a row of weights for each output and the biases, both for the features as they came.
-    pub fn finish(mut self, validated: Validated) -> Result<(Tensor, Tensor)> {
-        let knob: f64 = std::env::var("X_PEN").map_or(1.0, |text| text.parse().unwrap());
-        tracing::info!("probe: a penalty of {} gives a held-out loss of {:.3}", validated.penalty, mean(&validated.losses));
-        let (point, _) = self.fit(validated.start, validated.penalty * knob, None)?;
+    pub fn finish(mut self, Validated { penalty, gain, start, .. }: Validated) -> Result<(Tensor, Tensor)> {
+        let point = self.fit(start, penalty, None)?;
         let (width, outputs) = (self.centre.len(), self.outputs);
-        let weight = |output: usize, input: usize| f64::from(point[input * outputs + output]) / self.scales[input];
+        let weight = |output: usize, input: usize| f64::from(gain * point[input * outputs + output]) / self.scales[input];
         let bias = |output: usize| {
             let shift: f64 = self.centre.iter().enumerate().map(|(input, centre)| weight(output, input) * centre).sum();
             f64::from(point[width * outputs + output]) * bias_gain(self.has_bias) - shift
