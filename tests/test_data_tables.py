@@ -186,7 +186,7 @@ def test_dates_with_dots_are_left_out(tmp_path):
 
 def test_pythons_nan_in_json_lines_that_are_called_json(tmp_path):
     (tmp_path / "a.json").write_text('{"x": 1, "label": "a"}\n{"x": NaN, "label": "b"}\n')
-    assert "row 2: a value is missing (NaN)" in refusal(tmp_path / "a.json")
+    assert "row 2: `x`: the value is missing" in refusal(tmp_path / "a.json")
 
 
 def test_quotes_in_plain_tsv_are_text_and_never_join_rows(tmp_path):

@@ -85,12 +85,24 @@ def test_the_encoding_comes_from_the_training_part_and_outlasts_more_training(tm
     first = fit(mlp(tmp_path, 4), tmp_path / "set", steps=20)
     depot, weight, *_ = recorded(first)["features"]["columns"]
     assert depot["categories"] == sorted(set(known.depot)) and weight["fill"] == pytest.approx(known.weight.mean())
-    again = fit(first, tmp_path / "set/val.csv", steps=5, head="keep")
-    log = messages("train", first, tmp_path / "set/val.csv", out=tmp_path / "again", steps=1)
-    assert log.count("1 new category of `depot`, in 45 rows") == 1
-    assert recorded(again)["features"] == recorded(first)["features"]
+    again = fit(first, tmp_path / "set/val.csv", "again", steps=1, head="keep", lr=1e-9)
+    assert recorded(again)["features"]["columns"] == [
+        depot | dict(categories=[*depot["categories"], "abroad"]),
+        *recorded(first)["features"]["columns"][1:],
+    ]
+    before, after = ([row["score"] for row in predictions(own, tmp_path / "set/train.csv")] for own in (first, again))
+    assert after == pytest.approx(before, abs=1e-4)
     assert len(weights(again)) == len(weights(first))
     assert_onnxruntime_agrees(again, tmp_path / "set/train.csv", known)
+
+
+def test_more_training_learns_new_categories(tmp_path):
+    for name, kinds in dict(old=["m", "n"], new=["a", "m", "z", "n"]).items():
+        table = pd.DataFrame({"a": noise(0, 200), "kind": kinds * (200 // len(kinds))})
+        table.assign(label=np.where(table.kind < "n", "p", "q")).to_csv(tmp_path / f"{name}.csv", index=False)
+    model = fit(fit(mlp(tmp_path, 2), tmp_path / "old.csv", steps=50), tmp_path / "new.csv", lr=0.01)
+    assert evaluate(model, tmp_path / "new.csv")["accuracy"] == 1
+    assert_onnxruntime_agrees(model, tmp_path / "new.csv", table)
 
 
 def test_a_resumed_run_encodes_as_it_did(tmp_path):
@@ -119,6 +131,9 @@ def test_a_gap_is_answered_where_training_had_none(tmp_path):
     table.loc[::3, "a"] = np.nan
     table.to_csv(tmp_path / "b.csv", index=False)
     assert_onnxruntime_agrees(model, tmp_path / "b.csv", table)
+    assert np.isfinite(checked_output(model, np.float32(table[["a", "b"]]))).all()
+    assert weights(model).keys() == weights(tmp_path / "model.onnx").keys()
+    assert recorded(fit(model, tmp_path / "b.csv", steps=2))["features"]["columns"][0]["indicator"]
 
 
 @pytest.mark.parametrize("form", ["csv", "xlsx"])
@@ -240,7 +255,7 @@ def test_a_column_for_each_class_beside_images(tmp_path):
 def test_a_run_of_the_first_edition_resumes_with_no_encoding(tmp_path):
     orders(200, 0).dropna().to_csv(tmp_path / "a.csv")
     model, settings = mlp(tmp_path, 2), tmp_path / "run/config.toml"
-    assert "features" in recorded(fit(model, tmp_path / "a.csv", steps=5, schedule="constant"))
+    assert "features" in recorded(fit(model, tmp_path / "a.csv", steps=5, schedule="constant", val="none"))
     lines = settings.read_text().splitlines()
     settings.write_text("\n".join(line for line in lines if not line.startswith(("edition", "facts-checksum"))))
     notes = recorded(fit(model, tmp_path / "a.csv", steps=10, resume=True))

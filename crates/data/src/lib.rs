@@ -53,6 +53,8 @@ pub use format::composed;
 pub use format::npz::{read_npz, write_npz};
 #[doc(hidden)]
 pub use format::{DateOrder, TextFormat};
+#[doc(hidden)]
+pub use images::is_image_name;
 pub use images::{
     Augment, Channels, Filter, Image, ImagePipeline, Layout, Normalize, PLACEMENTS, Placement, Resize, Scaled,
 };

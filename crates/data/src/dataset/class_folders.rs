@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::describe::some_of;
 use super::discover::{split_of_word, unwrap_folders};
-use super::{LeftOut, Split, mask_files};
+use super::{LeftOut, OpenOptions, Split, mask_files};
 use crate::source::Entry;
 use crate::{Error, Result};
 
@@ -13,6 +13,7 @@ const PLAIN_WORDS: [&str; 8] = ["images", "image", "imgs", "img", "jpegimages", 
 const UNLABELLED_NAMES: [&str; 9] =
     ["unlabeled", "unlabelled", "unannotated", "unsorted", "unsup", "unsupervised", "nolabel", "nolabels", "tolabel"];
 const MASKS: &str = "masks, which are not trained on";
+const LONE_PART: &str = "named as a part, with no `train` beside it";
 
 pub(super) fn words(name: &str) -> Vec<String> {
     name.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
@@ -65,12 +66,20 @@ pub(super) fn folders_of(entries: &[Entry], reason: &'static str) -> Vec<LeftOut
 pub(super) struct ClassFolders {
     /// The training part's, in lower case.
     classes: BTreeSet<String>,
+    /// Whether the classes lie one folder further down.
+    are_nested: bool,
     pub left_out: Vec<LeftOut>,
 }
 
 impl ClassFolders {
     /// The part's samples. Each path then starts with its class, or has no folder if there are no classes.
-    pub fn samples(&mut self, name: &str, split: Split, mut entries: Vec<Entry>) -> Result<Vec<Entry>> {
+    pub fn samples(
+        &mut self,
+        name: &str,
+        split: Split,
+        mut entries: Vec<Entry>,
+        options: &OpenOptions,
+    ) -> Result<Vec<Entry>> {
         if !entries.first().and_then(top).is_some_and(|top| self.has(top)) {
             unwrap_folders(&mut entries);
         }
@@ -88,6 +97,14 @@ impl ClassFolders {
             self.leave_out(vec![LeftOut { name, reason: MASKS }]);
         }
 
+        let known = Known::new(options);
+        if split == Split::Train && !options.is_before_third_edition {
+            self.are_nested = has_nested_classes(name, &entries, &known)?;
+        }
+        for entry in entries.iter_mut().filter(|entry| self.are_nested && entry.path.matches('/').count() > 1) {
+            entry.path.drain(..=entry.path.find('/').unwrap_or(0));
+        }
+
         let folders = BTreeSet::from_iter(entries.iter().filter_map(top).map(String::from));
         let is_plain = folders.len() <= 1 && folders.iter().all(|folder| gist(folder).is_empty());
         if if split == Split::Train { is_plain } else { self.classes.is_empty() } {
@@ -96,7 +113,13 @@ impl ClassFolders {
         } else if split == Split::Train && !masks.is_empty() && folders.len() > 1 && folders.len() == entries.len() {
             return Err(Error::input(name, format_args!("each folder holds one image and its {MASKS}")));
         }
-        let reasons = if split == Split::Train { in_training(name, &folders)? } else { self.in_scoring(&folders) };
+        let reasons = match split {
+            Split::Train => in_training(name, &folders, &known)?,
+            _ => self.in_scoring(&folders),
+        };
+        if split == Split::Train && !options.is_before_third_edition {
+            check_parts(name, &entries, &reasons, &known)?;
+        }
         let mut unused = BTreeMap::<_, Vec<_>>::new();
         for entry in std::mem::take(&mut entries) {
             match top(&entry).map_or(Some("not in a class's folder"), |top| reasons.get(top).copied()) {
@@ -136,9 +159,72 @@ fn folded(folder: &str) -> String {
     crate::composed(folder).to_lowercase()
 }
 
+/// The classes that the user or the model gives, in lower case.
+struct Known(BTreeSet<String>);
+
+impl Known {
+    fn new(options: &OpenOptions) -> Self {
+        Self(options.classes.iter().filter(|_| !options.is_before_third_edition).map(|name| folded(name)).collect())
+    }
+
+    fn has(&self, folder: &str) -> bool {
+        self.0.contains(&folded(folder))
+    }
+}
+
+/// The folders within each top folder. A file that lies in none counts as `""`.
+fn subfolders(entries: &[Entry]) -> BTreeMap<&str, BTreeSet<&str>> {
+    let mut inner = BTreeMap::<_, BTreeSet<_>>::new();
+    for (top, rest) in entries.iter().filter_map(|entry| entry.path.split_once('/')) {
+        inner.entry(top).or_default().insert(rest.split_once('/').map_or("", |(folder, _)| folder));
+    }
+    inner
+}
+
+/// Where the top folders all hold folders of the same names, either level may be the classes.
+fn has_nested_classes(name: &str, entries: &[Entry], known: &Known) -> Result<bool> {
+    let inner = subfolders(entries);
+    let is_shared = |folder: &&str| !is_plain(folder) && inner.values().all(|own| own.contains(folder));
+    let shared = Vec::from_iter(inner.values().take(1).flatten().copied().filter(is_shared));
+    if inner.len() < 2 || shared.len() < 2 || inner.keys().all(|top| known.has(top)) {
+        return Ok(false);
+    } else if shared.iter().all(|folder| known.has(folder)) {
+        return Ok(true);
+    }
+    let (tops, shared) = (some_of(inner.keys()), some_of(shared));
+    let cause =
+        format_args!("the classes could be {tops}, or the folders within them, {shared}; list them in --labels");
+    Err(Error::input(name, cause))
+}
+
+/// Refuses to leave out a folder such as `test` or `dev` if only its name says that it is no class.
+fn check_parts(name: &str, entries: &[Entry], reasons: &BTreeMap<&str, &str>, known: &Known) -> Result<()> {
+    let inner = subfolders(entries);
+    let classes = Vec::from_iter(inner.keys().copied().filter(|top| !reasons.contains_key(top)));
+    let is_settled = classes.iter().all(|class| known.has(class));
+    let is_open = |folder: &str| {
+        let is_one_word = folder.chars().all(char::is_alphabetic);
+        is_one_word && !inner[folder].iter().any(|own| classes.contains(own))
+    };
+    match reasons.iter().find(|(folder, reason)| **reason == LONE_PART && !is_settled && is_open(folder)) {
+        Some((folder, _)) => Err(Error::input(
+            name,
+            format_args!(
+                "`{folder}` could be a class beside {}, or a part with no labels; list the classes in --labels",
+                some_of(classes)
+            ),
+        )),
+        None => Ok(()),
+    }
+}
+
 /// Why folders of the training part are no classes.
-fn in_training<'a>(name: &str, folders: &'a BTreeSet<String>) -> Result<BTreeMap<&'a str, &'static str>> {
-    let parts = Vec::from_iter(folders.iter().filter_map(|folder| part_of(folder)));
+fn in_training<'a>(
+    name: &str,
+    folders: &'a BTreeSet<String>,
+    known: &Known,
+) -> Result<BTreeMap<&'a str, &'static str>> {
+    let parts = Vec::from_iter(folders.iter().filter(|folder| !known.has(folder)).filter_map(|folder| part_of(folder)));
     if parts.len() > 1 && (parts.len() == folders.len() || parts.contains(&Split::Train)) {
         let cause = format_args!(
             "its folders {} are parts and no classes; it needs a `train` with a folder for each class, or a table \
@@ -150,11 +236,12 @@ fn in_training<'a>(name: &str, folders: &'a BTreeSet<String>) -> Result<BTreeMap
     let has = |names: &[&str]| folders.iter().any(|folder| names.contains(&&*gist(folder)));
     let (has_invalid, has_control) = (has(&["invalid", "notvalid", "nonvalid"]), has(&["control"]));
     let reason = |folder: &str| match &*folded(folder) {
+        _ if known.has(folder) => None,
         // These are words of their own, too.
         "train" => None,
         "valid" if has_invalid => None,
         "test" if has_control => None,
-        _ if part_of(folder).is_some() && folders.len() > 1 => Some("named as a part, with no `train` beside it"),
+        _ if part_of(folder).is_some() && folders.len() > 1 => Some(LONE_PART),
         _ => UNLABELLED_NAMES.contains(&&*gist(folder)).then_some("unlabelled"),
     };
     Ok(folders.iter().filter_map(|folder| Some((&**folder, reason(folder)?))).collect())

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::class_folders::{folders_of, part_of};
 use super::describe::some_of;
 use super::files::Files;
-use super::{Form, LeftOut, OpenOptions, Split, ordered_map, sniff};
+use super::{Form, LeftOut, OpenOptions, Split, ordered_map, sniff, unread};
 use crate::format::folder::Folder;
 use crate::format::{self, Opening, Table};
 use crate::images::{IMAGE_EXTENSIONS, is_image, is_image_name};
@@ -176,7 +176,7 @@ fn lists_images(entries: &[Entry], form: Form) -> bool {
     classes.all(|class| Some(class) == first) && tables.any(|table| Files::mentions(&table.blob, &extensions))
 }
 
-fn choose_form(name: &str, entries: &[Entry], labelled: bool) -> Result<Form> {
+fn choose_form(entries: &[Entry], labelled: bool) -> Option<Form> {
     let mut counts = BTreeMap::new();
     for form in entries.iter().filter_map(|entry| form_of_name(entry.file_name())) {
         *counts.entry(form).or_insert(0usize) += 1;
@@ -184,16 +184,14 @@ fn choose_form(name: &str, entries: &[Entry], labelled: bool) -> Result<Form> {
     // A few images beside tables are illustrations; a few files beside many images are notes or the download.
     let image_count = counts.remove(&Form::Images).unwrap_or(0);
     match counts.first_key_value() {
-        Some((&form, &count)) if image_count <= 3 * count || form <= Form::Parquet => Ok(form),
-        Some((&form @ (Form::JsonLines | Form::Csv), _)) if labelled && lists_images(entries, form) => Ok(form),
-        _ if image_count > 0 => Ok(Form::Images),
-        _ if entries.is_empty() => Err(Error::input(name, "the folder is empty")),
-        _ => Err(Error::input(name, format_args!("the folder holds no data; {}", Form::EXPECTED))),
+        Some((&form, &count)) if image_count <= 3 * count || form <= Form::Parquet => Some(form),
+        Some((&form @ (Form::JsonLines | Form::Csv), _)) if labelled && lists_images(entries, form) => Some(form),
+        _ => (image_count > 0).then_some(Form::Images),
     }
 }
 
 pub(super) fn holds_images(listing: &Listing) -> bool {
-    choose_form("", &listing.entries, true).is_ok_and(|form| form == Form::Images)
+    choose_form(&listing.entries, true) == Some(Form::Images)
 }
 
 pub(super) fn discover(name: &str, listing: Listing, options: &OpenOptions) -> Result<Found> {
@@ -215,7 +213,11 @@ pub(super) fn discover(name: &str, listing: Listing, options: &OpenOptions) -> R
     }
     let has_major = listing.entries.iter().any(|entry| form_of_name(entry.file_name()).is_some());
     let minor = listing.entries.iter().filter(|_| !has_major).filter_map(minor_form).min();
-    let form = minor.map_or_else(|| choose_form(name, &listing.entries, labelled), Ok)?;
+    let form = match minor.or_else(|| choose_form(&listing.entries, labelled)) {
+        Some(form) => form,
+        None if listing.entries.is_empty() => return Err(Error::input(name, "the folder is empty")),
+        None => return Err(unread::of_folder(name, &listing.entries, options)),
+    };
     let form_of = |entry: &Entry| if has_major { form_of_name(entry.file_name()) } else { minor_form(entry) };
     let (mut entries, mut others): (Vec<_>, Vec<_>) =
         listing.entries.into_iter().partition(|entry| form_of(entry) == Some(form));
@@ -333,8 +335,8 @@ fn open_images(name: &str, mut entries: Vec<Entry>, labelled: bool, is_first_edi
             unwrap_folders(&mut entries);
             let loose: Vec<_> = entries.extract_if(.., |entry| !entry.path.contains('/')).collect();
             warn_unused(&loose, "not in a class's folder");
+            warn_of_wrong_level(name, &entries);
         }
-        warn_of_wrong_level(name, &entries);
     }
     let mut class: Option<Arc<str>> = None;
     let with_class = |entry: Entry| {

@@ -47,6 +47,8 @@ pub(super) struct Evidence {
     /// Hashes of the texts and the whole numbers.
     distinct: HashSet<u64>,
     words: usize,
+    /// Whether some text could list several labels.
+    has_separators: bool,
     /// Whether some number is not 0, 1, 2 or so on.
     has_measures: bool,
     greatest: f64,
@@ -100,6 +102,7 @@ impl Evidence {
                 self.image_names += usize::from(text.contains('.') && is_image_name(text));
                 // Scripts with no spaces have a word for every few letters.
                 self.words += text.split_whitespace().count() + text.chars().filter(|&c| c >= '\u{2e80}').count() / 2;
+                self.has_separators |= text.contains([' ', ',', ';', '|']);
                 self.note(text);
                 let [day, month] = [DateOrder::DayFirst, DateOrder::MonthFirst].map(|order| parse_date(text, order));
                 for (count, is_one) in
@@ -154,6 +157,12 @@ impl Evidence {
             && 10 * self.distinct.len() > 9 * count
     }
 
+    /// Whether each row has a code of its own, such as `ed00q6i`.
+    pub fn holds_codes(&self) -> bool {
+        let are_distinct = self.texts >= ENOUGH_VALUES && self.distinct.len() >= self.texts;
+        are_distinct && self.kind() == ColumnKind::Text && !self.has_separators && !self.holds_dates()
+    }
+
     /// Whether it holds a run of whole numbers, one for each of so many rows, in any order and from any start.
     pub fn is_run(&self, rows: usize) -> bool {
         let span = self.greatest - self.least.unwrap_or_default();
@@ -169,6 +178,10 @@ impl Evidence {
     pub fn holds_exactly(&self, classes: &[String]) -> bool {
         let hash = |name: &String| parse_number(name).map_or_else(|| hash_of(name), |number| hash_of(number.to_bits()));
         !classes.is_empty() && !self.has_measures && HashSet::from_iter(classes.iter().map(hash)) == self.distinct
+    }
+
+    pub fn holds_some(&self, classes: &[String]) -> bool {
+        classes.iter().any(|name| self.distinct.contains(&hash_of(name)))
     }
 
     pub fn is_prose(&self) -> bool {

@@ -1,6 +1,6 @@
 //! How a table's cells become numbers: gaps are filled, categories are one-hot, and dates give their cycles.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::f32::consts::TAU;
 
 use serde::{Deserialize, Serialize};
@@ -30,7 +30,7 @@ pub(super) enum FeatureKind {
 pub struct Feature {
     /// What stands in for a gap: the mean, or -1 for a category.
     pub fill: f32,
-    /// The categories, sorted. A cell's number is its position here.
+    /// The categories: sorted, and then any that later training added. A cell's number is its position here.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub categories: Option<Vec<String>>,
     /// For dates. A cell's number is its days since 1970.
@@ -62,7 +62,7 @@ pub enum Term {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum InGraph {
-    /// Nothing: it was trained on numbers with no gaps.
+    /// Nothing, so a gap must be filled before it goes in.
     Nothing,
     /// It fills gaps.
     Fill,
@@ -84,7 +84,8 @@ impl Feature {
     fn number(&self, cell: &Value<'_>) -> Result<Option<f32>, String> {
         if let Some(categories) = &self.categories {
             let name = if cell.seems_missing() { return Ok(None) } else { cell.label()? };
-            return Ok(categories.binary_search_by(|known| known.as_str().cmp(&name)).ok().map(|at| at as f32));
+            let sorted = categories.binary_search_by(|known| known.as_str().cmp(&name)).ok();
+            return Ok(sorted.or_else(|| categories.iter().position(|known| *known == name)).map(|at| at as f32));
         }
         let mut number = 0.0;
         let read = match (cell, self.dates) {
@@ -160,26 +161,28 @@ impl Features {
         Ok(())
     }
 
-    /// Names the categories of a part that this encoding, which was fitted on other data, has no place for.
-    pub fn warn_of_unseen(&self, part: &Part) -> Result<()> {
+    /// Whether every column holds numbers, and had no gaps.
+    pub fn is_plain(&self) -> bool {
+        self.columns.iter().all(|feature| feature.categories.is_none() && feature.dates.is_none() && !feature.indicator)
+    }
+
+    /// This encoding, which was fitted on other data, with a part's new categories after its own, whose positions stay.
+    pub fn extended(&self, part: &Part) -> Result<Self> {
+        let mut extended = self.clone();
         if self.columns.iter().all(|feature| feature.categories.is_none()) {
-            return Ok(());
+            return Ok(extended);
         }
-        let columns = self.columns.iter().zip(Sums::of(part, &self.columns)?).zip(&part.schema.input_names);
+        let columns = extended.columns.iter_mut().zip(Sums::of(part, &self.columns)?).zip(&part.schema.input_names);
         for ((feature, mut sums), name) in columns {
-            feature.categories.iter().flatten().for_each(|known| _ = sums.names.remove(known));
-            if !sums.names.is_empty() {
-                let (count, rows) = (sums.names.len(), sums.names.values().sum::<u64>());
-                tracing::warn!(
-                    "{}: the model keeps its encoding, so {count} new {} of `{name}`, in {rows} rows, will be read as \
-                     gaps: {}; to learn them, start from a model that was not trained on this table",
-                    part.schema.name,
-                    if count == 1 { "category" } else { "categories" },
-                    some_of(BTreeSet::from_iter(sums.names.keys())),
-                );
+            let Some(categories) = &mut feature.categories else { continue };
+            categories.iter().for_each(|known| _ = sums.names.remove(known));
+            let new = commonest(name, sums.names, categories.len());
+            if !new.is_empty() {
+                tracing::info!("input: `{name}` gains the categories {}", some_of(&new));
             }
+            categories.extend(new);
         }
-        Ok(())
+        Ok(extended)
     }
 
     /// Fits the encoding on a part. `None` unless each of the input's columns holds one value.
@@ -198,17 +201,7 @@ impl Features {
         let sums = Sums::of(part, &columns)?;
         for ((feature, sums), name) in columns.iter_mut().zip(sums).zip(&part.schema.input_names) {
             if feature.categories.is_some() {
-                let mut names = Vec::from_iter(sums.names);
-                names.sort_unstable_by(|a, b| b.1.cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
-                if names.len() > MAX_CATEGORIES {
-                    tracing::warn!(
-                        "`{name}` has {} categories; only the commonest {MAX_CATEGORIES} are told apart",
-                        names.len()
-                    );
-                }
-                let mut names = Vec::from_iter(names.into_iter().take(MAX_CATEGORIES).map(|(name, _)| name));
-                names.sort_unstable();
-                feature.categories = Some(names);
+                feature.categories = Some(commonest(name, sums.names, 0));
                 continue;
             }
             (feature.fill, feature.indicator) = ((sums.total / sums.count.max(1) as f64) as f32, sums.has_gaps);
@@ -216,11 +209,25 @@ impl Features {
                 feature.cycles = CYCLES[usize::from(!sums.has_fractions)..].into();
             }
         }
-        let is_plain =
-            |feature: &Feature| feature.categories.is_none() && feature.dates.is_none() && !feature.indicator;
-        let in_graph = if columns.iter().all(is_plain) { InGraph::Nothing } else { InGraph::Expand };
-        Ok(Some(Self { in_graph, columns }))
+        let mut features = Self { in_graph: InGraph::Expand, columns };
+        if features.is_plain() {
+            features.in_graph = InGraph::Nothing;
+        }
+        Ok(Some(features))
     }
+}
+
+/// The commonest names that there is room for beside so many `known` ones, sorted.
+fn commonest(column: &str, counts: HashMap<String, u64>, known: usize) -> Vec<String> {
+    let (mut names, room) = (Vec::from_iter(counts), MAX_CATEGORIES.saturating_sub(known));
+    names.sort_unstable_by(|a, b| b.1.cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
+    if names.len() > room {
+        let count = known + names.len();
+        tracing::warn!("`{column}` has {count} categories; only the commonest {MAX_CATEGORIES} are told apart");
+    }
+    let mut names = Vec::from_iter(names.into_iter().take(room).map(|(name, _)| name));
+    names.sort_unstable();
+    names
 }
 
 impl Sums {

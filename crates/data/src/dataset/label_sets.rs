@@ -10,9 +10,10 @@ use super::Class;
 use super::describe::some_of;
 use super::roles::{Finder, plain};
 use super::summary::sorted_classes;
-use crate::format::{Block, Index, NAME_SEPARATOR, Table, Value, parse_number, without_grouping};
+use crate::Result;
+use crate::format::mapped::{CellMap, Mapped};
+use crate::format::{NAME_SEPARATOR, Table, Value, parse_number, without_grouping};
 use crate::limits::MAX_CLASSES;
-use crate::{Origin, Result};
 
 const SEPARATORS: [char; 4] = ['|', ';', ',', ' '];
 pub(super) const PLURAL_NAMES: [&str; 6] = ["labels", "tags", "classes", "categories", "genres", "topics"];
@@ -226,10 +227,10 @@ impl Encoder {
     }
 }
 
-struct MultiHot {
-    table: Box<dyn Table>,
-    column: usize,
-    encoder: Arc<Encoder>,
+impl CellMap for Encoder {
+    fn map<'a>(&'a self, _: usize, _: usize, cell: Value<'a>) -> Value<'a> {
+        self.row(&cell).unwrap_or_else(Value::Bad)
+    }
 }
 
 /// What makes a table give this column as multi-hot rows.
@@ -237,49 +238,7 @@ pub(super) fn multi_hot(sets: &LabelSets, column: &str) -> impl Fn(Box<dyn Table
     let (row_type, name) = (TensorType::new(DType::U8, [sets.classes.len()]), column.to_owned());
     let encoder = Arc::new(Encoder { sets: sets.clone(), places: places(&sets.classes), row_type });
     move |table| match Finder::new(&*table).find(&name) {
-        Ok(column) => Box::new(MultiHot { table, column, encoder: encoder.clone() }),
+        Ok(column) => Box::new(Mapped { table, column, map: encoder.clone() }),
         Err(_) => table,
-    }
-}
-
-impl Table for MultiHot {
-    fn index(&self) -> &Index {
-        self.table.index()
-    }
-
-    fn columns(&self) -> &[String] {
-        self.table.columns()
-    }
-
-    fn read(&self, block: usize, wanted: &[usize]) -> Result<Box<dyn Block>> {
-        let rows = self.table.read(block, wanted)?;
-        Ok(match wanted.iter().position(|&column| column == self.column) {
-            Some(at) => Box::new(Rows { rows, at, encoder: self.encoder.clone() }),
-            None => rows,
-        })
-    }
-}
-
-struct Rows {
-    rows: Box<dyn Block>,
-    /// The target's place in a row.
-    at: usize,
-    encoder: Arc<Encoder>,
-}
-
-impl Block for Rows {
-    fn bytes(&self) -> usize {
-        self.rows.bytes()
-    }
-
-    fn origin(&self, row: usize) -> Origin {
-        self.rows.origin(row)
-    }
-
-    fn push_row<'a>(&'a self, row: usize, cells: &mut Vec<Value<'a>>) -> Result<()> {
-        let at = cells.len() + self.at;
-        self.rows.push_row(row, cells)?;
-        cells[at] = self.encoder.row(&cells[at]).unwrap_or_else(Value::Bad);
-        Ok(())
     }
 }

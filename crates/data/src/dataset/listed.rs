@@ -6,20 +6,16 @@ use std::sync::Arc;
 use super::OpenOptions;
 use super::files::{Files, Indexed, above, places, stem};
 use super::roles::Finder;
-use crate::format::{Block, Index, Table, Value};
+use crate::format::mapped::{CellMap, Mapped};
+use crate::format::{Table, Value};
 use crate::source::{Blob, Spool};
-use crate::{Error, Origin, Result};
+use crate::{Error, Result};
 
 /// The name in a cell, and its file if that was found.
 type Listed = (Box<str>, Option<Blob>);
 
-/// A table in which one column gives the files that it names.
-struct ImageList {
-    table: Box<dyn Table>,
-    column: usize,
-    /// For each block, what its rows name.
-    files: Vec<Arc<[Listed]>>,
-}
+/// For each block of a table, what its rows name.
+struct ImageList(Vec<Box<[Listed]>>);
 
 /// Looks for the files of `column`: in `--images`, or else near the table.
 pub(super) fn with_images(
@@ -37,7 +33,7 @@ pub(super) fn with_images(
     let folders = [own, &format!("{own}_images"), "", "images"].map(|name| base.join(name));
     let folders: Vec<PathBuf> = folders.into_iter().filter(|folder| finder.is_folder(folder)).collect();
 
-    let mut files = Vec::<Arc<[Listed]>>::new();
+    let mut files = Vec::<Box<[Listed]>>::new();
     for (index, span) in table.blocks().iter().enumerate() {
         let block = table.read(index, &[column])?;
         let listed = (0..span.rows).map(|row| {
@@ -59,53 +55,17 @@ pub(super) fn with_images(
             );
             Err(Error::input(table.name(), cause))
         }
-        _ => Ok(Box::new(ImageList { table, column, files })),
+        _ => Ok(Box::new(Mapped { table, column, map: Arc::new(ImageList(files)) })),
     }
 }
 
-impl Table for ImageList {
-    fn index(&self) -> &Index {
-        self.table.index()
-    }
-
-    fn columns(&self) -> &[String] {
-        self.table.columns()
-    }
-
-    fn read(&self, block: usize, wanted: &[usize]) -> Result<Box<dyn Block>> {
-        let (rows, files) = (self.table.read(block, wanted)?, self.files[block].clone());
-        Ok(match wanted.iter().position(|&column| column == self.column) {
-            Some(at) => Box::new(Rows { rows, at, files }),
-            None => rows,
-        })
-    }
-}
-
-struct Rows {
-    rows: Box<dyn Block>,
-    /// The image's place in a row.
-    at: usize,
-    files: Arc<[Listed]>,
-}
-
-impl Block for Rows {
-    fn bytes(&self) -> usize {
-        self.rows.bytes()
-    }
-
-    fn origin(&self, row: usize) -> Origin {
-        self.rows.origin(row)
-    }
-
-    fn push_row<'a>(&'a self, row: usize, cells: &mut Vec<Value<'a>>) -> Result<()> {
-        let first = cells.len();
-        self.rows.push_row(row, cells)?;
-        cells[first + self.at] = match &self.files[row] {
+impl CellMap for ImageList {
+    fn map<'a>(&'a self, block: usize, row: usize, cell: Value<'a>) -> Value<'a> {
+        match &self.0[block][row] {
             (_, Some(file)) => Value::File(file),
-            (_, None) if matches!(cells[first + self.at], Value::Bytes(_)) => return Ok(()),
+            (_, None) if matches!(cell, Value::Bytes(_)) => cell,
             (name, None) if name.is_empty() => Value::Missing,
             (name, None) => Value::Bad(format!("the image {name} was not found")),
-        };
-        Ok(())
+        }
     }
 }

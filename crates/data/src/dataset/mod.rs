@@ -24,6 +24,7 @@ mod summary;
 mod tables;
 mod target;
 mod target_values;
+mod unread;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -80,6 +81,7 @@ pub struct OpenOptions {
     classes_may_combine: bool,
     label_separator: Option<char>,
     is_first_edition: bool,
+    is_before_third_edition: bool,
     /// Whether a table is known to label images, whatever else it holds.
     labels_images: bool,
 }
@@ -100,6 +102,7 @@ impl Default for OpenOptions {
             classes_may_combine: false,
             label_separator: None,
             is_first_edition: false,
+            is_before_third_edition: false,
             labels_images: false,
         }
     }
@@ -169,10 +172,10 @@ impl OpenOptions {
         if self.classes.is_empty() { Self { classes, label_separator, ..self } } else { self }
     }
 
-    /// Whether to choose columns, headers and parts as the first release did, for a run that began with it.
+    /// Chooses columns, headers and parts as this edition did, for a run that began with it. The first is 1.
     #[doc(hidden)]
-    pub fn of_first_edition(self, is_first_edition: bool) -> Self {
-        Self { is_first_edition, ..self }
+    pub fn of_edition(self, edition: u8) -> Self {
+        Self { is_first_edition: edition == 1, is_before_third_edition: edition < 3, ..self }
     }
 
     fn image_rules(&self) -> Rules {
@@ -246,6 +249,17 @@ fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {
         listing = archive::list(&file, &mut spool)?;
         members = Some((PathBuf::from(file.name()), listing.clone()));
     }
+    if listing.is_one_file && !options.is_before_third_edition {
+        let entry = &listing.entries[0];
+        let may_be_text = discover::form_of_name(entry.file_name()).is_none_or(|form| form == Form::Csv);
+        // A list of images is a part of a VOC data set.
+        if may_be_text
+            && !objects::is_list_of_images(data)
+            && let Some(error) = unread::refusal(entry, options)
+        {
+            return Err(error);
+        }
+    }
     let archive = members.as_ref().map(|(file, listing)| (&**file, listing));
     if let Some(annotated) = objects::open(data, &listing, archive, options, &mut spool)
         .map_err(|error| records::explain(error, &listing))?
@@ -280,6 +294,7 @@ fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {
         gap_rows,
         format,
         is_first_edition,
+        is_before_third_edition: options.is_before_third_edition,
         split: None,
     };
     tables::open(&name, found, archive, options, &mut opening)

@@ -113,7 +113,7 @@ fn open_splits(
         opening.split = found.shares_files.then_some(split);
         let fingerprint = identity::fingerprint(&entries);
         if found.form == Form::Images && options.labelled && !options.is_first_edition {
-            entries = folders.samples(name, split, entries)?;
+            entries = folders.samples(name, split, entries, options)?;
             if entries.is_empty() {
                 continue;
             }
@@ -164,6 +164,32 @@ fn is_withheld(parts: &BTreeMap<Split, Part>) -> Result<bool> {
         && (!train.declared_classes().is_empty() || count(test, false)? == 0 || count(train, false)? == 0))
 }
 
+/// Whole floats are as likely counts or ratings, unless there is one for each of an input's pixels.
+fn may_be_mask(input: &Input, targets: &[Column]) -> bool {
+    let sides = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&side| side > 1));
+    let [Column { kind: ColumnKind::Array { dtype, shape }, .. }] = targets else { return true };
+    let wanted = sides(shape);
+    let has_pixels = |array: &Column| match &array.kind {
+        ColumnKind::Array { shape, .. } => sides(shape).windows(wanted.len().max(1)).any(|own| own == wanted),
+        _ => false,
+    };
+    match input {
+        _ if !dtype.is_float() => true,
+        Input::Arrays { arrays } => arrays.iter().any(has_pixels),
+        other => matches!(other, Input::Images { .. }),
+    }
+}
+
+/// Whether a target that nobody asked for holds sentences, none of which is a known class.
+fn is_free_text(target: &TargetSummary, options: &OpenOptions) -> bool {
+    let words = || target.classes.iter().map(|class| class.name.split_whitespace().count()).sum::<usize>();
+    let is_known = |class: &Class| options.classes.contains(&class.name);
+    options.target.is_none()
+        && target.has_class_for_each_sample()
+        && words() >= 3 * target.classes.len()
+        && !target.classes.iter().take(100).any(is_known)
+}
+
 fn summarise(
     schema: &Schema,
     form: Form,
@@ -184,7 +210,16 @@ fn summarise(
         })?;
     }
     let mut summary = tally.finish().map_err(|cause| Error::input(&schema.name, cause))?;
-    summary.mask = summary.mask.filter(|_| !options.is_first_edition);
+    let may_be_mask = options.is_before_third_edition || may_be_mask(&schema.input, &schema.targets);
+    summary.mask = summary.mask.filter(|_| may_be_mask && !options.is_first_edition);
+    if form.is_table() && sets.is_none() && !options.is_first_edition && is_free_text(&summary, options) {
+        let cause = format_args!(
+            "`{}` holds free text, another in nearly every row, so it is no target; generating text is not trained, \
+             and --target names a column of classes or numbers",
+            summary.name
+        );
+        return Err(Error::input(&schema.name, cause));
+    }
     match (sets, declared) {
         (Some((sets, classes)), _) => (summary.label_separator, summary.classes) = (Some(sets.separator), classes),
         (None, Some(declared)) if !summary.classes.is_empty() || summary.shape.is_empty() => {

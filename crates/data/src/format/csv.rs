@@ -22,6 +22,8 @@ pub(crate) struct Csv {
     file: Blob,
     dialect: Dialect,
     keeps_gap_rows: bool,
+    /// Whether rows that repeat the header are passed over.
+    skips_headers: bool,
 }
 
 /// Ends the stream when too much was read since the last row ended, as after a quote that is never closed.
@@ -43,6 +45,16 @@ fn read_record<R: Read>(reader: &mut csv::Reader<R>, record: &mut ByteRecord, fi
         csv::ErrorKind::Io(error) => file.io_error(error),
         other => file.error(format_args!("{other:?}")),
     })
+}
+
+/// Whether a row repeats the header, as where files were joined.
+fn is_header(record: &ByteRecord, columns: &[String]) -> bool {
+    let is_name = |(cell, name): (&[u8], &String)| {
+        let cell = cell.strip_prefix("\u{feff}".as_bytes()).unwrap_or(cell).trim_ascii();
+        // After a byte-order mark, quotes are still there.
+        cell.strip_prefix(b"\"").and_then(|cell| cell.strip_suffix(b"\"")).unwrap_or(cell) == name.as_bytes()
+    };
+    record.len() >= columns.len() && record.iter().zip(columns).all(is_name)
 }
 
 /// The line on which a row starts, given the bytes and the line at which the row before it ended.
@@ -103,6 +115,8 @@ fn index(file: Blob, heading: Heading, opening: &Opening) -> Result<Csv> {
     // The first row that looks like a total is held back, until it is clear that others follow.
     let (mut total, mut may_have_total) = (None, !opening.is_first_edition);
     let (keeps_gap_rows, mut gap_rows) = (opening.gap_rows == GapRows::Keep, 0);
+    let may_repeat = heading.rows > 0 && heading.columns.len() > 1 && !opening.is_before_third_edition;
+    let mut headers = 0;
     loop {
         let start = reader.position().clone();
         if !read_record(&mut reader, &mut record, &file)? {
@@ -132,6 +146,8 @@ fn index(file: Blob, heading: Heading, opening: &Opening) -> Result<Csv> {
             continue;
         } else if skipped < heading.rows {
             skipped += 1;
+        } else if may_repeat && is_header(&record, &heading.columns) {
+            headers += 1;
         } else {
             // Files that end lines with a bare carriage return have no lines to count.
             let row = (start.byte(), end, start.line().max(start.record()));
@@ -147,10 +163,14 @@ fn index(file: Blob, heading: Heading, opening: &Opening) -> Result<Csv> {
     if total.is_some() {
         tracing::warn!("{}: left out the last row, which holds totals", file.name());
     }
+    if headers > 0 {
+        tracing::warn!("{}: left out the rows that repeat the header ({headers})", file.name());
+    }
     if gap_rows > 0 && opening.gap_rows == GapRows::Report {
         tracing::warn!("{}: left out the rows in which every cell is empty ({gap_rows})", file.name());
     }
-    Ok(Csv { index: Index::new(file.name(), heading.columns, blocks), dialect: heading.dialect, file, keeps_gap_rows })
+    let index = Index::new(file.name(), heading.columns, blocks);
+    Ok(Csv { index, dialect: heading.dialect, file, keeps_gap_rows, skips_headers: headers > 0 })
 }
 
 impl Table for Csv {
@@ -184,6 +204,8 @@ impl Table for Csv {
             let (from, to) = (start.byte() as usize, reader.position().byte() as usize);
             if record.as_slice().contains(&b'\n') && self.dialect.has_runaway_quote(&bytes[from..to]) {
                 return Err(at_row(self.name(), line).error(RUNAWAY_QUOTE));
+            } else if self.skips_headers && is_header(&record, self.columns()) {
+                continue;
             } else if !is_blank(&record) || (self.keeps_gap_rows && record.len() >= rows.width) {
                 rows.push(&record, wanted, line);
             }

@@ -18,12 +18,26 @@ use crate::{Origin, Result};
 const KEY_ROWS: u64 = 200;
 
 pub(super) fn parse_object(text: &[u8]) -> Result<Map<String, Json>, String> {
-    serde_json::from_slice(text).map_err(|error| match text.get(error.column().saturating_sub(1)..) {
-        _ if str::from_utf8(text).is_err() => NOT_TEXT.into(),
-        // Python writes this, although JSON has no such word.
-        Some([b'N', b'a', b'N', ..]) => format!("a value is missing (NaN) at column {}", error.column()),
-        _ => format!("it is not a JSON object: {error}").replace("line 1 ", ""),
+    let parsed = serde_json::from_slice(text).or_else(|_| serde_json::from_slice(&with_null_for_nan(text)));
+    parsed.map_err(|error| match str::from_utf8(text) {
+        Err(_) => NOT_TEXT.into(),
+        Ok(_) => format!("it is not a JSON object: {error}").replace("line 1 ", ""),
     })
+}
+
+/// Python writes a gap as `NaN`, although JSON has no such word.
+fn with_null_for_nan(text: &[u8]) -> Vec<u8> {
+    let (mut json, mut in_string, mut is_escaped) = (Vec::with_capacity(text.len()), false, false);
+    for &byte in text {
+        in_string ^= byte == b'"' && !is_escaped;
+        is_escaped = in_string && !is_escaped && byte == b'\\';
+        json.push(byte);
+        if !in_string && json.ends_with(b"NaN") {
+            json.truncate(json.len() - 3);
+            json.extend(b"null");
+        }
+    }
+    json
 }
 
 /// Whether a `.json` file is really JSON Lines: a whole object on its first line, and more after it.

@@ -7,6 +7,7 @@ mod dialect;
 pub(crate) mod folder;
 pub(crate) mod idx;
 pub(crate) mod json;
+pub(crate) mod mapped;
 mod npy;
 pub(crate) mod npz;
 #[cfg(feature = "parquet")]
@@ -139,6 +140,7 @@ pub(crate) struct Opening<'a> {
     pub gap_rows: GapRows,
     pub format: TextFormat,
     pub is_first_edition: bool,
+    pub is_before_third_edition: bool,
     /// The part whose arrays are wanted, of a file that holds several.
     pub split: Option<crate::Split>,
 }
@@ -155,6 +157,7 @@ impl Opening<'_> {
             gap_rows: GapRows::Skip,
             format,
             is_first_edition: false,
+            is_before_third_edition: false,
             split: None,
         }
     }

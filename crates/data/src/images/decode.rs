@@ -41,7 +41,8 @@ pub(crate) enum Rules {
     Current,
 }
 
-pub(crate) fn is_image_name(name: &str) -> bool {
+/// Whether a file's name ends as an image's does.
+pub fn is_image_name(name: &str) -> bool {
     IMAGE_EXTENSIONS.iter().any(|known| name.rsplit('.').next().is_some_and(|own| own.eq_ignore_ascii_case(known)))
 }
 

@@ -118,7 +118,7 @@ fn a_difficult_object_is_a_crowd_and_a_box_with_no_area_is_gone() {
 fn only_the_first_edition_scores_a_difficult_object_as_a_region() {
     for is_first in [false, true] {
         let files = voc(7);
-        let data = open(files.path(), &OpenOptions::new().of_first_edition(is_first)).unwrap();
+        let data = open(files.path(), &OpenOptions::new().of_edition(if is_first { 1 } else { 3 })).unwrap();
         assert_eq!(data.train().truth(&names(&["cat", "dog"])).unwrap().annotations()[1].difficult, !is_first);
     }
 }

@@ -67,7 +67,8 @@ fn find_box(names: &[String]) -> Option<(Layout, [usize; 4])> {
 }
 
 fn has_third_point(names: &[String]) -> bool {
-    find_pair(names, &[["x3", "y3"]]).is_some()
+    let has = |pair| find_pair(names, &[pair]).is_some();
+    has(["x3", "y3"]) || (has(["x0", "y0"]) && has(["x2", "y2"]))
 }
 
 /// RetinaNet's rows have no header: an image, two corners and a class.
@@ -125,9 +126,13 @@ impl Columns {
             };
         };
         if has_third_point(&names) {
-            return Err(
-                "it has more than two points for each object; give a box's `xmin`, `ymin`, `xmax` and `ymax`".into()
-            );
+            let is_coordinate = |name: &String| name.strip_prefix(['x', 'y']).is_some_and(|n| n.parse::<u32>().is_ok());
+            let points = table.columns().iter().zip(&names).filter(|(_, name)| is_coordinate(name));
+            return Err(format!(
+                "it has more than two points in a row, which are landmarks or a polygon and no box; to learn them as \
+                 numbers, give --target {} --resize stretch --augment none",
+                Vec::from_iter(points.map(|(column, _)| column.as_str())).join(",")
+            ));
         }
         let named = |wanted: &[&str]| wanted.iter().find_map(|wanted| names.iter().position(|name| name == wanted));
         let text = |column: usize| first[column].label().ok().filter(|text| parse_number(text).is_none());

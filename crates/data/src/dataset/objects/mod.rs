@@ -142,6 +142,10 @@ impl Reading<'_> {
     }
 }
 
+pub(super) fn is_list_of_images(file: &Path) -> bool {
+    voc::root_of_list(file).is_some()
+}
+
 /// The data set, or `None` if the files hold no annotations.
 pub(super) fn open(
     data: &Path,

@@ -113,6 +113,7 @@ impl Chooser<'_> {
             _ if is_given => "not among the chosen columns",
             _ if index < self.table.partitions() => "a partition",
             _ if self.is_index(index) => "an index or an id",
+            Input::Text { .. } if self.evidence[index].holds_codes() => "an index or an id",
             Input::Text { .. } if self.columns[index].kind == ColumnKind::Text => {
                 "a second text; the input is one text"
             }

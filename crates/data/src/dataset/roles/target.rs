@@ -70,8 +70,12 @@ impl Chooser<'_> {
             return Ok(vec![target]);
         }
         let usable = Vec::from_iter(free().filter(|&index| {
-            let is_id =
-                self.is_index(index) || (self.columns[index].kind == ColumnKind::Text && self.has_id_name(index));
+            // A set with one sample of each known class has codes for labels.
+            let are_codes =
+                self.evidence[index].holds_codes() && !self.evidence[index].holds_some(&self.options.classes);
+            let is_id = are_codes
+                || self.is_index(index)
+                || (self.columns[index].kind == ColumnKind::Text && self.has_id_name(index));
             (self.is_usable(index) || self.evidence[index].has_names) && !is_id && !self.evidence[index].names_images()
         }));
         let flags = self.flags(&Vec::from_iter(usable.iter().copied().filter(|&index| !self.may_be_index(index))));

@@ -79,7 +79,7 @@ impl Opened {
         must_have_them: bool,
     ) -> Result<Dataset> {
         let base = request.images.iter().map(Location::expose_secret).fold(base, OpenOptions::images);
-        let base = base.format(request.format).of_first_edition(request.edition == Edition::First);
+        let base = base.format(request.format).of_edition(request.edition as u8);
         let base = base.consumer(table::consumer(self, self.is_for_training, request), table::width(&self.network));
         let is_multi_label = self.stored.as_ref().is_some_and(|stored| stored.label_separator.is_some());
         let base = base.classes_may_combine(request.labels.is_some() || is_multi_label);

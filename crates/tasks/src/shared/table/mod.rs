@@ -42,17 +42,17 @@ pub(crate) fn consumer(opened: &Opened, is_for_training: bool, request: &Request
 /// The encoding of the job's table, if it has one, and the network that reads it.
 pub(super) fn fit(job: &Job) -> Result<(Option<Features>, Network)> {
     let (network, is_training) = (&job.opened.network, job.purpose == Purpose::Train);
+    let is_current = job.request.edition >= Edition::Third;
     let stored = job.opened.stored.as_ref().and_then(|stored| Some((stored.features.as_ref()?, &stored.columns)));
     let columns = job.description().input.columns();
     let is_same =
         |own: &[String]| own.len() == columns.len() && own.iter().zip(&columns).all(|(a, b)| a.eq_ignore_ascii_case(b));
     if let Some((features, own)) = stored
-        && (!is_training || (features.in_graph != InGraph::Nothing && is_same(own)))
+        && (!is_training || (!features.is_plain() && is_same(own)))
     {
-        if is_training {
-            features.warn_of_unseen(job.part)?;
-        }
-        return Ok((Some(features.clone()), network.clone()));
+        let (features, network) =
+            if is_training && is_current { extended(job, features)? } else { (features.clone(), network.clone()) };
+        return Ok((Some(features), network));
     }
     let Some(mut features) = (if is_training { Features::fit(job.part)? } else { None }) else {
         return Ok((None, network.clone()));
@@ -65,13 +65,23 @@ pub(super) fn fit(job: &Job) -> Result<(Option<Features>, Network)> {
         own == Some(layer.inputs()) && !reshapes && (fits || (has_names && !job.is_trained))
     });
     let network = match layer {
-        _ if features.in_graph == InGraph::Nothing || (own == Some(terms) && !fits) => network.clone(),
+        _ if features.is_plain() => {
+            // Unless its samples lie along the second axis, the saved model answers a gap as `predict` does.
+            let sides = row_input(&job.opened.original).and_then(|input| input.shape).unwrap_or_default();
+            let has_rows = sides.get(1).is_some_and(|side| side.fixed().or(own) == Some(columns.len()))
+                && (sides[1].fixed().is_some() || sides[0].fixed() != Some(columns.len()));
+            if is_current && has_rows {
+                features.in_graph = InGraph::Fill;
+            }
+            network.clone()
+        }
+        _ if own == Some(terms) && !fits => network.clone(),
         Some(layer) if terms > 0 => {
             tracing::info!(
                 "input: the first layer reads {terms} numbers, made from the table's {} columns",
                 columns.len()
             );
-            widened(job, &layer, &features)?
+            encoded(job, &layer, &features)?
         }
         _ => {
             if has_names && fits {
@@ -86,31 +96,50 @@ pub(super) fn fit(job: &Job) -> Result<(Option<Features>, Network)> {
     Ok((Some(features), network))
 }
 
+/// An encoding that the model has, with the new categories of the job's table. Their weights start at zero.
+fn extended(job: &Job, old: &Features) -> Result<(Features, Network)> {
+    let network = &job.opened.network;
+    let (features, known) = (old.extended(job.part)?, old.terms());
+    let terms = features.terms();
+    if terms.len() == known.len() {
+        return Ok((features, network.clone()));
+    }
+    let Some(layer) = first_layer(network).filter(|layer| layer.inputs() == known.len()) else {
+        return Err(network.model().refusal("the table has new categories, but no dense layer can take them"));
+    };
+    let mut unplaced = known.iter().enumerate().peekable();
+    let sources = Vec::from_iter(terms.iter().map(|term| Some(unplaced.next_if(|(_, own)| *own == term)?.0)));
+    Ok((features, widened(job, &layer, &sources, || 0.0)?))
+}
+
 /// The network with a weight for each term in its first layer. A column of numbers keeps those that it has.
-fn widened(job: &Job, layer: &Layer, features: &Features) -> Result<Network> {
-    let (model, terms) = (job.opened.network.model(), features.terms());
-    let old = model.tensor(&layer.weight.name)?.to_vec::<f64>();
+fn encoded(job: &Job, layer: &Layer, features: &Features) -> Result<Network> {
     let (fits, bound) = (layer.inputs() == features.columns.len(), (features.columns.len() as f64).sqrt().recip());
-    let mut shape = layer.weight.ty.shape.clone();
-    shape[1 - layer.output_axis] = terms.len();
-    let mut rng = Rng::keyed(&[job.request.seed, terms.len() as u64]);
+    let source = |(column, term): (usize, Term)| {
+        (fits && term == Term::Value && features.columns[column].dates.is_none()).then_some(column)
+    };
+    let sources = Vec::from_iter(features.terms().into_iter().map(source));
+    let mut rng = Rng::keyed(&[job.request.seed, sources.len() as u64]);
+    // What the model has learnt is not disturbed.
+    widened(job, layer, &sources, || if job.is_trained { 0.0 } else { rng.uniform(-bound, bound) })
+}
+
+/// The network with an input of its first layer for each source: one that it has, or else `fresh` weights.
+fn widened(job: &Job, layer: &Layer, sources: &[Option<usize>], mut fresh: impl FnMut() -> f64) -> Result<Network> {
+    let model = job.opened.network.model();
+    let old = model.tensor(&layer.weight.name)?.to_vec::<f64>();
+    let (mut shape, axis) = (layer.weight.ty.shape.clone(), 1 - layer.output_axis);
+    shape[axis] = sources.len();
     let weight = |index: usize| {
         let mut place = [index / shape[1], index % shape[1]];
-        let (column, term) = terms[place[1 - layer.output_axis]];
-        place[1 - layer.output_axis] = column;
-        match term {
-            Term::Value if fits && features.columns[column].dates.is_none() => {
-                old[place[0] * layer.weight.ty.shape[1] + place[1]]
-            }
-            // What the model has learnt is not disturbed.
-            _ if job.is_trained => 0.0,
-            _ => rng.uniform(-bound, bound),
-        }
+        let Some(source) = sources[place[axis]] else { return fresh() };
+        place[axis] = source;
+        old[place[0] * layer.weight.ty.shape[1] + place[1]]
     };
     let weights = Vec::from_iter((0..shape[0] * shape[1]).map(weight));
     let mut editor = model.edit();
     layer.weight.assign(model, &mut editor, &Tensor::new(shape, weights)?.cast(layer.weight.ty.dtype));
-    row_input(model).into_iter().for_each(|input| set_width(&mut editor, input, terms.len()));
+    row_input(model).into_iter().for_each(|input| set_width(&mut editor, input, sources.len()));
     editor.forget_inner_shapes();
     job.opened.network.with_model(editor.finish()?)
 }
