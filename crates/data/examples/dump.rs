@@ -6,8 +6,8 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use onnxfit_data::{
-    Encoding, Error, ImagePipeline, Loader, LoaderOptions, ObjectTarget, OnBadSample, OpenOptions, Target, TargetKind,
-    Tensor,
+    Encoding, Error, HoldOut, ImagePipeline, Loader, LoaderOptions, ObjectTarget, OnBadSample, OpenOptions, Target,
+    TargetKind, Tensor,
 };
 use serde::Deserialize;
 use serde_json::json;
@@ -27,6 +27,10 @@ struct Settings {
     threads: Option<usize>,
     cache_size: Option<usize>,
     copy_bytes: Option<u64>,
+    /// Read only this share, held out as training does it, by these columns.
+    held_out: Option<f64>,
+    group: Option<String>,
+    time: Option<String>,
     /// Only count and time the samples, keeping none.
     count_only: bool,
     /// Microseconds to wait after each batch, as a training step would.
@@ -43,7 +47,8 @@ fn peak_kib() -> Option<u64> {
 
 fn dump(path: &str, settings: Settings) -> Result<serde_json::Value, Error> {
     let start = Instant::now();
-    let mut options = OpenOptions::new().columns(settings.columns);
+    let mut options =
+        OpenOptions::new().columns(settings.columns).split_by(settings.group.clone(), settings.time.clone());
     if let Some(target) = settings.target {
         options = options.target(target);
     }
@@ -54,6 +59,10 @@ fn dump(path: &str, settings: Settings) -> Result<serde_json::Value, Error> {
         options = options.copy_bytes(bytes);
     }
     let data = onnxfit_data::open(path, &options)?;
+    let (group, time, threads) = (settings.group.as_deref(), settings.time.as_deref(), settings.threads.unwrap_or(2));
+    let split =
+        settings.held_out.map(|share| data.hold_out(&HoldOut { share, seed: settings.seed, group, time, threads }));
+    let part = split.transpose()?.and_then(|(_, held)| held).unwrap_or_else(|| data.train().clone());
     let target = data.description().target.as_ref().map_or(Target::None, |summary| match summary.kind {
         TargetKind::Classes => Target::Classes(summary.labels()),
         TargetKind::Objects => {
@@ -67,10 +76,10 @@ fn dump(path: &str, settings: Settings) -> Result<serde_json::Value, Error> {
     let options = LoaderOptions::new(settings.batch_size.unwrap_or(64))
         .shuffle(settings.shuffle)
         .seed(settings.seed)
-        .threads(settings.threads.unwrap_or(2))
+        .threads(threads)
         .cache_size(settings.cache_size.unwrap_or(LoaderOptions::DEFAULT_CACHE_SIZE))
         .on_bad_sample(settings.on_bad_sample);
-    let mut loader = Loader::new(data.train().reader(&Encoding::new(target).images(settings.pipeline))?, options)?;
+    let mut loader = Loader::new(part.reader(&Encoding::new(target).images(settings.pipeline))?, options)?;
 
     let (mut samples, mut batches) = (0, Vec::new());
     while let Some(batch) = loader.next_batch()? {

@@ -44,7 +44,7 @@ pub use dataset::{
     TargetSummary, open, read_labels, read_text,
 };
 #[doc(hidden)]
-pub use dataset::{Consumer, Feature, Features, InGraph, LeftOut, MaskCoding, Term, read_labels_as};
+pub use dataset::{Consumer, Feature, Features, HoldOut, InGraph, LeftOut, MaskCoding, Term, read_labels_as};
 #[doc(hidden)]
 pub use dataset::{DRAWING_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
 pub use error::{Error, Origin, Result};

@@ -169,6 +169,11 @@ pub struct LeftOut {
     pub reason: &'static str,
 }
 
+impl LeftOut {
+    /// The reason for the column of `--group`.
+    pub const GROUPS: &str = "it gives the groups of the split";
+}
+
 impl fmt::Display for LeftOut {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "`{}` ({})", self.name, self.reason)

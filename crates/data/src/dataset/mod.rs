@@ -1,12 +1,14 @@
 //! Data sets as people keep them: [`open`] finds the form, the splits, the input and the target.
 
 mod class_folders;
+mod copies;
 mod describe;
 mod discover;
 mod evidence;
 mod features;
 pub(crate) mod fields;
 mod files;
+mod holdout;
 mod identity;
 mod label_sets;
 mod listed;
@@ -33,6 +35,8 @@ pub use describe::{Column, ColumnKind, Description, Form, Input, LeftOut, Split}
 pub(crate) use discover::split_of_word;
 pub use features::{Feature, Features, InGraph, Term};
 pub use fields::{FEATURES, IMAGE};
+pub use holdout::HoldOut;
+use holdout::TablesBeside;
 use label_sets::LabelSets;
 pub use mask_coding::MaskCoding;
 pub use objects::{BOXES, COUNTS, Fault, MASKS, ObjectSummary, ObjectTarget};
@@ -72,6 +76,8 @@ pub struct OpenOptions {
     columns: Vec<String>,
     text: Option<String>,
     images: Option<Location>,
+    group: Option<String>,
+    time: Option<String>,
     labelled: bool,
     copy_bytes: u64,
     format: TextFormat,
@@ -93,6 +99,8 @@ impl Default for OpenOptions {
             columns: Vec::new(),
             text: None,
             images: None,
+            group: None,
+            time: None,
             labelled: true,
             copy_bytes: 1 << 30,
             format: TextFormat::default(),
@@ -147,6 +155,12 @@ impl OpenOptions {
         Self { copy_bytes, ..self }
     }
 
+    /// The columns by which a part will be held out. Neither is a target, and the group is an input only if asked for.
+    #[doc(hidden)]
+    pub fn split_by(self, group: Option<String>, time: Option<String>) -> Self {
+        Self { group, time, ..self }
+    }
+
     /// How text files are written.
     #[doc(hidden)]
     pub fn format(self, format: TextFormat) -> Self {
@@ -188,6 +202,8 @@ impl OpenOptions {
 pub struct Dataset {
     description: Description,
     parts: BTreeMap<Split, Part>,
+    /// Where images' groups and times may be found.
+    tables: TablesBeside,
 }
 
 impl Dataset {
@@ -261,10 +277,11 @@ fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {
         }
     }
     let archive = members.as_ref().map(|(file, listing)| (&**file, listing));
+    let beside = TablesBeside::new(&listing.entries, options.format);
     if let Some(annotated) = objects::open(data, &listing, archive, options, &mut spool)
         .map_err(|error| records::explain(error, &listing))?
     {
-        return Ok(annotated);
+        return Ok(Dataset { tables: beside, ..annotated });
     }
     let may_have_tables = options.labelled && !options.is_first_edition && !listing.is_one_file;
     let tables = may_have_tables.then(|| metadata::find(&listing, archive, options)).flatten();
@@ -297,5 +314,5 @@ fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {
         is_before_third_edition: options.is_before_third_edition,
         split: None,
     };
-    tables::open(&name, found, archive, options, &mut opening)
+    Ok(Dataset { tables: beside, ..tables::open(&name, found, archive, options, &mut opening)? })
 }

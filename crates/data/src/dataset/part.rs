@@ -1,4 +1,4 @@
-//! Some of a data set's samples: one of its own splits, or one side of a held-out tenth.
+//! Some of a data set's samples: one of its own splits, or one side of a split that is made here.
 
 use std::sync::Arc;
 
@@ -11,9 +11,22 @@ use super::target::{TargetEncoder, Targets, cell_error};
 use super::{Column, Encoding, Input, PartReader, Target, ordered_map};
 use crate::format::{Block, Table, Value};
 use crate::images::Rules;
-use crate::{Error, Fingerprint, Result, Rng};
+use crate::{Error, Fingerprint, Origin, Result, Rng};
 
 type TargetVisitor<'a> = dyn FnMut(&dyn Block, usize, Result<&[Value<'_>]>) -> Result<()> + 'a;
+
+/// A sample, as [`Part::map_rows`] shows it.
+pub(super) struct Row<'a, 'block> {
+    /// `None` if it cannot be read.
+    pub cells: Option<&'a [Value<'block>]>,
+    place: Option<(&'block dyn Block, usize)>,
+}
+
+impl Row<'_, '_> {
+    pub fn origin(&self) -> Origin {
+        self.place.map_or_else(|| Origin::file(""), |(block, row)| block.origin(row))
+    }
+}
 
 /// A file, and where the input's and the target's columns lie in it.
 pub(super) struct Bound {
@@ -95,6 +108,10 @@ pub struct Part {
     files: Arc<[Bound]>,
     pub(super) pieces: Arc<[Piece]>,
     tenths: Vec<Tenth>,
+    /// Whether each sample of the whole split is kept, if they were chosen one by one.
+    chosen: Option<Arc<[bool]>>,
+    /// Whether its images may be files of their own.
+    pub(super) lists_files: bool,
     /// The annotations of the whole split, with a scene for each row.
     pub(super) scenes: Option<Arc<Scenes>>,
     pub(super) fingerprint: Fingerprint,
@@ -109,7 +126,16 @@ impl Part {
                 first += span.rows as u64;
             }
         }
-        Self { schema, files: files.into(), pieces: pieces.into(), tenths: Vec::new(), scenes: None, fingerprint }
+        Self {
+            schema,
+            files: files.into(),
+            pieces: pieces.into(),
+            tenths: Vec::new(),
+            chosen: None,
+            lists_files: false,
+            scenes: None,
+            fingerprint,
+        }
     }
 
     /// The number of samples.
@@ -127,12 +153,26 @@ impl Part {
         let side = |is_held| {
             let mut part = self.clone();
             part.tenths.push(Tenth { seed, samples: self.len(), is_held });
-            let pieces = self.pieces.iter().map(|piece| Piece { kept: part.rows(piece).count(), ..*piece });
-            part.pieces = pieces.filter(|piece| piece.kept > 0).collect();
+            part.count_rows();
             part.fingerprint = part.fingerprint.with("the seed of the held-out tenth", seed);
             (!part.is_empty()).then_some(part)
         };
         side(false).zip(side(true))
+    }
+
+    /// The samples for which `are_kept` is true.
+    pub(super) fn those(&self, are_kept: impl Iterator<Item = bool>) -> Self {
+        let mut chosen =
+            vec![false; self.files.iter().flat_map(|file| file.table.blocks()).map(|span| span.rows).sum()];
+        self.numbers().zip(are_kept).for_each(|(number, is_kept)| chosen[number] = is_kept);
+        let mut part = Self { chosen: Some(chosen.into()), ..self.clone() };
+        part.count_rows();
+        part
+    }
+
+    fn count_rows(&mut self) {
+        let pieces = self.pieces.iter().map(|piece| Piece { kept: self.rows(piece).count(), ..*piece });
+        self.pieces = pieces.filter(|piece| piece.kept > 0).collect();
     }
 
     /// A [`ChunkReader`](crate::ChunkReader) of these samples.
@@ -186,7 +226,7 @@ impl Part {
     }
 
     /// Each sample's number within the split.
-    fn numbers(&self) -> impl Iterator<Item = usize> {
+    pub(super) fn numbers(&self) -> impl Iterator<Item = usize> {
         self.pieces.iter().flat_map(|piece| self.rows(piece).map(move |row| piece.first as usize + row))
     }
 
@@ -211,6 +251,64 @@ impl Part {
         ordered_map::in_order(&runs, || (), |(), run| run.iter().map(read).collect(), visit_all)
     }
 
+    pub(super) fn has_column(&self, name: &str) -> bool {
+        self.files.iter().any(|file| Finder::new(&*file.table).has(name))
+    }
+
+    /// Gives `take` what `work` makes of each sample's cell in a column, or else of its input's cells, in order.
+    pub(super) fn map_rows<State, T: Send>(
+        &self,
+        column: Option<&str>,
+        threads: usize,
+        state: impl Fn() -> State + Sync,
+        work: impl Fn(&mut State, Row<'_, '_>) -> Result<T> + Sync,
+        mut take: impl FnMut(T),
+    ) -> Result<()> {
+        let wanted_of = |Bound { table, wanted }: &Bound| match column {
+            Some(name) => Ok(vec![Finder::new(&**table).find(name)?]),
+            None => Ok(wanted[..self.schema.input_names.len()].to_vec()),
+        };
+        let wanted = self.files.iter().map(wanted_of).collect::<Result<Vec<_>>>()?;
+        // A block may list hundreds of images, which is too much for one thread.
+        let step = if self.lists_files && threads > 1 { 32 } else { usize::MAX };
+        let runs = self.pieces.iter().flat_map(|piece| (0..piece.kept).step_by(step).map(move |first| (piece, first)));
+        let map = |state: &mut State, &(piece, first): &(&Piece, usize)| {
+            let block = match self.files[piece.file].table.read(piece.block, &wanted[piece.file]) {
+                Err(error) if error.is_bad_input() => None,
+                block => Some(block?),
+            };
+            let (mut cells, mut results) = (Vec::new(), Vec::new());
+            for row in self.rows(piece).skip(first).take(step) {
+                cells.clear();
+                let place = block.as_deref().map(|block| (block, row));
+                let is_read = place.is_some_and(|(block, row)| block.push_row(row, &mut cells).is_ok());
+                results.push(work(state, Row { cells: is_read.then_some(&cells[..]), place })?);
+            }
+            Ok(results)
+        };
+        let take_all = |results: Vec<T>| {
+            results.into_iter().for_each(&mut take);
+            Ok(())
+        };
+        ordered_map::in_order_on(threads, &Vec::from_iter(runs), state, map, take_all)
+    }
+
+    /// Where the sample at this position lies: its image's file, or else its row.
+    pub(super) fn origin(&self, mut sample: u64) -> Result<Origin> {
+        for piece in self.pieces.iter() {
+            if let Some(rest) = sample.checked_sub(piece.kept as u64) {
+                sample = rest;
+                continue;
+            }
+            let (block, row) = (self.read(piece, false)?, self.rows(piece).nth(sample as usize).unwrap_or_default());
+            return Ok(match block.row(row).as_deref() {
+                Ok([Value::File(file)]) => Origin::file(file.name()),
+                _ => block.origin(row),
+            });
+        }
+        Ok(Origin::file(&self.schema.name))
+    }
+
     pub(super) fn read(&self, piece: &Piece, with_target: bool) -> Result<Box<dyn Block>> {
         let Bound { table, wanted } = &self.files[piece.file];
         table.read(piece.block, if with_target { wanted } else { &wanted[..self.schema.input_names.len()] })
@@ -219,7 +317,8 @@ impl Part {
     /// The rows of the piece's block that are in this part.
     pub(super) fn rows(&self, piece: &Piece) -> impl Iterator<Item = usize> {
         let (first, rows) = (piece.first, self.files[piece.file].table.blocks()[piece.block].rows);
-        (0..rows).filter(move |&row| self.tenths.iter().all(|tenth| tenth.keeps(first + row as u64)))
+        let is_chosen = move |row: usize| self.chosen.as_ref().is_none_or(|chosen| chosen[first as usize + row]);
+        (0..rows).filter(move |&row| is_chosen(row) && self.tenths.iter().all(|tenth| tenth.keeps(first + row as u64)))
     }
 
     /// The size of a block in its file, on average.

@@ -60,7 +60,12 @@ pub(super) fn open(
         let bind = |table| schema.bind(multi_hot.iter().fold(table, |table, wrap| wrap(table)));
         match tables.into_iter().map(bind).collect::<Result<Vec<_>>>() {
             Ok(files) if files.is_empty() => tracing::warn!("{name}: left out the {split} part, which is empty"),
-            Ok(files) => drop(parts.insert(split, Part::new(schema.clone(), files, fingerprint))),
+            Ok(files) => {
+                let mut part = Part::new(schema.clone(), files, fingerprint);
+                part.lists_files =
+                    matches!(schema.input, Input::Images { .. }) && (form == Form::Images || form.is_table());
+                parts.insert(split, part);
+            }
             // A competition's test part has no labels.
             Err(error) if split == Split::Test => tracing::warn!("left out the test part: {error}"),
             Err(error) => return Err(error),
@@ -88,7 +93,7 @@ pub(super) fn open(
         target: summarise(&schema, form, &parts, sets, options)?,
         objects: None,
     };
-    Ok(Dataset { description, parts })
+    Ok(Dataset { description, parts, tables: Default::default() })
 }
 
 /// Whether the target is as long as an input, and so has a class for each position.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use onnxfit_data::fields::{TextEncoder, Tokens};
 use onnxfit_data::{
-    Batch, Channels, Dataset, Encoding, Image, ImagePipeline, Input, Loader, LoaderOptions, NamedTensors, OpenOptions,
-    Part, Result, Split, Target, TargetKind, Tensor, open, read_labels, read_npz, write_npz,
+    Batch, Channels, Dataset, Encoding, HoldOut, Image, ImagePipeline, Input, Loader, LoaderOptions, NamedTensors,
+    OpenOptions, Part, Result, Split, Target, TargetKind, Tensor, open, read_labels, read_npz, write_npz,
 };
 use tempfile::TempDir;
 
@@ -40,6 +40,18 @@ fn png() -> Vec<u8> {
     Image::new(2, 2, 1, vec![0, 80, 160, 240]).unwrap().to_png()
 }
 
+struct Lengths;
+
+impl TextEncoder for Lengths {
+    fn encode(&self, text: &str, _: bool) -> Result<Tokens> {
+        Ok(Tokens { ids: text.bytes().map(u32::from).collect(), ..Tokens::default() })
+    }
+
+    fn collate(&self, texts: &[Tokens]) -> NamedTensors {
+        vec![("length".into(), Tensor::vector(texts.iter().map(|text| text.ids.len() as i64).collect()))]
+    }
+}
+
 #[test]
 fn a_held_out_tenth_is_seeded_disjoint_and_fair_to_sorted_classes() {
     let mut text = String::from("x,label\n");
@@ -52,6 +64,25 @@ fn a_held_out_tenth_is_seeded_disjoint_and_fair_to_sorted_classes() {
     assert_eq!(crate::numbers::sorted([features(&train), held.clone()].concat()), Vec::from_iter(0..9000));
     assert_eq!(features(&data.for_training(1).1.unwrap()), held);
     assert_ne!(features(&data.for_training(2).1.unwrap()), held);
+}
+
+#[test]
+fn texts_that_differ_in_spelling_or_in_a_word_or_two_stay_together() {
+    let (mut rng, mut text) = (onnxfit_data::Rng::keyed(&[1]), String::from("text,target\n"));
+    for original in 0..200 {
+        let mut words = Vec::from_iter((0..12 + original % 30).map(|_| format!("w{}", rng.below(300))));
+        let respelt = format!("  {}!", words.join(" - ").to_uppercase());
+        let plain = words.join(" ");
+        words[rng.below(6)] = "other".into();
+        words.remove(6 + rng.below(6));
+        [plain, respelt, words.join(" ")].iter().for_each(|copy| writeln!(text, "{copy},{original}.5").unwrap());
+    }
+    let how = HoldOut { share: 0.5, seed: 0, group: None, time: None, threads: 2 };
+    let folder = folder(&[("a.csv", &text)]);
+    let held = opened(&folder).hold_out(&how).unwrap().1.unwrap();
+    let batch = whole(&held, Encoding::new(Target::Real).text(Arc::new(Lengths))).unwrap();
+    let originals = batch.target().unwrap().to_vec::<f32>();
+    assert_eq!((originals.len(), originals.chunk_by(|a, b| a == b).count()), (300, 100));
 }
 
 #[test]
@@ -180,16 +211,6 @@ fn unlabelled_images_are_all_taken_and_named() {
 
 #[test]
 fn text_goes_through_the_tokenizer() {
-    struct Lengths;
-    impl TextEncoder for Lengths {
-        fn encode(&self, text: &str, _: bool) -> Result<Tokens> {
-            Ok(Tokens { ids: text.bytes().map(u32::from).collect(), ..Tokens::default() })
-        }
-
-        fn collate(&self, texts: &[Tokens]) -> NamedTensors {
-            vec![("length".into(), Tensor::vector(texts.iter().map(|text| text.ids.len() as i64).collect()))]
-        }
-    }
     let folder = folder(&[("a.csv", "text,category\n\"Yes, it is\",a\nNo,b\n")]);
     let data = opened(&folder);
     assert_eq!(data.description().input, Input::Text { column: "text".into() });

@@ -30,16 +30,40 @@ impl TrainOptions {
             let file = file.display();
             return Err(Error::input(format!("--out names a folder, not {file}; the model is best.onnx in it")));
         }
-        let is_share = |path: &&Location| {
-            let number = path.to_str().and_then(|text| text.trim_end_matches('%').parse::<f64>().ok());
-            number.is_some() && !path.exists()
+        self.check_split()
+    }
+
+    fn check_split(&self) -> Result<()> {
+        let (sets, share) = (self.val.as_ref().map_or(0, Vec::len), self.held_out_share()?);
+        let column = [("--group", &self.group), ("--time", &self.time)].into_iter().find(|(_, name)| name.is_some());
+        let cause = match column {
+            _ if sets > 1 && self.has_no_validation() => "--val none cannot go with other validation data".into(),
+            _ if sets > 1 && share.is_some() => "a share to hold out cannot go with another --val".into(),
+            Some((option, _)) if sets > 0 && share.is_none() => {
+                format!("{option} says how to hold out a share, so --val can only be one, such as 0.2")
+            }
+            _ => return Ok(()),
         };
-        if let Some(share) = self.val.iter().flatten().find(is_share) {
-            let share = share.display();
-            return Err(Error::input(format!(
-                "--val names data, not a share of {share}; without it, a tenth is held out"
-            )));
+        Err(Error::input(cause))
+    }
+
+    pub(crate) fn has_no_validation(&self) -> bool {
+        self.val.iter().flatten().any(|path| path.as_os_str().eq_ignore_ascii_case("none"))
+    }
+
+    /// The share that `--val` gives, as `0.2` or `20%`. A file or a folder of such a name comes first.
+    pub(crate) fn held_out_share(&self) -> Result<Option<f64>> {
+        let as_share = |path: &Location| {
+            let text = path.to_str().filter(|_| !path.exists())?;
+            let percent = text.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+            Some((percent.map(|percent| percent / 100.0).or(text.parse().ok())?, text.to_owned()))
+        };
+        match self.val.iter().flatten().find_map(as_share) {
+            Some((share, _)) if share > 0.0 && share < 1.0 => Ok(Some(share)),
+            Some((_, text)) => Err(Error::input(format!(
+                "--val {text}: a share lies between 0 and 1, as 0.2 or 20% does; --val none holds out nothing"
+            ))),
+            None => Ok(None),
         }
-        Ok(())
     }
 }

@@ -1,12 +1,14 @@
 //! Which samples a run trains on, and which it is scored on.
 
-use std::path::Path;
-
-use onnxfit_data::{Dataset, Location, Part};
-use onnxfit_tasks::Request;
+use onnxfit_data::{Dataset, HoldOut, Location, Part, Split};
 use onnxfit_tasks::shared::opened::Opened;
+use onnxfit_tasks::{Edition, Request};
 
-use crate::{Error, Result, TrainOptions};
+use crate::device::cores;
+use crate::{Result, TrainOptions};
+
+/// Each thread that looks for copies holds a decoded image.
+const MOST_THREADS: usize = 8;
 
 /// The part to train on, and those to validate on.
 pub(super) fn split(
@@ -15,20 +17,32 @@ pub(super) fn split(
     request: &Request,
     options: &TrainOptions,
 ) -> Result<(Part, Vec<Part>)> {
-    let description = data.description();
-    let is_none = |path: &Path| path.as_os_str().eq_ignore_ascii_case("none");
-    let (train, validation) = match options.val.as_deref().unwrap_or_default() {
-        [] => {
+    let (description, is_current) = (data.description(), request.edition >= Edition::Third);
+    let threads = options.common.threads.unwrap_or_else(cores).clamp(1, MOST_THREADS);
+    let (group, time) = (request.group.as_deref(), request.time.as_deref());
+    let own = [Split::Validation, Split::Test].into_iter().find(|&split| data.part(split).is_some());
+    let hold_out = |share| {
+        own.iter().for_each(|own| tracing::info!("split: a share is held out, so the data's own {own} part is unused"));
+        let (train, held) = data.hold_out(&HoldOut { share, seed: request.seed, group, time, threads })?;
+        Ok::<_, crate::Error>((train, Vec::from_iter(held)))
+    };
+    let as_given = |train: Part, validation: Vec<Part>| {
+        if is_current {
+            train.warn_of_copies_in(&validation, threads)?;
+        }
+        Ok::<_, crate::Error>((train, validation))
+    };
+    let (train, validation) = match (options.held_out_share()?, options.val.as_deref().unwrap_or_default()) {
+        (Some(share), _) => hold_out(share)?,
+        (None, []) if group.or(time).is_some() || (is_current && own.is_none()) => hold_out(HoldOut::TENTH)?,
+        (None, []) => {
             let (train, validation) = data.for_training(request.seed);
-            (train, Vec::from_iter(validation))
+            as_given(train, Vec::from_iter(validation))?
         }
-        [only] if is_none(only) => (data.train().clone(), Vec::new()),
-        paths if paths.iter().any(|path| is_none(path)) => {
-            return Err(Error::input("--val none cannot go with other validation data"));
-        }
-        paths => {
+        (None, _) if options.has_no_validation() => (data.train().clone(), Vec::new()),
+        (None, paths) => {
             let open = |path: &Location| Ok(opened.data_like(path, description, request)?.for_scoring().clone());
-            (data.train().clone(), paths.iter().map(open).collect::<Result<_>>()?)
+            as_given(data.train().clone(), paths.iter().map(open).collect::<Result<_>>()?)?
         }
     };
     let held: u64 = validation.iter().map(Part::len).sum();

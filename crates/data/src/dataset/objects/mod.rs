@@ -229,7 +229,7 @@ fn assemble(form: Form, mut splits: Splits, reading: Reading<'_>) -> Result<Data
         target: options.labelled.then(|| summary::classes(&counted, form)),
         objects: options.labelled.then_some(objects),
     };
-    Ok(Dataset { description, parts })
+    Ok(Dataset { description, parts, tables: Default::default() })
 }
 
 fn part_of(scenes: &Arc<Scenes>, schema: &Arc<Schema>) -> Result<Part> {
@@ -240,5 +240,6 @@ fn part_of(scenes: &Arc<Scenes>, schema: &Arc<Schema>) -> Result<Part> {
     let table = Folder::new(&schema.name, images.into_iter().map(|entry| (entry.blob, None)).collect());
     let mut part = Part::new(schema.clone(), vec![schema.bind(Box::new(table))?], fingerprint);
     part.scenes = Some(scenes.clone());
+    part.lists_files = true;
     Ok(part)
 }

@@ -5,7 +5,7 @@ use onnxfit_tensor::DType;
 use super::{Chooser, ROW_NUMBER_NAMES, TEXT_NAMES, plain};
 use crate::dataset::describe::some_of;
 use crate::dataset::features::FeatureKind;
-use crate::dataset::{Column, ColumnKind, Consumer, Form, Input};
+use crate::dataset::{Column, ColumnKind, Consumer, Form, Input, LeftOut};
 use crate::{Error, Result};
 
 const INDEX_NAMES: [&str; 5] = ["level0", "rowid", "rownumber", "rownames", "uuid"];
@@ -110,6 +110,7 @@ impl Chooser<'_> {
 
     pub(super) fn reason_to_leave_out(&self, index: usize, input: &Input, is_given: bool) -> &'static str {
         match input {
+            _ if Some(index) == self.group => LeftOut::GROUPS,
             _ if is_given => "not among the chosen columns",
             _ if index < self.table.partitions() => "a partition",
             _ if self.is_index(index) => "an index or an id",

@@ -72,6 +72,7 @@ pub(super) fn image_names(table: &dyn Table, form: Form, options: &OpenOptions) 
     let is_one_of = |name: &str, names: &[&str]| names.iter().any(|other| plain(other) == plain(name));
     let has_extension = Evidence::names_images;
     let mut free = Vec::from_iter(table.columns().iter().zip(evidence).skip(table.partitions()));
+    free.retain(|(name, _)| !options.group.iter().chain(&options.time).any(|own| plain(own) == plain(name)));
     let is_current = !options.is_first_edition;
     let is_index = |name: &str| {
         chooser.finder.find(name).is_ok_and(|index| chooser.is_index(index) || chooser.may_be_index(index))
@@ -120,7 +121,8 @@ pub(super) fn image_and_label(
         let are_names = seen.holds_categories() && !seen.is_prose() && !seen.is_unique() && !seen.holds_dates();
         Some(index) != image && (are_names || seen.is_binary() || seen.has_names)
     };
-    let last = chooser.columns.len().checked_sub(1).filter(|_| is_for_labels && options.target.is_none());
+    let last = (0..chooser.columns.len()).rfind(|index| !chooser.split_columns().contains(index));
+    let last = last.filter(|_| is_for_labels && options.target.is_none());
     Ok(image.zip(named.or(last.filter(holds_labels))).map(<[usize; 2]>::from))
 }
 
@@ -137,7 +139,15 @@ pub(super) fn assign(table: &dyn Table, form: Form, options: &OpenOptions) -> Re
     let chooser = Chooser::new(table, form, options)?;
     let given = chooser.given_inputs()?;
     let (targets, is_given) = (chooser.targets(&given)?, !given.is_empty());
-    let inputs = if is_given { given } else { chooser.default_inputs(&targets) };
+    if let Some(both) = chooser.split_columns().into_iter().find(|column| targets.contains(column)) {
+        let option = if Some(both) == chooser.group { "--group" } else { "--time" };
+        return Err(Error::Options(format!(
+            "`{}` is the target, so it cannot be {option} too",
+            chooser.columns[both].name
+        )));
+    }
+    let inputs =
+        if is_given { given } else { chooser.default_inputs(&[&targets[..], chooser.group.as_slice()].concat()) };
     let input = chooser.input(&inputs)?;
     let mut is_used = vec![false; chooser.columns.len()];
     inputs.iter().chain(&targets).for_each(|&index| is_used[index] = true);
@@ -149,7 +159,7 @@ pub(super) fn assign(table: &dyn Table, form: Form, options: &OpenOptions) -> Re
         name: chooser.columns[index].name.clone(),
         reason: chooser.reason_to_leave_out(index, &input, is_given),
     }));
-    if !is_given && left_out.iter().any(|column| !column.name.is_empty()) {
+    if !is_given && left_out.iter().any(|column| !column.name.is_empty() && column.reason != LeftOut::GROUPS) {
         tracing::warn!("{}: left out {}; --columns chooses", table.name(), some_of(&left_out));
     }
     let targets = targets.iter().filter(|_| options.labelled).map(|&index| chooser.columns[index].clone()).collect();
@@ -168,6 +178,8 @@ struct Chooser<'a> {
     columns: Vec<Column>,
     evidence: Vec<Evidence>,
     rows: usize,
+    group: Option<usize>,
+    time: Option<usize>,
 }
 
 impl<'a> Chooser<'a> {
@@ -176,7 +188,15 @@ impl<'a> Chooser<'a> {
         let named = table.columns().iter().zip(&evidence);
         let columns = named.map(|(name, evidence)| Column { name: name.clone(), kind: evidence.kind() }).collect();
         let rows = table.blocks().iter().map(|span| span.rows).sum();
-        Ok(Self { table, form, options, finder: Finder::new(table), columns, evidence, rows })
+        let finder = Finder::new(table);
+        let find = |name: &Option<String>| finder.find(name.as_ref().filter(|_| form.has_names())?).ok();
+        let (group, time) = (find(&options.group), find(&options.time));
+        Ok(Self { table, form, options, finder, columns, evidence, rows, group, time })
+    }
+
+    /// The columns by which a part will be held out.
+    fn split_columns(&self) -> Vec<usize> {
+        self.group.into_iter().chain(self.time).collect()
     }
 
     fn is_named(&self, index: usize, names: &[&str]) -> bool {

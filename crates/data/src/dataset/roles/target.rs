@@ -29,7 +29,9 @@ fn flag_prefix(name: &str) -> Option<&'static str> {
 impl Chooser<'_> {
     pub(super) fn targets(&self, inputs: &[usize]) -> Result<Vec<usize>> {
         let Some(given) = self.options.target.as_deref().filter(|_| self.form.has_names()) else {
-            return self.default_targets(inputs);
+            // A column that is called the target stays that, so that no other takes its place unnoticed.
+            let aside = self.split_columns().into_iter().filter(|&index| !self.is_named(index, &TARGET_NAMES[..4]));
+            return self.default_targets(&Vec::from_iter(inputs.iter().copied().chain(aside)));
         };
         let names: Vec<&str> = if self.finder.has(given) { vec![given] } else { given.split(',').collect() };
         let present = names.iter().filter(|name| self.options.labelled || self.finder.has(name));

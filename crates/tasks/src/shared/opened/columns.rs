@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use onnxfit_data::{Dataset, Description, Input, Location, OpenOptions};
+use onnxfit_data::{Dataset, Description, Input, LeftOut, Location, OpenOptions};
 
 use super::Opened;
 use crate::shared::labels::respelt;
@@ -30,10 +30,13 @@ impl Opened {
         self.data_as_given(path, &Request { target: Some(ordered.join(",")), ..request.clone() }, base, must_have_them)
     }
 
-    /// The columns of numbers, or the column of images, that a table gives the model.
+    /// The columns of numbers, or the column of images, that a table gives the model. Arrays are named only if
+    /// another gave the groups, which would else be taken for an input.
     pub(crate) fn input_columns(data: &Description) -> Option<Vec<String>> {
         let has_columns = data.form.has_names() && matches!(data.input, Input::Features { .. } | Input::Images { .. });
-        has_columns.then(|| data.input.columns())
+        let has_groups = matches!(data.input, Input::Arrays { .. })
+            && data.left_out.iter().any(|column| column.reason == LeftOut::GROUPS);
+        (has_columns || has_groups).then(|| data.input.columns())
     }
 
     /// Opens validation data. A table is read by the `training` data's columns, in whatever order it has them.
@@ -80,6 +83,7 @@ impl Opened {
     ) -> Result<Dataset> {
         let base = request.images.iter().map(Location::expose_secret).fold(base, OpenOptions::images);
         let base = base.format(request.format).of_edition(request.edition as u8);
+        let base = base.split_by(request.group.clone(), request.time.clone());
         let base = base.consumer(table::consumer(self, self.is_for_training, request), table::width(&self.network));
         let is_multi_label = self.stored.as_ref().is_some_and(|stored| stored.label_separator.is_some());
         let base = base.classes_may_combine(request.labels.is_some() || is_multi_label);
