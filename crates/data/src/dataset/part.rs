@@ -160,6 +160,12 @@ impl Part {
         side(false).zip(side(true))
     }
 
+    /// Whether each sample is in the tenth that [`Self::hold_out`] gives.
+    pub(super) fn in_tenth(&self, seed: u64) -> Vec<bool> {
+        let tenth = Tenth { seed, samples: self.len(), is_held: true };
+        self.numbers().map(|number| tenth.keeps(number as u64)).collect()
+    }
+
     /// The samples for which `are_kept` is true.
     pub(super) fn those(&self, are_kept: impl Iterator<Item = bool>) -> Self {
         let mut chosen =

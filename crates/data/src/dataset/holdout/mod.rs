@@ -97,7 +97,10 @@ impl Dataset {
     fn at_random(&self, given: &UnionFind, copies: &Copies, how: &HoldOut<'_>) -> Result<Vec<Side>> {
         let strata = Strata::new(self.train(), self.description.target.as_ref())?;
         let (whole, links) = without_chains(given.clone(), copies, &strata);
-        let mut choice = Choice::new(&strata, &whole, how);
+        // Where the plain tenth will do, a run repeats one of an earlier edition, and agrees with the loader on its own.
+        let tenth = (how.share == HoldOut::TENTH).then(|| self.train().in_tenth(how.seed));
+        let tenth = tenth.and_then(|is_held| Choice::if_fair(is_held, &strata, &whole, how));
+        let mut choice = tenth.unwrap_or_else(|| Choice::new(&strata, &whole, how));
         if !choice.is_usable(how) && !copies.links.is_empty() {
             choice = Choice::new(&strata, &cut_to_size(given.clone(), &whole, &links, &strata, how), how);
         }

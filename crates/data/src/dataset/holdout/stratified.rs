@@ -13,7 +13,26 @@ pub(super) struct Choice<'a> {
     left: Vec<usize>,
 }
 
+/// Whether a sample of every class can be held out, without going far beyond the share.
+fn is_each_scored(strata: &Strata, how: &HoldOut) -> bool {
+    let wanted = how.count_of(strata.of.len());
+    strata.sizes.iter().filter(|&&size| size > 1).count() <= wanted.max(2 * wanted - 2)
+}
+
 impl<'a> Choice<'a> {
+    /// These samples, if they part no group and each class gives its share to within one.
+    pub fn if_fair(is_held: Vec<bool>, strata: &'a Strata, groups: &UnionFind, how: &HoldOut) -> Option<Self> {
+        let (mut left, is_each_scored) = (strata.sizes.clone(), is_each_scored(strata, how));
+        strata.of.iter().zip(&is_held).for_each(|(&stratum, &is_held)| left[stratum as usize] -= usize::from(is_held));
+        let is_fair = |(&size, &left): (&usize, &usize)| {
+            let is_near = ((size - left) as f64 - how.share * size as f64).abs() <= 1.0;
+            size == 0 || (is_near && left > 0 && (left < size || size == 1 || !is_each_scored))
+        };
+        let is_whole = is_held.iter().zip(0..).all(|(&own, sample)| own == is_held[groups.root(sample) as usize]);
+        let held = is_held.len() - left.iter().sum::<usize>();
+        (is_whole && strata.sizes.iter().zip(&left).all(is_fair)).then_some(Self { strata, is_held, held, left })
+    }
+
     pub fn new(strata: &'a Strata, groups: &UnionFind, how: &HoldOut) -> Self {
         let (samples, mut rng) = (strata.of.len(), Rng::keyed(&[how.seed]));
         let mut members = Vec::from_iter(0..samples as u32);
@@ -29,8 +48,7 @@ impl<'a> Choice<'a> {
         order.sort_by_key(|&stratum| strata.sizes[stratum]);
 
         let wanted = how.count_of(samples);
-        let classes = strata.sizes.iter().filter(|&&size| size > 1).count();
-        let is_each_scored = classes <= wanted.max(2 * wanted - 2);
+        let is_each_scored = is_each_scored(strata, how);
         let mut choice = Self { strata, is_held: vec![false; samples], held: 0, left: strata.sizes.clone() };
         let mut unvisited = samples;
         for stratum in order {
