@@ -55,7 +55,7 @@ def test_mistakes_are_input_errors(make_case):
     for options, message in [
         ({"epoch": 1}, "did you mean `epochs`"),
         ({"batchsize": 1}, "did you mean `batch_size`"),
-        ({"val": 0.2}, "not a share"),
+        ({"val": 20.0}, "between 0 and 1"),
         ({"lr": "high"}, "--lr"),
         ({"hooks": [3]}, "a hook is"),
     ]:

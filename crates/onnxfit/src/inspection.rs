@@ -106,6 +106,8 @@ pub(crate) fn open_without_model(path: &Path, options: &EvalOptions) -> Result<D
     let open = OpenOptions::new().columns(options.columns.iter().flatten());
     let open = open.format(options.text_format()?).consumer(Consumer::Unknown, None);
     let open = options.images.iter().map(Location::expose_secret).fold(open, OpenOptions::images);
+    let labels = options.read_labels()?;
+    let open = open.classes_may_combine(labels.is_some()).label_sets(labels.unwrap_or_default(), None);
     let open = options.text.iter().fold(open, OpenOptions::text);
     Ok(onnxfit_data::open(path, &options.target.iter().fold(open, OpenOptions::target))?)
 }

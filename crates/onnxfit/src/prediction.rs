@@ -146,7 +146,13 @@ impl Predictions {
             }
             let Some((loader, predictor)) = self.loaders.as_mut_slice().first_mut().zip(self.predictor.as_mut()) else {
                 let Some(input) = self.inputs.next() else { return Ok(None) };
-                self.open(&input)?;
+                // The loader refuses data in which every sample is bad, as a lone image's file would be.
+                let may_skip = self.request.skips_bad_samples && (self.predictor.is_some() || self.inputs.len() > 0);
+                let is_image = input.is_file() && onnxfit_data::is_image_name(&input.to_string());
+                match (may_skip && is_image).then(|| Image::read(&*input)) {
+                    Some(Err(error)) if error.is_bad_input() => tracing::warn!("skipped {error}"),
+                    _ => self.open(&input)?,
+                }
                 continue;
             };
             let Some(batch) = loader.next_batch()? else {

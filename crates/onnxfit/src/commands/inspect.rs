@@ -40,11 +40,15 @@ pub struct Args {
     /// A table's first row is a sample, and its columns are named 1, 2 and so on (default: inferred)
     #[arg(long)]
     no_header: bool,
+    /// A file of the classes' names, which settles the folders or the column that hold them
+    #[arg(long, value_name = "FILE")]
+    labels: Option<std::path::PathBuf>,
 }
 
 pub fn run(args: Args) -> Result<()> {
     let options = args.target.into_iter().fold(EvalOptions::new().columns(args.columns), EvalOptions::target);
     let options = args.images.into_iter().fold(options, EvalOptions::images);
+    let options = args.labels.into_iter().fold(options, EvalOptions::labels);
     let options = args.text.into_iter().fold(options, EvalOptions::text);
     let options = args.encoding.into_iter().fold(options, EvalOptions::encoding);
     let options = args.delimiter.into_iter().fold(options, EvalOptions::delimiter);

@@ -91,7 +91,7 @@ impl EvalOptions {
     }
 
     /// What the file of `--labels` holds.
-    pub(super) fn read_labels(&self) -> Result<Option<Vec<String>>> {
+    pub(crate) fn read_labels(&self) -> Result<Option<Vec<String>>> {
         let format = self.text_format()?;
         let read = |path: &PathBuf| {
             labels_in_config(path)?.map_or_else(|| Ok(onnxfit_data::read_labels_as(path, format)?), Ok)

@@ -90,8 +90,8 @@ fn folders_at_the_wrong_level() {
     let workspace = Workspace::new(&cnn(2));
     workspace.images("all/old", &["cat", "dog"], 3);
     workspace.images("all/new", &["cat", "dog"], 3);
-    let messages = workspace.messages("train model.onnx all --steps 1 --out run");
-    assert!(messages.contains("the classes are new, old; if they should be cat, dog"), "{messages}");
+    workspace.refuses("train model.onnx all", &["could be new, old, or the folders within them, cat, dog", "--labels"]);
+    workspace.messages("train model.onnx all/old --steps 1 --out run");
     workspace.refuses("train model.onnx all/old/cat", &["a folder for each class"]);
     for command in ["eval run all/old", "inspect run"] {
         workspace.refuses(command, &["a folder", "run/best.onnx"]);
@@ -136,7 +136,7 @@ fn options_that_cannot_work() {
         ("--resume", &["--out"]),
         ("--out tuned.onnx", &["folder", "best.onnx"]),
         ("--warmup 18446744073709551615", &["--warmup", "at most"]),
-        ("--val 0.2", &["not a share"]),
+        ("--val 20", &["between 0 and 1"]),
         ("--output z", &["`z`", "`y`"]),
         ("--best-by speed", &["speed", "accuracy"]),
         ("--val none --patience 2", &["patience"]),

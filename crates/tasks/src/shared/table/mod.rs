@@ -65,17 +65,7 @@ pub(super) fn fit(job: &Job) -> Result<(Option<Features>, Network)> {
         own == Some(layer.inputs()) && !reshapes && (fits || (has_names && !job.is_trained))
     });
     let network = match layer {
-        _ if features.is_plain() => {
-            // Unless its samples lie along the second axis, the saved model answers a gap as `predict` does.
-            let sides = row_input(&job.opened.original).and_then(|input| input.shape).unwrap_or_default();
-            let has_rows = sides.get(1).is_some_and(|side| side.fixed().or(own) == Some(columns.len()))
-                && (sides[1].fixed().is_some() || sides[0].fixed() != Some(columns.len()));
-            if is_current && has_rows {
-                features.in_graph = InGraph::Fill;
-            }
-            network.clone()
-        }
-        _ if own == Some(terms) && !fits => network.clone(),
+        _ if features.is_plain() || (own == Some(terms) && !fits) => network.clone(),
         Some(layer) if terms > 0 => {
             tracing::info!(
                 "input: the first layer reads {terms} numbers, made from the table's {} columns",

@@ -87,14 +87,7 @@ pub(crate) fn added(model: Model, metadata: &Metadata) -> Result<Model> {
     let mut nodes = Nodes(model.edit());
     nodes.0.replace_uses(&input.name, ENCODED);
     let gaps = nodes.op("IsNaN", &[&input.name]);
-    let fill = Tensor::vector(Vec::from_iter(features.columns.iter().map(|column| column.fill)));
-    if features.is_plain() {
-        // The model keeps its input's shape and its list of weights.
-        let fill = nodes.add(NodeProto::new("Constant", &[], &[]).with("value", &fill));
-        nodes.0.add_node(NodeProto::new("Where", &[&gaps, &fill, &input.name], &[ENCODED]));
-        return Ok(nodes.0.finish()?);
-    }
-    let fill = nodes.constant(fill);
+    let fill = nodes.constant(Tensor::vector(Vec::from_iter(features.columns.iter().map(|column| column.fill))));
     let filled = nodes.op("Where", &[&gaps, &fill, &input.name]);
 
     // Each kind of term is computed at once, and a last Gather puts them in order.
@@ -126,9 +119,7 @@ pub(crate) fn removed(model: Model, metadata: Option<&Metadata>) -> Result<Model
     };
     let mut editor = model.edit();
     editor.replace_uses(ENCODED, &input.name);
-    if !features.is_plain() {
-        set_width(&mut editor, input, features.terms().len());
-    }
+    set_width(&mut editor, input, features.terms().len());
     editor.prune();
     Ok(editor.finish()?)
 }
