@@ -20,7 +20,7 @@ from PIL import Image
 from web_support import Handler, environment, serving
 
 TOKEN = "hf_made_up_secret"
-RESNET = "timm/resnet18.a1_in1k"
+RESNET = "timm/resnet18.tv_in1k"
 
 
 class Hub(Handler):

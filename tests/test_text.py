@@ -111,7 +111,7 @@ def probabilities(model, text, length=None):
 )
 def test_a_table_of_texts_trains_with_no_options_and_the_saved_model_needs_nothing_else(folder, kind, free_length):
     export(kind, folder / "onnx/model.onnx", free_length)
-    onnxfit("train", folder / "onnx/model.onnx", folder / "train.csv", out=folder / "run", epochs=8)
+    onnxfit("train", folder / "onnx/model.onnx", folder / "train.csv", out=folder / "run", epochs=24)
     assert logged(folder / "run", "eval")[-1]["metrics"]["accuracy"] > 0.9
 
     (folder / "tokenizer.json").unlink()

@@ -59,7 +59,7 @@ class Loader:
         std: Sequence[float] | None = None,
         channels: Literal["rgb", "bgr", "gray"] = "rgb",
         layout: Literal["nchw", "nhwc"] = "nchw",
-        augment: Literal["none", "standard"] | Mapping[str, float] = "none",
+        augment: str | Mapping[str, float] = "none",
     ) -> None:
         """`data` is anything that the command takes, a dict of arrays or a `ChunkReader`.
 

@@ -54,12 +54,12 @@ pub use format::npz::{read_npz, write_npz};
 #[doc(hidden)]
 pub use format::{DateOrder, TextFormat};
 #[doc(hidden)]
+pub use images::Symmetry;
+#[doc(hidden)]
 pub use images::is_image_name;
 pub use images::{
     Augment, Channels, Filter, Image, ImagePipeline, Layout, Normalize, PLACEMENTS, Placement, Resize, Scaled,
 };
-#[doc(hidden)]
-pub use images::Symmetry;
 pub use loader::{Loader, LoaderOptions, LoaderState, OnBadSample};
 pub use memory::InMemory;
 pub use onnxfit_error::url::redact;

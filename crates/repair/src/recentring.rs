@@ -36,7 +36,8 @@ pub fn recentred(
         for (at, new) in channels.iter().enumerate() {
             let [scale, bias, mean, variance] = [0, 1, 2, 3].map(|role| stored[role][at]);
             let gain = scale / (variance + epsilon).sqrt();
-            let values = [gain * (new.variance + epsilon).sqrt(), bias + gain * (new.mean - mean), new.mean, new.variance];
+            let values =
+                [gain * (new.variance + epsilon).sqrt(), bias + gain * (new.mean - mean), new.mean, new.variance];
             stored.iter_mut().zip(values).for_each(|(stored, value)| stored[at] = value);
         }
         changed.extend(node.input[1..].iter().zip(stored.into_iter().map(Tensor::vector)));

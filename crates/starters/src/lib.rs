@@ -23,8 +23,8 @@ const MANY_IMAGES: u64 = 10_000;
 /// For images, boxes and masks.
 pub const RESNET: Pretrained = Pretrained {
     name: "ResNet-18, pretrained on ImageNet",
-    repository: "timm/resnet18.a1_in1k",
-    licence: "Apache-2.0",
+    repository: "timm/resnet18.tv_in1k",
+    licence: "BSD-3-Clause",
     files: &["model.safetensors", "config.json"],
 };
 

@@ -68,11 +68,10 @@ impl Transforms {
     /// The changes, each at its one strength.
     pub fn augment(self, pipeline: &ImagePipeline) -> Augment {
         let strength = |transform, strength: f64| if self.has(transform) { strength } else { 0.0 };
-        let knob = |name: &str, usual: f64| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
         let mut augment = Augment::default();
-        augment.min_crop_area = self.has(Transform::Crop).then_some(knob("X_AREA", 0.5));
+        augment.min_crop_area = self.has(Transform::Crop).then_some(0.3);
         augment.crop_follows_resize = true;
-        (augment.zoom, augment.translate) = (strength(Transform::Scale, knob("X_ZOOM", 0.25)), strength(Transform::Scale, 0.05));
+        (augment.zoom, augment.translate) = (strength(Transform::Scale, 0.25), strength(Transform::Scale, 0.05));
         augment.shift = if self.has(Transform::Shift) { (pipeline.height.min(pipeline.width) / 16).max(1) } else { 0 };
         (augment.flip, augment.flip_vertical) = (self.has(Transform::Mirror), self.has(Transform::UpsideDown));
         (augment.rotate, augment.mosaic) = (strength(Transform::Rotate, 15.0), strength(Transform::Mosaic, 0.5));

@@ -53,6 +53,7 @@ pub struct Choices {
     pub optimizer: Option<OptimizerKind>,
     pub lr: Option<f64>,
     pub relative_lr: Option<bool>,
+    pub first_lr_factor: Option<f64>,
     pub head_lr_factor: Option<f64>,
     pub momentum: Option<f64>,
     pub weight_decay: Option<f64>,
@@ -78,6 +79,7 @@ impl Choices {
             standardize: self.standardize.or(other.standardize),
             optimizer: self.optimizer.or(other.optimizer),
             lr: self.lr.or(other.lr),
+            first_lr_factor: self.first_lr_factor.or(other.first_lr_factor),
             relative_lr: self.relative_lr.or(other.relative_lr),
             head_lr_factor: self.head_lr_factor.or(other.head_lr_factor),
             momentum: self.momentum.or(other.momentum),
@@ -152,6 +154,7 @@ pub struct Hyperparameters {
     /// With the highest learning rate, the momentum and the weight decay.
     pub optimizer: Optimizer,
     pub relative_lr: bool,
+    pub first_lr_factor: f64,
     pub head_lr_factor: f64,
     pub schedule: Schedule,
     pub warmup: u64,
@@ -168,7 +171,8 @@ pub struct Facts {
     /// Whether the weights look trained.
     pub is_trained: bool,
     /// Whether a new head has been fitted to the frozen features.
-    pub is_probed: bool,
+    is_probed: bool,
+    has_random_head: bool,
     has_batch_norm: bool,
     fixed_batch: Option<usize>,
     image_side: Option<usize>,
@@ -190,6 +194,7 @@ impl Facts {
             all_values: weights().map(|weight| weight.ty.count()).sum(),
             is_trained,
             is_probed,
+            has_random_head: !is_probed && !adapted.new_weights.is_empty(),
             has_batch_norm: network.model().graph().node.iter().any(|node| node.is("BatchNormalization")),
             fixed_batch: network.fixed_batch(),
             image_side: metadata.image.as_ref().map(|pipeline| pipeline.height.min(pipeline.width)),
@@ -203,8 +208,14 @@ impl Facts {
     }
 
     /// Whether a pretrained image model is to be fine-tuned.
-    pub fn has_backbone(&self) -> bool {
+    fn has_backbone(&self) -> bool {
         self.is_trained && self.image_side.is_some() && self.all_values >= BACKBONE
+    }
+
+    /// Whether the first layers of a probed backbone had best stay as they are. They take much of a step's time, and a
+    /// few samples have little to teach them.
+    pub fn keeps_first_layers(&self) -> bool {
+        self.is_probed && self.has_backbone() && self.samples < 2000
     }
 
     fn batch_size(&self) -> usize {
@@ -220,9 +231,10 @@ impl Facts {
 
     /// Enough epochs for a number of updates, within bounds.
     fn epochs(&self, steps_per_epoch: u64) -> u64 {
-        let is_fine_tuning = self.is_trained && self.all_values > LARGE;
+        let is_fine_tuning = self.has_backbone() || (self.is_trained && self.all_values > LARGE);
         let (steps, least, most) = match self.encoder_width() {
             Some(_) => (400, 2, 10),
+            None if self.is_probed && self.has_backbone() => (400, 3, 6),
             None if is_fine_tuning => (400, 3, 10),
             None => (3000, 6, 200),
         };
@@ -236,6 +248,12 @@ impl Facts {
             return (2e-4 * (384.0 / width as f64).powi(2)).min(4e-4);
         }
         match (self.is_trained, self.trained_values) {
+            (_, SMALL..) if self.has_backbone() => match (self.is_probed, self.has_batch_norm) {
+                (true, true) => 4e-4,
+                (true, false) => 2e-4,
+                (false, true) => 5e-4,
+                (false, false) => 1e-4,
+            },
             (false, ..SMALL) => 1e-2,
             (false, SMALL..LARGE) | (true, ..SMALL) => 3e-3,
             (false, _) | (true, SMALL..LARGE) => 1e-3,
@@ -274,6 +292,7 @@ impl Hyperparameters {
         // On small images, shifts pay off only once a run is long enough to learn the samples by heart.
         let augments = facts.image_side.is_some_and(|side| side >= PHOTO_SIDE || epochs >= 15);
         let smoothing = if is_tuned && facts.encoder_width().is_some() { 0.1 } else { 0.0 };
+        let chooses_rates = is_tuned && given.lr.is_none() && facts.has_backbone();
         let optimizer_kind = chosen.optimizer.unwrap_or(OptimizerKind::AdamW);
         let mut optimizer = optimizer(optimizer_kind, &chosen, facts)?;
         let weight_decay = if is_tuned && facts.all_values < SMALL { 0.1 } else { optimizer.weight_decay };
@@ -287,8 +306,13 @@ impl Hyperparameters {
             standardize: chosen.standardize.unwrap_or(is_tuned),
             optimizer_kind,
             optimizer,
-            relative_lr: chosen.relative_lr.unwrap_or(is_tuned && given.lr.is_none() && facts.has_backbone()),
-            head_lr_factor: chosen.head_lr_factor.unwrap_or(1.0),
+            relative_lr: chosen.relative_lr.unwrap_or(chooses_rates),
+            first_lr_factor: chosen.first_lr_factor.unwrap_or(if chooses_rates && facts.is_probed { 0.1 } else { 1.0 }),
+            head_lr_factor: chosen.head_lr_factor.unwrap_or(if chooses_rates && facts.has_random_head {
+                10.0
+            } else {
+                1.0
+            }),
             schedule: chosen.schedule.unwrap_or(Schedule::OneCycle),
             warmup: chosen.warmup.unwrap_or(0),
             clip_norm: chosen.clip_norm.unwrap_or(0.0),

@@ -53,7 +53,18 @@ impl<'a> Job<'a> {
         purpose: Purpose,
     ) -> Result<Self> {
         let (is_trained, own_labels) = (looks_trained(&opened.network)?, opened.own_labels(request)?);
-        Ok(Self { opened, data, path, part, request, purpose, held_out: 0, is_trained, own_labels, examined: OnceCell::new() })
+        Ok(Self {
+            opened,
+            data,
+            path,
+            part,
+            request,
+            purpose,
+            held_out: 0,
+            is_trained,
+            own_labels,
+            examined: OnceCell::new(),
+        })
     }
 
     /// Chooses the task, and has it adapt the network. The metadata then says how samples become inputs, too.

@@ -18,6 +18,10 @@ const MAX_BOXES_PER_IMAGE: usize = 8;
 const MAX_TARGET_COLUMNS: usize = 64;
 /// The z-score from which a flip counts as telling on the target. Many targets are tested, and the tails are heavy.
 const TELLING: f32 = 4.5;
+/// Boxes are often drawn a little to one side, which shows in so many. A flip must also change this much of them.
+const LEAST_EFFECT_ON_BOXES: f64 = 0.03;
+/// A box is looked at with this part of its size around it, so that its edges are seen whole.
+const MARGIN: f32 = 0.1;
 /// Most things have a top, so it takes this many samples, all with a z-score below this, to say that these have none.
 const NO_TOP: (usize, f32) = (96, 2.5);
 
@@ -39,6 +43,7 @@ impl Symmetry {
         (pipeline.resize, pipeline.layout) = (Resize::Stretch, Layout::Nhwc);
         let mut loader = Loader::new(part.reader(&Encoding::new(target.clone()).images(pipeline))?, order)?;
         let (mut sample, mut images) = (Sample::default(), 0);
+        sample.least_effect = if has_boxes { LEAST_EFFECT_ON_BOXES } else { 0.0 };
         while images < MAX_IMAGES && sample.targets.len() < MAX_REGIONS {
             let Some(batch) = loader.next_batch()? else { break };
             images += batch.len();
@@ -54,6 +59,7 @@ struct Sample {
     changes: [Vec<[Vec<f32>; 4]>; 2],
     targets: Vec<Vec<f32>>,
     has_class_indices: bool,
+    least_effect: f64,
 }
 
 impl Sample {
@@ -106,10 +112,14 @@ impl Sample {
         let pairs = Vec::from_iter((0..count).flat_map(|i| (0..i).map(move |j| (i, j))));
         let products = |column: &[f32]| Vec::from_iter(pairs.iter().map(|&(i, j)| column[i] * column[j]));
         let agreements = self.changes.each_ref().map(|changes| {
-            [0, 1, 2, 3].map(|kind| Vec::from_iter(pairs.iter().map(|&(i, j)| dot(&changes[i][kind], &changes[j][kind]))))
+            [0, 1, 2, 3]
+                .map(|kind| Vec::from_iter(pairs.iter().map(|&(i, j)| dot(&changes[i][kind], &changes[j][kind]))))
         });
         let score = |axis: usize, weights: &[f32]| {
-            agreements[axis].iter().map(|agreements| z_score(agreements, weights)).fold(0.0, f32::max)
+            agreements[axis]
+                .iter()
+                .map(|agreements| z_score(agreements, weights, self.least_effect))
+                .fold(0.0, f32::max)
         };
         // Classes with too few samples to be tested alone still show in the sum over all.
         let (mut pooled, mut scores) = (vec![0.0; pairs.len()], [0.0f32; 2]);
@@ -119,7 +129,6 @@ impl Sample {
         }
         let [horizontal, vertical] = [0, 1].map(|axis| scores[axis].max(score(axis, &pooled)));
         let top = score(1, &vec![1.0; pairs.len()]);
-        tracing::info!("flips: z-scores of {horizontal:.1} sideways, {vertical:.1} upside down, and {top:.1} for a top");
         Symmetry {
             horizontal: horizontal < TELLING,
             vertical: horizontal.max(vertical) < TELLING && count >= NO_TOP.0 && top < NO_TOP.1,
@@ -127,29 +136,30 @@ impl Sample {
     }
 }
 
-/// The weighted sum over pairs, in units of its spread under random signs. It is NaN if there is nothing to sum.
-fn z_score(agreements: &[f32], weights: &[f32]) -> f32 {
+/// The weighted sum over pairs, in units of its spread under random signs, or 0 unless its mean passes `least`.
+fn z_score(agreements: &[f32], weights: &[f32], least: f64) -> f32 {
     let terms = agreements.iter().zip(weights).map(|(&agreement, &weight)| f64::from(agreement) * f64::from(weight));
     let (sum, squares) = terms.fold((0.0, 0.0), |(sum, squares), term| (sum + term, squares + term * term));
-    (sum / squares.sqrt()) as f32
+    let is_large = sum > least * weights.iter().map(|weight| f64::from(weight.abs())).sum::<f64>();
+    if is_large { (sum / squares.sqrt()) as f32 } else { 0.0 }
 }
 
 fn dot(left: &[f32], right: &[f32]) -> f32 {
     left.iter().zip(right).map(|(a, b)| a * b).sum()
 }
 
-/// The difference, at a length of 1. One that is only rounding becomes 0.
+/// The difference, at a length of 1 if it is large beside the descriptor. One that is only rounding becomes 0.
 fn direction(own: &[f32], twin: &[f32]) -> Vec<f32> {
     let difference = Vec::from_iter(own.iter().zip(twin).map(|(own, twin)| own - twin));
-    let length = dot(&difference, &difference).sqrt();
-    let factor = if length > 1e-3 * dot(own, own).sqrt() { length.recip() } else { 0.0 };
+    let (length, size) = (dot(&difference, &difference).sqrt(), dot(own, own).sqrt());
+    let factor = if length > 1e-3 * size { length.max(size / 2.0).recip() } else { 0.0 };
     difference.into_iter().map(|value| value * factor).collect()
 }
 
 /// A box of an image, by its nearest pixels.
 fn cut_out(image: &[[f32; 3]], size: [usize; 2], corners: &[f32; 4]) -> Vec<[f32; 3]> {
     let place = |axis: usize, step: usize| {
-        let share = (step as f32 + 0.5) / SIDE as f32;
+        let share = (step as f32 + 0.5) / SIDE as f32 * (1.0 + 2.0 * MARGIN) - MARGIN;
         ((corners[axis] + share * (corners[axis + 2] - corners[axis])) as usize).min(size[axis] - 1)
     };
     (0..SIDE * SIDE).map(|at| image[place(1, at / SIDE) * size[0] + place(0, at % SIDE)]).collect()
@@ -159,7 +169,8 @@ fn cut_out(image: &[[f32; 3]], size: [usize; 2], corners: &[f32; 4]) -> Vec<[f32
 fn descriptors(region: &[[f32; 3]]) -> [Vec<f32>; 4] {
     let cell = |x: usize, y: usize, cells: usize| y * cells / SIDE * cells + x * cells / SIDE;
     let gray = Vec::from_iter(region.iter().map(|[red, green, blue]| red + green + blue));
-    let (mut colours, mut gradients) = (vec![[0.0; 3]; 64], [4, 2, 1].map(|cells| (cells, vec![0.0; cells * cells * 8])));
+    let (mut colours, mut gradients) =
+        (vec![[0.0; 3]; 64], [4, 2, 1].map(|cells| (cells, vec![0.0; cells * cells * 8])));
     for (x, y) in (1..SIDE - 1).flat_map(|y| (1..SIDE - 1).map(move |x| (x, y))) {
         let at = y * SIDE + x;
         colours[cell(x, y, 8)].iter_mut().zip(region[at]).for_each(|(sum, level)| *sum += level);

@@ -88,8 +88,11 @@ impl StepSpec {
     /// Adds the optimizer's step for each parameter and its gradient.
     pub fn step(&self, b: &Builder, hyper: Value, pairs: &[(Value, Value)]) -> Result<()> {
         for pair in pairs {
-            let factor = if let Op::Parameter(name) = b.producer(pair.0).op { self.lr_factors.get(&name) } else { None };
-            let factors = |&factor: &f64| Tensor::from_fn([hyper::COUNT], |slot| if slot == hyper::LR { factor as f32 } else { 1.0 });
+            let factor =
+                if let Op::Parameter(name) = b.producer(pair.0).op { self.lr_factors.get(&name) } else { None };
+            let factors = |&factor: &f64| {
+                Tensor::from_fn([hyper::COUNT], |slot| if slot == hyper::LR { factor as f32 } else { 1.0 })
+            };
             let own = factor.map(|factor| b.mul(hyper, b.constant(factors(factor))));
             self.optimizer.apply(b, own.unwrap_or(Ok(hyper))?, &[*pair])?;
         }

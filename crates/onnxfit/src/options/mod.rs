@@ -182,7 +182,11 @@ options! {
         /// Scale each trained matrix's rate by the size of its weights (default: on to fine-tune on images, without --lr)
         #[arg(help_heading = "Update", switch())]
         relative_lr(bool): bool,
-        /// What a new head's learning rate is multiplied by (default: 30 for DETR, 10 for RT-DETR, and else 1)
+        /// What the first layer's rate is multiplied by; the factor rises to 1 at the last (default: 0.1 after a probe)
+        #[arg(help_heading = "Update", value_name = "X")]
+        #[range(non_negative)]
+        first_lr_factor(f64): f64,
+        /// What a new head's learning rate is multiplied by (default: follows from the model)
         #[arg(help_heading = "Update", value_name = "X")]
         #[range(non_negative)]
         head_lr_factor(f64): f64,

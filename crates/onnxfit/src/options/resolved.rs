@@ -41,6 +41,7 @@ impl TrainOptions {
             standardize: self.standardize,
             optimizer: self.optimizer,
             lr: self.lr,
+            first_lr_factor: self.first_lr_factor,
             relative_lr: self.relative_lr,
             head_lr_factor: self.head_lr_factor,
             momentum: self.momentum,
@@ -70,7 +71,8 @@ impl TrainOptions {
         (self.schedule, self.warmup) = (Some(chosen.schedule), Some(chosen.warmup));
         (self.clip_norm, self.label_smoothing) = (Some(chosen.clip_norm), Some(chosen.label_smoothing));
         self.head_lr_factor = Some(chosen.head_lr_factor);
-        self.relative_lr = self.relative_lr.or(chosen.relative_lr.then_some(true));
+        self.first_lr_factor = Some(chosen.first_lr_factor).filter(|&factor| factor != 1.0);
+        self.relative_lr = chosen.relative_lr.then_some(true);
 
         let options = &mut self.common;
         options.on_bad_sample.get_or_insert_default();
@@ -102,11 +104,12 @@ impl TrainOptions {
     pub(crate) fn announce(&self, is_tuned: bool) {
         const ALWAYS: [&str; 8] =
             ["epochs", "steps", "batch-size", "optimizer", "lr", "weight-decay", "schedule", "augment"];
-        const UNLESS_OFF: [&str; 3] = ["warmup", "clip-norm", "label-smoothing"];
+        const UNLESS_OFF: [&str; 4] = ["first-lr-factor", "warmup", "clip-norm", "label-smoothing"];
         let all = serde_json::to_value(self).unwrap_or_default();
         let always = ALWAYS.iter().filter(|&&name| !(all[name].is_null() || is_tuned && name == "optimizer"));
         let unless_off = UNLESS_OFF.iter().filter(|&&name| all[name].as_f64().is_some_and(|value| value > 0.0));
-        let shown = Vec::from_iter(always.chain(unless_off).map(|&name| format!("--{name} {}", all[name])));
+        let mut shown = Vec::from_iter(always.chain(unless_off).map(|&name| format!("--{name} {}", all[name])));
+        shown.extend(self.relative_lr.map(|_| "--relative-lr".to_owned()));
         tracing::info!("settings: {}{}", if is_tuned { "AdamW with " } else { "" }, shown.join(" ").replace('"', ""));
     }
 }

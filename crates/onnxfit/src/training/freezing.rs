@@ -38,6 +38,27 @@ pub(super) fn trainable(
     Ok(network.weights().iter().filter(trains).map(|weight| weight.name.clone()).collect())
 }
 
+/// Those of these weights that the graph reads, in the order in which it first does.
+pub(super) fn in_order<'a>(network: &'a Network, weights: &[String]) -> Vec<&'a str> {
+    let mut left: HashSet<&str> = weights.iter().map(String::as_str).collect();
+    network.model().graph().node.iter().flat_map(|node| node.reads()).filter(|name| left.remove(name)).collect()
+}
+
+/// Whether a weight of this shape is more than a scale or a bias.
+pub(super) fn is_matrix(shape: &[usize]) -> bool {
+    shape.iter().filter(|&&size| size > 1).count() > 1
+}
+
+/// Globs for the weights of the first quarter of a network's layers.
+pub(super) fn first_layers(network: &Network, trainable: &[String]) -> Vec<String> {
+    let matrices = network.weights().iter().filter(|weight| is_matrix(&weight.ty.shape));
+    let (matrices, ordered) =
+        (HashSet::<&str>::from_iter(matrices.map(|weight| &*weight.name)), in_order(network, trainable));
+    let layers = Vec::from_iter((0..ordered.len()).filter(|&at| matrices.contains(ordered[at])));
+    let end = layers.get(layers.len() / 4).copied().filter(|_| layers.len() >= 4).unwrap_or(0);
+    ordered[..end].iter().map(|name| Pattern::escape(name)).collect()
+}
+
 /// The weights that a glob matches, by their own name, their alias, or the name of a node which reads them.
 fn matching<'a>(
     network: &'a Network,

@@ -6,6 +6,7 @@ use onnxfit_tasks::Adapted;
 use onnxfit_tasks::defaults::Hyperparameters;
 use onnxfit_tensor::Tensor;
 
+use super::freezing::{in_order, is_matrix};
 use crate::Result;
 
 /// Under `--relative-lr`, a matrix with this root mean square takes the rate itself.
@@ -15,19 +16,23 @@ const FACTORS: (f64, f64) = (0.25, 32.0);
 
 /// Adam moves each value by about the rate, whatever its size. The size of trained weights follows from how they were
 /// trained and exported, and differs tenfold among models of one shape, so no one rate suits them all.
-pub(super) fn factors(adapted: &Adapted, trainable: &[String], chosen: &Hyperparameters) -> Result<BTreeMap<String, f64>> {
+pub(super) fn factors(
+    adapted: &Adapted,
+    trainable: &[String],
+    chosen: &Hyperparameters,
+) -> Result<BTreeMap<String, f64>> {
     let mut factors = BTreeMap::new();
     for name in trainable.iter().filter(|_| chosen.relative_lr) {
         let weights = adapted.network.model().tensor(name)?;
-        if weights.shape().iter().filter(|&&size| size > 1).count() > 1 {
+        if is_matrix(weights.shape()) {
             factors.insert(name.clone(), (root_mean_square(&weights) / USUAL_SIZE).clamp(FACTORS.0, FACTORS.1));
         }
     }
-    if let Ok(decay) = std::env::var("X_DECAY") {
-        let mut order: Vec<&String> = Vec::new();
-        for node in &adapted.network.model().graph().node { for name in &node.input { if trainable.contains(name) && !order.contains(&name) { order.push(name); } } }
-        for (at, name) in order.iter().enumerate() {
-            *factors.entry((*name).clone()).or_insert(1.0) *= decay.parse::<f64>().unwrap().powf(1.0 - at as f64 / order.len() as f64);
+    if chosen.first_lr_factor != 1.0 {
+        let ordered = in_order(&adapted.network, trainable);
+        for (position, name) in ordered.iter().enumerate() {
+            let depth = position as f64 / (ordered.len() - 1).max(1) as f64;
+            *factors.entry(name.to_string()).or_insert(1.0) *= chosen.first_lr_factor.powf(1.0 - depth);
         }
     }
     factors.extend(adapted.new_weights.iter().map(|name| (name.clone(), chosen.head_lr_factor)));

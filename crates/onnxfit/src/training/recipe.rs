@@ -39,10 +39,21 @@ pub(super) fn configure(
     let probed = if is_wanted { measure::probed(job, adapted, budget)? } else { None };
     let is_probed = probed.map(|network| adapted.network = network).is_some();
     options.linear_probe = options.linear_probe.or((is_current && is_probed).then_some(true));
+    if given.is_tuned()
+        && options.freeze.is_none()
+        && Facts::new(job, adapted, &trainable, is_probed).keeps_first_layers()
+    {
+        let frozen = freezing::first_layers(&adapted.network, &trainable);
+        if !frozen.is_empty() {
+            tracing::info!("frozen: {} tensors of the first layers; --unfreeze '*' trains them", frozen.len());
+            options.freeze = Some(frozen);
+            trainable = freezing::trainable(&adapted.network, job.opened, options, &adapted.new_weights)?;
+        }
+    }
     let given_norms = restoring::stored_means(&adapted.network);
 
     if let Some(norms) = restoring::folded_norms(job, &adapted.network, &trainable, general.batchnorm, part_size) {
-        let passes = restoring::calibration(job, adapted)?;
+        let passes = restoring::calibration(job, adapted, is_probed)?;
         let restored = adapted.network.with_model(norms.restore(&passes, &job.request.session, &mut undo)?)?;
         trainable = restoring::trainable(&adapted.network, &restored, &trainable);
         adapted.network = restored;
@@ -58,12 +69,11 @@ pub(super) fn configure(
         Ok(options.resolved(chosen))
     };
     let mut resolved = resolve(adapted, options, &given)?;
-    let Hyperparameters { standardize, optimizer, clip_norm, label_smoothing, .. } =
-        resolved.hyperparameters;
+    let Hyperparameters { standardize, optimizer, clip_norm, label_smoothing, .. } = resolved.hyperparameters;
     let (frozen_norms, seed) = (freezing::frozen_norms(adapted, &resolved, &trainable, job.is_trained), general.seed);
     if is_probed {
         let trains = |mean: &str| given_norms.contains(mean) && frozen_norms.iter().all(|frozen| frozen != mean);
-        let batches = || restoring::calibration(job, adapted);
+        let batches = || restoring::calibration(job, adapted, is_probed);
         let model = onnxfit_repair::recentred(adapted.network.model(), trains, batches, &job.request.session)?;
         adapted.network = adapted.network.with_model(model)?;
     }
@@ -74,8 +84,7 @@ pub(super) fn configure(
         tracing::warn!("the model's batch size is fixed at {size}, so batches are gathered in parts of that size");
     }
     let lr_factors = rates::factors(adapted, &trainable, &resolved.hyperparameters)?;
-    let config =
-        TrainConfig { trainable, frozen_norms, optimizer, lr_factors, clip_norm, label_smoothing, seed, undo };
+    let config = TrainConfig { trainable, frozen_norms, optimizer, lr_factors, clip_norm, label_smoothing, seed, undo };
     if let Some(seconds) = seconds {
         timing::fit_length(job, adapted, (&resolved, &config), options, workers, (seconds, started))?;
         resolved = resolve(adapted, options, &options.choices())?;

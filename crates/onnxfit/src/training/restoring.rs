@@ -11,6 +11,8 @@ use super::freezing::STEADY_BATCH;
 use crate::{BatchNorm, Result};
 
 const CALIBRATION_BATCH_SIZE: usize = 16;
+/// Such a run is short. Each of its steps has a larger error in its statistics than these batches leave.
+const BATCHES_AFTER_PROBE: usize = 6;
 
 /// The layers to restore, if there are any and it would help with so many samples in each part of a batch.
 pub(super) fn folded_norms(
@@ -53,10 +55,11 @@ pub(super) fn stored_means(network: &Network) -> HashSet<String> {
 }
 
 /// The inputs of the forward passes over which channels are measured.
-pub(super) fn calibration(job: &Job, adapted: &Adapted) -> Result<Vec<NamedTensors>> {
+pub(super) fn calibration(job: &Job, adapted: &Adapted, is_probed: bool) -> Result<Vec<NamedTensors>> {
     let order = job.request.loader(CALIBRATION_BATCH_SIZE).shuffle(true).threads(0).cache_size(0);
     let (mut loader, mut passes) = (Loader::new(job.part.reader(&adapted.encoding)?, order)?, Vec::new());
-    for batch in loader.batches().take(adapted.model.calibration_batches(job.is_trained)) {
+    let count = if is_probed { BATCHES_AFTER_PROBE } else { adapted.model.calibration_batches(job.is_trained) };
+    for batch in loader.batches().take(count) {
         passes.extend(adapted.network.passes(&batch?)?);
     }
     Ok(passes)

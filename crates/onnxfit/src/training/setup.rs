@@ -4,8 +4,9 @@ use std::path::Path;
 use std::time::Instant;
 
 use glob::Pattern;
-use onnxfit_data::{Augment, Batch, Input, Loader, Location, OpenOptions, Part};
+use onnxfit_data::{Augment, Batch, Input, Loader, Location, OpenOptions, Part, Target};
 use onnxfit_onnx::Model;
+use onnxfit_tasks::augmentation::Transform;
 use onnxfit_tasks::defaults::Hyperparameters;
 use onnxfit_tasks::measure::{Normalisation, Shapes};
 use onnxfit_tasks::shared::opened::Opened;
@@ -36,7 +37,12 @@ pub(super) struct Setup {
 
 impl Setup {
     /// Also gives the first samples, as many as a worker may learn from in one pass.
-    pub fn new(model: &Path, path: &Location, mut options: TrainOptions, workers: &mut Workers) -> Result<(Self, Batch)> {
+    pub fn new(
+        model: &Path,
+        path: &Location,
+        mut options: TrainOptions,
+        workers: &mut Workers,
+    ) -> Result<(Self, Batch)> {
         let started = Instant::now();
         let model = Model::load(model)?;
         let model_checksum = checksum(&model)?;
@@ -107,6 +113,13 @@ fn checksum(model: &Model) -> Result<u32> {
 
 pub(super) fn training_loader(job: &Job, adapted: &Adapted, resolved: &Resolved) -> Result<Loader> {
     let Hyperparameters { batch_size, drop_last, augment, .. } = resolved.hyperparameters;
+    if matches!(augment, Augmentation::Only(transforms) if transforms.has(Transform::Mosaic))
+        && !matches!(adapted.target, Target::Objects(_))
+    {
+        return Err(Error::input(
+            "--augment mosaic is for boxes and masks; it would mix images that have one answer each",
+        ));
+    }
     let images = adapted.preprocessing.image.clone().map(|pipeline| {
         let augment = match augment {
             Augmentation::Standard => adapted.model.augmentation(&pipeline),

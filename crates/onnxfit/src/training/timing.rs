@@ -59,14 +59,22 @@ pub(super) fn fit_length(
 }
 
 /// Reading is timed too. Each worker takes its own share of a batch.
-fn seconds_per_step(job: &Job, adapted: &Adapted, resolved: &Resolved, config: &TrainConfig, trial: f64) -> Result<f64> {
+fn seconds_per_step(
+    job: &Job,
+    adapted: &Adapted,
+    resolved: &Resolved,
+    config: &TrainConfig,
+    trial: f64,
+) -> Result<f64> {
     let sample = job.request.sample(job.part, &adapted.encoding, largest_part(resolved, false))?;
     let mut learner = ModelLearner::new(adapted.clone(), config.clone(), &sample, job.request.main_session())?;
     let mut loader = training_loader(job, adapted, resolved)?;
     loader.set_worker(0, resolved.sharers())?;
     let mut take_step = |number: u64| -> Result<()> {
         let batch: Batch = loop {
-            match tracing::subscriber::with_default(tracing::subscriber::NoSubscriber::default(), || loader.next_batch())? {
+            match tracing::subscriber::with_default(tracing::subscriber::NoSubscriber::default(), || {
+                loader.next_batch()
+            })? {
                 Some(batch) => break batch,
                 None if number > 0 => continue,
                 None => return Ok(()),

@@ -35,7 +35,7 @@ pub(super) fn choose(network: &Network, form: Form, classes: usize, facts: &Fact
     }
     let steps_per_epoch = (facts.samples / given.batch_size.unwrap_or(BATCH_SIZE) as u64).max(1);
     let length = given.length.unwrap_or_else(|| {
-        let (steps, least) = if facts.is_trained && !form.has_queries() { (400, 5) } else { (1500, 15) };
+        let (steps, least) = if facts.is_trained && !form.has_queries() { (850, 5) } else { (1500, 15) };
         Length::Epochs((steps + STEPS_PER_CLASS * classes as u64).div_ceil(steps_per_epoch).max(least))
     });
     let steps = length.steps(steps_per_epoch);

@@ -41,8 +41,10 @@ impl<'a> Extractor<'a> {
         let forward = Computation::forward(move |scope| {
             let names = [layer.input(&traced), traced.logits().to_owned()];
             let (b, trace) = (scope.b, traced.trace(scope, TraceOptions::new().mode(Mode::Inference), &names)?);
-            let (features, rows) = (trace.value(&names[0])?, scope.model_inputs().next().map_or(1, |(_, x)| b.shape(x)[0]));
-            let features = if layer.is_convolution() { b.move_axis(features, 1, b.rank(features) - 1)? } else { features };
+            let (features, rows) =
+                (trace.value(&names[0])?, scope.model_inputs().next().map_or(1, |(_, x)| b.shape(x)[0]));
+            let features =
+                if layer.is_convolution() { b.move_axis(features, 1, b.rank(features) - 1)? } else { features };
             // A head at each position that is averaged afterwards is a head on the average.
             let positions = b.ty(features).count() / (rows * layer.inputs());
             let is_whole = positions * rows * layer.inputs() == b.ty(features).count() && positions > 0;
@@ -60,7 +62,8 @@ impl<'a> Extractor<'a> {
         for batch in batches {
             for part in parts(&batch?, network.fixed_batch()) {
                 let inputs = network.feed(&part)?;
-                let wanted = task.targets(network, &part, &inputs)?.tensors.into_iter().find(|(name, _)| name == TARGETS);
+                let wanted =
+                    task.targets(network, &part, &inputs)?.tensors.into_iter().find(|(name, _)| name == TARGETS);
                 let outputs = self.forward.run(&mut self.session, &borrowed(&inputs))?;
                 let features = outputs[FEATURES].values::<f32>()?.get(..part.len() * self.head.inputs());
                 let Some((features, (_, wanted))) = features.zip(wanted) else { return Ok(None) };
@@ -76,7 +79,9 @@ impl<'a> Extractor<'a> {
                 targets.extend(wanted.to_vec::<f64>());
             }
         }
-        let Some((output, dtype)) = first.filter(|_| rows.iter().all(|value| value.is_finite())) else { return Ok(None) };
+        let Some((output, dtype)) = first.filter(|_| rows.iter().all(|value| value.is_finite())) else {
+            return Ok(None);
+        };
         let count = rows.len() / self.head.inputs();
         let targets = Tensor::new([count, targets.len() / count], targets)?.cast(dtype);
         Ok(Some(Features { rows: Tensor::new([count, self.head.inputs()], rows)?, targets, output }))

@@ -52,7 +52,8 @@ pub(super) fn minimise(
         }
         let Some((next, next_value, next_gradient)) = found else { break };
         let (step, change) = (plus(&next, -1.0, &point), plus(&next_gradient, -1.0, &gradient));
-        let (curvature, has_converged) = (dot(&step, &change), history.len() > 1 && value - next_value < TOLERANCE * value);
+        let (curvature, has_converged) =
+            (dot(&step, &change), history.len() > 1 && value - next_value < TOLERANCE * value);
         (point, value, gradient) = (next, next_value, next_gradient);
         if has_converged || curvature <= 0.0 {
             break;

@@ -143,7 +143,6 @@ impl LinearModel {
                 *point = self.fit(std::mem::take(point), penalty, Some(fold))?;
             }
             let own = self.with_best_gain(&points, penalty)?;
-            tracing::info!("probe {penalty} {} {:.3}", own.gain, mean(&own.losses));
             if best.as_ref().is_none_or(|best| mean(&own.losses) < 0.99 * mean(&best.losses)) {
                 best = Some(own);
             } else if penalty < 1.0 {
@@ -174,7 +173,8 @@ impl LinearModel {
     pub fn finish(mut self, Validated { penalty, gain, start, .. }: Validated) -> Result<(Tensor, Tensor)> {
         let point = self.fit(start, penalty, None)?;
         let (width, outputs) = (self.centre.len(), self.outputs);
-        let weight = |output: usize, input: usize| f64::from(gain * point[input * outputs + output]) / self.scales[input];
+        let weight =
+            |output: usize, input: usize| f64::from(gain * point[input * outputs + output]) / self.scales[input];
         let bias = |output: usize| {
             let shift: f64 = self.centre.iter().enumerate().map(|(input, centre)| weight(output, input) * centre).sum();
             f64::from(point[width * outputs + output]) * bias_gain(self.has_bias) - shift

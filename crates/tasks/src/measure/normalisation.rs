@@ -59,13 +59,15 @@ impl Normalisation {
         let Ok(adapted) = silently(|| job.adapt()) else { return Ok(None) };
         let Some(pipeline) = &adapted.preprocessing.image else { return Ok(None) };
         let named = [Normalize::Imagenet, Normalize::Unit, Normalize::Symmetric, Normalize::None];
-        let mut ways = Vec::from_iter([guess].into_iter().chain(named.into_iter().filter(|&way| way != guess)).map(Self::Named));
+        let mut ways =
+            Vec::from_iter([guess].into_iter().chain(named.into_iter().filter(|&way| way != guess)).map(Self::Named));
         match pipeline.channels {
             Channels::Gray => ways.push(Self::Mnist),
             Channels::Rgb if job.request.channels.is_some() => {}
             _ => ways.push(Self::Caffe),
         }
-        let encodings = Vec::from_iter(ways.iter().map(|way| adapted.encoding.clone().images(way.apply(pipeline.clone()))));
+        let encodings =
+            Vec::from_iter(ways.iter().map(|way| adapted.encoding.clone().images(way.apply(pipeline.clone()))));
 
         let mut extractor = Extractor::new(job, &adapted)?;
         let mut probe = |encoding: &Encoding, count: usize| {
@@ -109,7 +111,6 @@ fn own_losses(job: &Job, adapted: &Adapted, encodings: &[Encoding]) -> Result<Ve
 
 /// The position of the lowest losses that are clearly below the first's on the same samples, or else 0.
 fn clearly_best(losses: &[Vec<f64>]) -> usize {
-    tracing::info!("normalisations: losses of {:.3?}", Vec::from_iter(losses.iter().map(|losses| mean(losses))));
     let is_better = |at: &usize| {
         let gains = Vec::from_iter(losses[0].iter().zip(&losses[*at]).map(|(first, own)| first - own));
         let gain = mean(&gains);

@@ -52,7 +52,6 @@ pub fn suitable_transforms(job: &Job, adapted: &Adapted) -> Result<Transforms> {
     }
     if transforms.has(Transform::Mirror) {
         let symmetry = silently(|| Symmetry::of(job.part, &adapted.target, pipeline, order(job, 8)))?;
-        if std::env::var("X_SYM").is_ok() { Symmetry::of(job.part, &adapted.target, pipeline, order(job, 8))?; }
         if !symmetry.horizontal {
             tracing::info!("images: not mirrored in training, since left and right tell on their targets");
             transforms = transforms.without(Transform::Mirror);

@@ -37,7 +37,8 @@ impl Collator for Images<'_> {
         let mut rng = row.sample.rng();
         let crop = write(transformer, row, &mut rng, place)?;
         if row.scene().is_some() && self.pipeline.augment.mosaic > 0.0 && rng.chance(self.pipeline.augment.mosaic) {
-            sample.tiles = mosaic::compose(self.pipeline, transformer, (row, crop), &mut rng, place).unwrap_or_default();
+            sample.tiles =
+                mosaic::compose(self.pipeline, transformer, (row, crop), &mut rng, place).unwrap_or_default();
         }
         sample.crop = Some(crop);
         Ok(())

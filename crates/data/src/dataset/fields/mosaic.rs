@@ -23,7 +23,12 @@ pub(super) fn compose<'a>(
         let id = SampleId { chunk, record: rng.below(rows.records()) };
         let sample = Sample { chunk: &rows, id, key: own.sample.key, cache: own.sample.cache };
         let (mut cells, mut pixels) = (Vec::new(), vec![0.0; place.len()]);
-        let crop = image::write(transformer, SampleContext::new(own.part, &sample, 0, &mut cells).split().ok()?, rng, &mut pixels);
+        let crop = image::write(
+            transformer,
+            SampleContext::new(own.part, &sample, 0, &mut cells).split().ok()?,
+            rng,
+            &mut pixels,
+        );
         let scene = own.part.scene(chunk, rows.row(id.record)).filter(|scene| scene.usable().is_ok())?;
         images.push((scene, crop.ok()?, pixels));
     }
