@@ -105,7 +105,8 @@ UP, DIAMOND = 1 - DOWN, np.array([[0.5, 0], [1, 0.5], [0.5, 1], [0, 0.5]])
 )
 def test_images_are_flipped_only_where_that_keeps_the_class(tmp_path, classes, flips):
     random, labels = np.random.default_rng(0), np.arange(120) % len(classes)
-    images = [marked(random, classes[label][random.integers(len(classes[label]))])[0] for label in labels]
+    shapes = [classes[label][number // len(classes) % len(classes[label])] for number, label in enumerate(labels)]
+    images = [marked(random, shape)[0] for shape in shapes]
     data = written(tmp_path / "data", images, labels)
     onnxfit("train", saved(cnn(64, len(classes)), 64, tmp_path), data, out=tmp_path / "run", steps=1)
     assert set(settings(tmp_path / "run")["augment"].split(",")) == {"crop", *flips}
