@@ -207,3 +207,13 @@ def test_a_time_limit_alone_sets_a_length_that_a_resume_keeps(tmp_path, workers)
 
     onnxfit("train", model, data, out=tmp_path / "given", time_limit=0.05, epochs=100000, workers=workers)
     assert settings(tmp_path / "given")["epochs"] == 100000 and "steps" not in settings(tmp_path / "given")
+
+
+def test_large_numbers_are_learnt_from_images_by_a_fresh_model(tmp_path):
+    levels, rows = np.random.default_rng(0).uniform(20, 230, 80), ["image,price"]
+    for number, level in enumerate(levels):
+        Image.fromarray(np.uint8(level + noise(number, 16, 16, 3, scale=4))).save(tmp_path / f"{number}.png")
+        rows.append(f"{number}.png,{400_000 + 1000 * level:.1f}")
+    (tmp_path / "prices.csv").write_text("\n".join(rows))
+    onnxfit("train", saved(cnn(16, 1), 16, tmp_path), tmp_path / "prices.csv", out=tmp_path / "run", steps=150)
+    assert evaluate(tmp_path / "run/best.onnx", tmp_path / "prices.csv")["r2"] > 0.9

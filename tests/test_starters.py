@@ -10,6 +10,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 from conftest import checked_output, command, mlp, onnxfit, predictions, refused
+from onnx_support import recorded
 from sklearn import datasets
 from sklearn.ensemble import HistGradientBoostingClassifier
 from web_support import environment, serving
@@ -157,3 +158,10 @@ def test_python_takes_data_alone(table, tmp_path):
     for lone in [None, first.last_model, first.last_model.read_bytes()]:
         with pytest.raises(package.InputError, match="the data is missing"):
             package.train(lone)
+
+
+def test_a_group_is_no_input_of_a_starter(tmp_path):
+    rows = [f"{row * 7 % 20},{row * 37 % 101 / 9},{row * 11 % 47 / 3},{'ab'[row % 3 % 2]}" for row in range(200)]
+    (tmp_path / "visits.csv").write_text("\n".join(["patient,dose,weight,label", *rows]))
+    onnxfit("train", tmp_path / "visits.csv", group="patient", out=tmp_path / "run", steps=2)
+    assert recorded(tmp_path / "run/best.onnx")["columns"] == ["dose", "weight"]

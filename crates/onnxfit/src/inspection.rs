@@ -98,12 +98,12 @@ pub fn inspect(path: impl AsRef<Path>, options: &EvalOptions) -> Result<Inspecti
     if seems_model(path) {
         return Ok(Inspection::Model(ModelSummary::new(&model_files::load(path)?, options)?.into()));
     }
-    Ok(Inspection::Data(open_without_model(path, options)?.description().clone().into()))
+    Ok(Inspection::Data(open_without_model(path, OpenOptions::new(), options)?.description().clone().into()))
 }
 
 /// Opens data for whichever model would suit it.
-pub(crate) fn open_without_model(path: &Path, options: &EvalOptions) -> Result<Dataset> {
-    let open = OpenOptions::new().columns(options.columns.iter().flatten());
+pub(crate) fn open_without_model(path: &Path, base: OpenOptions, options: &EvalOptions) -> Result<Dataset> {
+    let open = base.columns(options.columns.iter().flatten());
     let open = open.format(options.text_format()?).consumer(Consumer::Unknown, None);
     let open = options.images.iter().map(Location::expose_secret).fold(open, OpenOptions::images);
     let labels = options.read_labels()?;

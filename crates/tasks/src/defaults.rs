@@ -212,6 +212,11 @@ impl Facts {
         self.is_trained && self.image_side.is_some() && self.all_values >= BACKBONE
     }
 
+    /// Whether a fresh model has enough images to learn them well, given the time.
+    pub(crate) fn learns_images_afresh(&self) -> bool {
+        !self.is_trained && self.image_side.is_some() && (10_000..=500_000).contains(&self.samples)
+    }
+
     /// Whether the first layers of a probed backbone had best stay as they are. They take much of a step's time, and a
     /// few samples have little to teach them.
     pub fn keeps_first_layers(&self) -> bool {
@@ -236,6 +241,7 @@ impl Facts {
             Some(_) => (400, 2, 10),
             None if self.is_probed && self.has_backbone() => (400, 3, 6),
             None if is_fine_tuning => (400, 3, 10),
+            None if self.learns_images_afresh() => (3000, 12, 200),
             None => (3000, 6, 200),
         };
         u64::div_ceil(steps, steps_per_epoch).clamp(if self.samples > 500_000 { 2 } else { least }, most)

@@ -207,7 +207,8 @@ pub trait TaskModel: Send + Sync {
         Transforms::from_iter(match pipeline.height.min(pipeline.width) {
             // A number may well be a size, a count or a place.
             _ if self.has_real_targets() => vec![Mirror, UpsideDown],
-            ..PHOTO_SIDE => vec![Shift],
+            ..16 => Vec::new(),
+            16..PHOTO_SIDE => vec![Shift],
             _ => vec![Crop, Mirror, UpsideDown],
         })
     }

@@ -285,9 +285,10 @@ options! {
         #[arg(help_heading = "Model", value_name = "HOW", value_parser = word::<HeadChoice>)]
         #[default(HeadChoice::Auto)]
         head(HeadChoice): HeadChoice,
-        /// Fit a new head to a trained model's frozen features before the first step (default: on, without --optimizer)
-        #[arg(help_heading = "Model", switch())]
-        linear_probe(bool): bool,
+        /// First fit a new head to the frozen features of N samples (default: follows from the classes; 0 with --optimizer)
+        #[arg(help_heading = "Model", value_name = "N")]
+        #[range(count)]
+        linear_probe(usize): usize,
         /// Do not train the weights that match, by their own name or their node's; repeats
         #[arg(help_heading = "Model", value_name = "GLOB")]
         freeze(impl IntoIterator<Item = impl Into<String>>) by list: Vec<String>,

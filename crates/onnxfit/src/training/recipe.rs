@@ -31,14 +31,18 @@ pub(super) fn configure(
 
     let budget = Budget {
         batch_size: part_size,
+        given: options.linear_probe,
         samples: options.steps.map(|steps| steps.saturating_mul(batch_size as u64)),
         time: seconds.map(|seconds| Duration::from_secs_f64(PROBE_SHARE * seconds)),
     };
     // A text encoder's rate is far too low for a random head, whichever the optimizer.
-    let is_wanted = options.linear_probe.unwrap_or(given.is_tuned() || adapted.metadata.text.is_some());
+    let is_usual = given.is_tuned() || adapted.metadata.text.is_some();
+    let is_wanted = options.linear_probe.map_or(is_usual, |samples| samples > 0);
     let probed = if is_wanted { measure::probed(job, adapted, budget)? } else { None };
-    let is_probed = probed.map(|network| adapted.network = network).is_some();
-    options.linear_probe = options.linear_probe.or((is_current && is_probed).then_some(true));
+    let is_probed = probed.is_some();
+    if let Some((network, samples)) = probed {
+        (adapted.network, options.linear_probe) = (network, is_current.then_some(samples));
+    }
     if given.is_tuned()
         && options.freeze.is_none()
         && Facts::new(job, adapted, &trainable, is_probed).keeps_first_layers()

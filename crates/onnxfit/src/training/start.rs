@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use onnxfit_data::Location;
+use onnxfit_data::{Location, OpenOptions};
 use onnxfit_hub::{Fetched, Reference, Watcher, is_plain_path};
 use onnxfit_starters::{Built, Recipe, Starter, Wishes};
 use onnxfit_train::{Launcher, Settings};
@@ -119,7 +119,8 @@ impl Start {
         };
         // The run opens the data again, and says then what there is to say of it.
         let starter = with_default(NoSubscriber::default(), || {
-            let opened = open_without_model(data.expose_secret(), &options.common)?;
+            let base = OpenOptions::new().split_by(options.group.clone(), options.time.clone());
+            let opened = open_without_model(data.expose_secret(), base, &options.common)?;
             onnxfit_starters::choose(&opened, &data.to_string(), wishes)
         });
         match starter? {

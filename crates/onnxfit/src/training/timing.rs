@@ -41,6 +41,8 @@ pub(super) fn fit_length(
 
     let batch_size = resolved.hyperparameters.batch_size as u64;
     let evaluation = FORWARD * job.held_out as f64 / batch_size as f64;
+    // The starting model is scored too.
+    let affordable = (affordable - evaluation).max(affordable / 2.0);
     let steps = match options.eval_every {
         Some(0) => affordable - evaluation,
         Some(every) => affordable / (1.0 + evaluation / every as f64),

@@ -63,7 +63,7 @@ fn a_head_stays_while_the_labels_match() {
     workspace.images("pets", &["cat", "dog"], 4);
     workspace.images("fruit", &["fig", "plum"], 4);
     let head = |model: &str, data: &str, out: &str, options: &str| {
-        workspace.ok(&format!("train {model} {data} --steps 1 --lr 0 --out {out} {options}"));
+        workspace.ok(&format!("train {model} {data} --steps 1 --lr 0 --linear-probe 0 --out {out} {options}"));
         workspace.weight(&format!("{out}/last.onnx"), "head.weight")
     };
     let original = workspace.weight("model.onnx", "head.weight");

@@ -12,6 +12,7 @@ use onnxfit_train::Goal;
 
 use super::balance::{Balance, has_rare_class};
 use super::criterion::Criterion;
+use crate::defaults::{Choices, Facts};
 use crate::metrics::frequencies::{Frequencies, LabelSpace};
 use crate::metrics::{AnyMetric, visit_targets};
 use crate::shared::class_list;
@@ -194,6 +195,11 @@ impl TaskModel for Classifier {
 
     fn export(&self, _: &Network, trained: Model, metadata: &Metadata) -> Result<Model> {
         class_list::updated(&trained, metadata, false)
+    }
+
+    fn defaults(&self, _: &Network, facts: &Facts, given: &Choices) -> Result<Choices> {
+        let smooths = given.is_tuned() && facts.learns_images_afresh() && self.criterion != Criterion::Binary;
+        Ok(Choices { label_smoothing: smooths.then_some(0.1), ..Choices::default() })
     }
 
     fn head_loss(&self) -> Option<HeadLoss> {

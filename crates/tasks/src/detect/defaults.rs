@@ -59,10 +59,12 @@ pub(super) fn choose(network: &Network, form: Form, classes: usize, facts: &Fact
         head_lr_factor: Some(match form {
             Form::Detr => 30.0,
             Form::RtDetr => 10.0,
+            Form::Pyramid if facts.is_trained => 3.0,
             _ => 1.0,
         }),
         // The first gradients are by far the largest, and Adam would remember them through most of a short run.
         clip_norm: Some(1.0),
+        weight_decay: (form == Form::Pyramid).then_some(0.05),
         schedule: Some(Schedule::Cosine),
         warmup: given.schedule.is_none().then(|| (steps / 16).min(MOST_WARMUP)),
         ..plain

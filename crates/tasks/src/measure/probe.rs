@@ -22,14 +22,17 @@ const MAX_VALUES: usize = 1 << 22;
 pub struct Budget {
     /// The samples in one forward pass.
     pub batch_size: usize,
+    /// The samples to fit to, if that was given.
+    pub given: Option<usize>,
     /// The samples that the whole run will see, if that was given.
     pub samples: Option<u64>,
     /// The time, if the run's length is to be fitted to that.
     pub time: Option<Duration>,
 }
 
-/// The network with its new head fitted to frozen features, if it has such a head.
-pub fn probed(job: &Job, adapted: &Adapted, budget: Budget) -> Result<Option<Network>> {
+/// The network with its new head fitted to frozen features, if it has such a head. Also gives the number of samples that
+/// would fit it the same.
+pub fn probed(job: &Job, adapted: &Adapted, budget: Budget) -> Result<Option<(Network, usize)>> {
     let Adapted { network, new_weights, preprocessing, encoding, .. } = adapted;
     if !job.is_trained || new_weights.is_empty() {
         return Ok(None);
@@ -42,16 +45,18 @@ pub fn probed(job: &Job, adapted: &Adapted, budget: Budget) -> Result<Option<Net
     let count = (SAMPLES.0 * head.outputs()).clamp(SAMPLES.1, SAMPLES.2);
     let count = budget.samples.map_or(count, |seen| (seen.min(count as u64) as usize).max(LEAST_SAMPLES));
     let (start, order) = (Instant::now(), preprocessing.bucketed(order(job, budget.batch_size)));
-    let has_time = |batch: usize| {
-        batch * budget.batch_size < LEAST_SAMPLES / 4 || budget.time.is_none_or(|time| start.elapsed() < time)
-    };
-    let batches = sample(job, encoding, order, count)?.enumerate().take_while(|(batch, _)| has_time(*batch));
-    let Some(features) = extractor.run(batches.map(|(_, batch)| batch))? else { return Ok(None) };
+    let (time, mut taken) = (budget.time.filter(|_| budget.given.is_none()), 0);
+    let batches = sample(job, encoding, order, budget.given.unwrap_or(count))?.take_while(|_| {
+        let has_time = taken < LEAST_SAMPLES / 4 || time.is_none_or(|time| start.elapsed() < time);
+        taken += if has_time { budget.batch_size } else { 0 };
+        has_time
+    });
+    let Some(features) = extractor.run(batches)? else { return Ok(None) };
     drop(extractor);
     let count = features.rows.shape()[0];
     let Some(mut model) = LinearModel::new(job, adapted, features, head.has_bias())? else { return Ok(None) };
     let validated = model.cross_validate()?;
     let (rows, biases) = model.finish(validated)?;
     tracing::info!("head: starts as a linear probe, fitted to the frozen features of {count} samples");
-    head.with_values(network, &rows, &biases).map(Some)
+    Ok(Some((head.with_values(network, &rows, &biases)?, budget.given.unwrap_or(taken))))
 }

@@ -14,6 +14,8 @@ use crate::{Goal, Learner, Metrics, Result, Score};
 pub(super) const START: u64 = u64::MAX;
 /// The starting model is scored on so many samples even if the run learns from fewer.
 const ALWAYS_SCORED: u64 = 2000;
+/// Random weights may be a little below the constant answer's loss by chance, but not below this part of it.
+const CLEARLY: f64 = 0.95;
 
 /// What a run does with its model as it is before the first step. No choice changes a bit of training.
 ///
@@ -101,8 +103,9 @@ impl<L: Learner> Run<L> {
         let goal = self.goal.1;
         let Some(start) = self.starting_scores().filter(|start| start.beats(None, goal)) else { return true };
         // On a few samples, random weights can be lucky. Their loss gives them away.
-        let constant = self.state.baselines[0].constant.as_ref().and_then(|constant| constant.get(&start.metric));
-        let knows_nothing = !goal.improves(start.value, constant.filter(|value| value.is_finite()));
+        let constant = |metric: &str| self.state.baselines[0].constant.as_ref()?.get(metric).filter(|x| x.is_finite());
+        let has_lower_loss = start.loss().is_some_and(|loss| Goal::Lower.improves(loss / CLEARLY, constant("loss")));
+        let knows_nothing = !goal.improves(start.value, constant(&start.metric)) && !has_lower_loss;
         trained.beats(Some(&start), goal)
             || (knows_nothing && trained.loss().is_some_and(|loss| Goal::Lower.improves(loss, start.loss())))
     }

@@ -69,7 +69,9 @@ fn path_in(address: &str) -> String {
 fn find(files: &mut Files<'_>, folders: &[PathBuf], written: &str) -> Option<Blob> {
     let name = written.rsplit(['/', '\\']).next().unwrap_or_default().split_once('-');
     let own = name.filter(|(mark, _)| mark.len() == 8 && mark.bytes().all(|byte| byte.is_ascii_hexdigit()));
-    let mut names = [written].into_iter().chain(own.map(|(_, name)| name));
+    // An upload's spaces become underscores.
+    let spaced = own.map(|(_, name)| name.replace('_', " "));
+    let mut names = [written].into_iter().chain(own.map(|(_, name)| name)).chain(spaced.as_deref());
     names.find_map(|name| places(folders, name, 1).find_map(|path| files.get(&path)))
 }
 

@@ -5,21 +5,25 @@ use onnxfit_train::Statistics;
 
 use super::{Moments, Scaling};
 use crate::metrics::MeanLoss;
-use crate::{Adapted, Evaluator, Job, Network, Result};
+use crate::{Adapted, Edition, Evaluator, Job, Network, Result};
 
-const BATCH_SIZE: usize = 256;
-/// Enough samples to measure the columns by.
-const MEASURED_SAMPLES: usize = 16_384;
+/// The size and the number of the batches that columns are measured on. Images are large, and slow to read.
+fn sampling(adapted: &Adapted) -> (usize, usize) {
+    if adapted.metadata.image.is_some() { (16, 16) } else { (256, 64) }
+}
 
 /// The network, training on standardised columns and targets where those need it and a `trainable` layer can absorb it.
 pub fn standardised(job: &Job, adapted: &Adapted, trainable: &[String], is_probed: bool) -> Result<Network> {
     let Adapted { network, metadata, model: task, new_weights, .. } = adapted;
-    let has_raw_numbers = metadata.image.is_none() && (metadata.text.is_none() || task.has_real_targets());
+    let has_raw_numbers = match (&metadata.image, &metadata.text) {
+        (Some(_), _) => task.has_real_targets() && job.request.edition >= Edition::Third,
+        (_, text) => text.is_none() || task.has_real_targets(),
+    };
     if !has_raw_numbers || !Scaling::is_possible(network) {
         return Ok(network.clone());
     }
     let mut moments = Moments::default();
-    for batch in shuffled(job, adapted)?.batches().take(MEASURED_SAMPLES / BATCH_SIZE) {
+    for batch in shuffled(job, adapted)?.batches().take(sampling(adapted).1) {
         moments.add(network, &batch?)?;
     }
     let scaling = Scaling::new(network, &moments, task.has_real_targets(), trainable);
@@ -30,7 +34,10 @@ pub fn standardised(job: &Job, adapted: &Adapted, trainable: &[String], is_probe
 }
 
 fn shuffled(job: &Job, adapted: &Adapted) -> Result<Loader> {
-    Ok(Loader::new(job.part.reader(&adapted.encoding)?, job.request.loader(BATCH_SIZE).shuffle(true).threads(0))?)
+    Ok(Loader::new(
+        job.part.reader(&adapted.encoding)?,
+        job.request.loader(sampling(adapted).0).shuffle(true).threads(0),
+    )?)
 }
 
 /// Whether the network has a clearly lower loss than `other`. A small trained model shows itself this way only, since
