@@ -87,7 +87,10 @@ def test_a_new_head_starts_as_good_as_a_cross_validated_probe(tmp_path, kind):
 
 def test_numbers_and_several_labels_are_probed_too(tmp_path):
     module = pretrained(pooled(nn.Linear(24, 50)))
-    model, ((x, colours), (new, new_colours)) = saved(module, tmp_path / "model.onnx"), (samples(0, 240), samples(2, 500))
+    model, ((x, colours), (new, new_colours)) = (
+        saved(module, tmp_path / "model.onnx"),
+        (samples(0, 240), samples(2, 500)),
+    )
     for name, target in dict(numbers=5000 + 300 * colours[:, :2], labels=np.uint8(colours > 0)).items():
         data = write_arrays(tmp_path / f"{name}.npz", x=x, target=target)
         onnxfit("train", model, data, out=tmp_path / name, **UNTOUCHED)

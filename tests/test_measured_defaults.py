@@ -42,7 +42,9 @@ def saved(module, side, folder):
 @pytest.mark.parametrize("scale", SCALES)
 def test_a_head_that_knows_the_classes_tells_its_normalisation(tmp_path, scale):
     labels = np.arange(200) % 4
-    images = (40 + 55 * labels)[:, None, None, None] + noise(0, 200, 1, 1, 3, scale=6) + noise(1, 200, 16, 16, 3, scale=9)
+    images = (
+        (40 + 55 * labels)[:, None, None, None] + noise(0, 200, 1, 1, 3, scale=6) + noise(1, 200, 16, 16, 3, scale=9)
+    )
     (mean, std), module = SCALES[scale], cnn(16, 4)
     x = torch.from_numpy(np.float32((images / 255 - mean) / std)).permute(0, 3, 1, 2)
     optimizer = torch.optim.LBFGS(module.parameters(), max_iter=150, line_search_fn="strong_wolfe")
@@ -160,7 +162,9 @@ def test_a_flaw_at_either_end_of_an_oblong_image_is_seen(tmp_path, size, side):
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 def test_boxes_and_masks_follow_a_mosaic_and_both_flips(tmp_path, layout):
     data = write_shapes(tmp_path, "train", 24)
-    options = dict(image_size=(64, 96), normalize="none", masks=True, layout=layout, labels=["wedge", "block", "diamond"])
+    options = dict(
+        image_size=(64, 96), normalize="none", masks=True, layout=layout, labels=["wedge", "block", "diamond"]
+    )
     options["augment"] = "mosaic,scale,mirror,upside-down"
     (batch,), colours = Loader(data, 24, **options), np.array(list(COLOURS.values()))
     images = batch["image"] if layout == "nhwc" else batch["image"].transpose(0, 2, 3, 1)

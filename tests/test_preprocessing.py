@@ -194,6 +194,6 @@ def test_a_table_that_lists_images_trains_a_classifier_that_runs_in_onnxruntime(
         path = tmp_path / f"set/images/{index}.png"
         assert manual.classify(session, notes, manual.image_inputs(session, notes, path)[0]) == label
         assert predictions(tmp_path / "run/last.onnx", path)[0]["label"] == label
-    assert "images:  14x11 by crop, rgb, nchw, mean [0.485" in onnxfit("inspect", tmp_path / "run/last.onnx")
+    assert "images:  14x11 by stretch, rgb, nchw, mean [0.485" in onnxfit("inspect", tmp_path / "run/last.onnx")
     (tmp_path / "texts.csv").write_text("text,label\nhello,a\nbye,b\n")
     assert "no input takes token ids" in refused("train", model, tmp_path / "texts.csv", out=tmp_path / "other")

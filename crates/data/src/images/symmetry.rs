@@ -193,8 +193,11 @@ mod tests {
     use super::*;
     use crate::Rng;
 
-    /// A small triangle anywhere on noise, which `points` turns from the right: it gives the triangle's own x and y.
-    fn measured(points: impl Fn(usize, &mut Rng) -> fn(f64, f64) -> (f64, f64)) -> Symmetry {
+    /// From a place in the image to one in a triangle that points to the right.
+    type Turn = fn(f64, f64) -> (f64, f64);
+
+    /// A small triangle anywhere on noise, turned as `points` says for its class.
+    fn measured(points: impl Fn(usize, &mut Rng) -> Turn) -> Symmetry {
         let (mut sample, mut rng) = (Sample { has_class_indices: true, ..Sample::default() }, Rng::keyed(&[1]));
         for class in (0..120).map(|number| number % 3) {
             let (turn, [x, y]) = (points(class, &mut rng), [(); 2].map(|()| rng.uniform(10.0, 53.0)));
@@ -209,7 +212,7 @@ mod tests {
 
     #[test]
     fn a_flip_is_safe_unless_it_tells_the_class() {
-        let ways: [fn(f64, f64) -> (f64, f64); 4] = [|x, y| (x, y), |x, y| (-x, y), |x, y| (y, x), |x, y| (-y, x)];
+        let ways: [Turn; 4] = [|x, y| (x, y), |x, y| (-x, y), |x, y| (y, x), |x, y| (-y, x)];
         assert_eq!(measured(|_, rng| ways[rng.below(4)]), Symmetry { horizontal: true, vertical: true });
         assert_eq!(measured(|class, _| ways[class]), Symmetry { horizontal: false, vertical: false });
         assert_eq!(measured(|_, _| ways[2]), Symmetry { horizontal: true, vertical: false });

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use onnxfit_data::{Loader, NamedTensors};
 use onnxfit_onnx::WeightKind;
 use onnxfit_repair::{FoldedNorms, RepairKind, Search};
-use onnxfit_tasks::{Adapted, Job, Network, registry};
+use onnxfit_tasks::{Adapted, Edition, Job, Network, registry};
 
 use super::freezing::STEADY_BATCH;
 use crate::{BatchNorm, Result};
@@ -13,6 +13,8 @@ use crate::{BatchNorm, Result};
 const CALIBRATION_BATCH_SIZE: usize = 16;
 /// Such a run is short. Each of its steps has a larger error in its statistics than these batches leave.
 const BATCHES_AFTER_PROBE: usize = 6;
+/// From this many values, weights that look fresh are so.
+const SURELY_FRESH: usize = 1_000_000;
 
 /// The layers to restore, if there are any and it would help with so many samples in each part of a batch.
 pub(super) fn folded_norms(
@@ -58,7 +60,13 @@ pub(super) fn stored_means(network: &Network) -> HashSet<String> {
 pub(super) fn calibration(job: &Job, adapted: &Adapted, is_probed: bool) -> Result<Vec<NamedTensors>> {
     let order = job.request.loader(CALIBRATION_BATCH_SIZE).shuffle(true).threads(0).cache_size(0);
     let (mut loader, mut passes) = (Loader::new(job.part.reader(&adapted.encoding)?, order)?, Vec::new());
-    let count = if is_probed { BATCHES_AFTER_PROBE } else { adapted.model.calibration_batches(job.is_trained) };
+    let values: usize = adapted.network.weights().iter().map(|weight| weight.ty.count()).sum();
+    let count = match job.is_trained {
+        _ if is_probed => BATCHES_AFTER_PROBE,
+        // Without its BatchNorm layers the signal dies out in a deep fresh network, and they would keep it dead.
+        false if values >= SURELY_FRESH && job.request.edition >= Edition::Third => 0,
+        is_trained => adapted.model.calibration_batches(is_trained),
+    };
     for batch in loader.batches().take(count) {
         passes.extend(adapted.network.passes(&batch?)?);
     }

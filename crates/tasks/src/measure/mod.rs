@@ -7,7 +7,7 @@ mod normalisation;
 mod probe;
 mod transforms;
 
-use onnxfit_data::{Batch, Encoding, Loader, LoaderOptions, OnBadSample};
+use onnxfit_data::{Batch, Encoding, ImagePipeline, Loader, LoaderOptions, OnBadSample};
 use tracing::subscriber::{NoSubscriber, with_default};
 
 pub use normalisation::Normalisation;
@@ -20,6 +20,11 @@ use crate::{Job, Result};
 fn order(job: &Job, batch_size: usize) -> LoaderOptions {
     let order = job.request.loader(batch_size).shuffle(true).seed(job.request.seed);
     order.on_bad_sample(OnBadSample::Skip).cache_size(0)
+}
+
+/// Few enough that measuring takes less memory than training.
+fn images_at_once(pipeline: &ImagePipeline) -> usize {
+    ((1 << 19) / (pipeline.height * pipeline.width)).clamp(1, 8)
 }
 
 /// Batches with about `count` samples in all, and none empty.

@@ -5,12 +5,11 @@ use onnxfit_train::Statistics;
 
 use super::features::Extractor;
 use super::linear::LinearModel;
-use super::{mean, order, sample, silently};
+use super::{images_at_once, mean, order, sample, silently};
 use crate::metrics::MeanLoss;
 use crate::shared::images;
 use crate::{Adapted, Evaluator, Job, Result, word_of};
 
-const BATCH_SIZE: usize = 8;
 /// For a head that stays, and for a probe, which needs more to tell by.
 const SAMPLES: [usize; 2] = [64, 192];
 /// By how many standard errors a way must beat the conventional one.
@@ -72,7 +71,7 @@ impl Normalisation {
         let mut extractor = Extractor::new(job, &adapted)?;
         let mut probe = |encoding: &Encoding, count: usize| {
             let Some(extractor) = &mut extractor else { return Ok(None) };
-            let features = extractor.run(sample(job, encoding, order(job, BATCH_SIZE), count)?)?;
+            let features = extractor.run(sample(job, encoding, order(job, images_at_once(pipeline)), count)?)?;
             features.map_or(Ok(None), |features| LinearModel::new(job, &adapted, features, true))
         };
         if adapted.new_weights.is_empty() {

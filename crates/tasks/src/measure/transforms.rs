@@ -2,7 +2,7 @@
 
 use onnxfit_data::{Channels, Encoding, ImagePipeline, Placement, Resize, Symmetry, Target};
 
-use super::{order, sample, silently};
+use super::{images_at_once, order, sample, silently};
 use crate::augmentation::{Transform, Transforms};
 use crate::{Adapted, Job, Result};
 
@@ -51,7 +51,8 @@ pub fn suitable_transforms(job: &Job, adapted: &Adapted) -> Result<Transforms> {
         transforms = transforms.without(Transform::Crop);
     }
     if transforms.has(Transform::Mirror) {
-        let symmetry = silently(|| Symmetry::of(job.part, &adapted.target, pipeline, order(job, 8)))?;
+        let symmetry =
+            silently(|| Symmetry::of(job.part, &adapted.target, pipeline, order(job, images_at_once(pipeline))))?;
         if !symmetry.horizontal {
             tracing::info!("images: not mirrored in training, since left and right tell on their targets");
             transforms = transforms.without(Transform::Mirror);

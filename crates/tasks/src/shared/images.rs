@@ -63,7 +63,10 @@ pub(crate) fn pipeline(
     let (mut pipeline, source) = stored.map_or_else(|| from_model(network, request, first, is_trained), as_stored)?;
     let mut sized = pipeline.clone();
     request.image_size.into_iter().for_each(|size| set_size(&mut sized, [size.height, size.width]));
-    let is_stated = stored.is_some() || pipeline.crop_fraction < 1.0 || pipeline.scaled.is_some();
+    let is_stated = stored.is_some()
+        || pipeline.crop_fraction < 1.0
+        || pipeline.scaled.is_some()
+        || ultralytics::is_export(network.model());
     if request.resize.is_none() && request.measured.shapes.need_stretching(&sized, is_stated) {
         (pipeline.resize, pipeline.scaled) = (Resize::Stretch, None);
     }
