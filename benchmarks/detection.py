@@ -130,7 +130,7 @@ def cases(args: argparse.Namespace) -> dict[str, Case]:
         found["yolo"] = Case(yolo11n, eight, eight, eight, "--augment none --steps 200 --image-size 192")
         found["rt-detr"] = Case(rt_detr, eight, eight, eight, "--augment none --steps 600")
         found["detr"] = Case(detr, eight, eight, eight, "--augment none --steps 120")
-        found["detr-10m"] = Case(detr, *held_out, "--time-limit 10m --eval-every 0")
+        found["detr-10m"] = Case(detr, *held_out, "--epochs 42 --time-limit 10m --eval-every 0")
     if args.scenes:
         val = args.scenes / "val.json"
         found["scenes"] = Case(resnet18, args.scenes / "train.json", val, val, "--image-size 160")
