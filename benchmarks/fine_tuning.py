@@ -37,6 +37,7 @@ from huggingface_hub import hf_hub_download
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from timm.data.transforms_factory import create_transform
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
@@ -109,10 +110,11 @@ def exported(name: str, size: int, folder: Path) -> Path:
 
 def with_probe(name: str, size: int, train: Path, test: Path) -> float:
     model = timm.create_model(name, pretrained=True, num_classes=0, **size_option(name, size)).eval()
-    settings = timm.data.resolve_data_config({"input_size": (3, size, size)}, model=model)
+    stated: Any = model.pretrained_cfg
+    transform = create_transform(size, **{key: stated[key] for key in ("mean", "std", "crop_pct", "interpolation")})
 
     def features(folder: Path) -> tuple[torch.Tensor, list[int]]:
-        images = ImageFolder(folder, timm.data.create_transform(**settings))
+        images = ImageFolder(folder, transform)
         with torch.inference_mode():
             return torch.cat([model(batch) for batch, _ in DataLoader(images, 32)]), images.targets
 

@@ -39,7 +39,7 @@ class Result:
         )
         steps, seconds = outcome["progress"]["step"], sum(outcome["progress"]["timing"].values())
         scores = (metrics, best_metrics, best["step"], outcome["loss"])
-        first = next(iter(outcome["baselines"]), {})
+        first: dict[str, Any] = next(iter(outcome["baselines"]), {})
         baselines = {name: metrics_from(first[name]) for name in ("constant", "start") if first.get(name)}
         return cls(last_model.parent, last_model, best_model, *scores, steps, seconds, outcome["reason"], baselines)
 
