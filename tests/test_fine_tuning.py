@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import checked_output, logged, onnxfit, weights
-from onnx_support import Module, evaluate, export, noise, write_arrays
+from onnx_support import Module, evaluate, export, messages, noise, write_arrays, write_colours
 from sklearn.linear_model import LogisticRegressionCV, RidgeCV
 from sklearn.metrics import r2_score
 from sklearn.pipeline import make_pipeline
@@ -124,3 +124,14 @@ def test_a_relative_rate_moves_large_and_small_weights_alike(tmp_path):
         before, after = (weights(path)["0.weight"] for path in (model, tmp_path / name / "last.onnx"))
         moves.append(np.linalg.norm(after - before) / np.linalg.norm(before))
     assert moves[0] > 0.01 and moves[1] == pytest.approx(moves[0], rel=0.15)
+
+
+def test_a_backbones_first_layers_stay_on_a_few_images_unless_they_are_unfrozen(tmp_path):
+    layers = [layer for _ in range(4) for layer in (nn.Conv2d(128, 128, 3, padding=1), nn.ReLU())]
+    module = nn.Sequential(nn.Conv2d(3, 128, 1), *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 50))
+    model, data = saved(pretrained(module), tmp_path / "model.onnx"), write_colours(tmp_path / "data", size=(8, 8))
+    for name, options in dict(usual={}, all=dict(unfreeze="*")).items():
+        log = messages("train", model, data, out=tmp_path / name, steps=3, normalize="unit", **options)
+        before, after = weights(model), weights(tmp_path / name / "last.onnx")
+        moved = [not np.array_equal(before[weight], after[weight]) for weight in ["0.weight", "7.weight"]]
+        assert moved == [name == "all", True] and "changes nothing" not in log

@@ -24,18 +24,21 @@ pub(super) fn trainable(
         matching(network, &opened.aliases, "freeze", &options.freeze)?,
         matching(network, &opened.aliases, "unfreeze", &options.unfreeze)?,
     );
-    if options.freeze.is_none()
-        && options.unfreeze.is_some()
-        && !thawed.iter().any(|&name| opened.fixed.contains_key(name))
-    {
-        tracing::warn!("--unfreeze changes nothing without --freeze; to train only those weights, add --freeze '*'");
-    }
     let trains = |weight: &&Weight| {
         let name = &weight.name;
         let is_held = frozen.contains(name) || opened.fixed.contains_key(name);
         weight.kind == WeightKind::Trainable && (!is_held || thawed.contains(name) || new_weights.contains(name))
     };
     Ok(network.weights().iter().filter(trains).map(|weight| weight.name.clone()).collect())
+}
+
+/// To be called once the weights that are frozen by default are among the `options`.
+pub(super) fn warn_if_nothing_thaws(network: &Network, opened: &Opened, options: &TrainOptions) -> Result<()> {
+    let thawed = matching(network, &opened.aliases, "unfreeze", &options.unfreeze)?;
+    if options.freeze.is_none() && !thawed.is_empty() && !thawed.iter().any(|&name| opened.fixed.contains_key(name)) {
+        tracing::warn!("--unfreeze changes nothing without --freeze; to train only those weights, add --freeze '*'");
+    }
+    Ok(())
 }
 
 /// Those of these weights that the graph reads, in the order in which it first does.

@@ -54,6 +54,7 @@ pub(super) fn configure(
             trainable = freezing::trainable(&adapted.network, job.opened, options, &adapted.new_weights)?;
         }
     }
+    freezing::warn_if_nothing_thaws(&adapted.network, job.opened, options)?;
     let given_norms = restoring::stored_means(&adapted.network);
 
     if let Some(norms) = restoring::folded_norms(job, &adapted.network, &trainable, general.batchnorm, part_size) {
