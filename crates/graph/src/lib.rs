@@ -43,8 +43,8 @@ pub use graph::{Graph, Node, Value};
 pub use normalization::SpelledOutNorm;
 pub use ops::check::{MAX_RANK, MAX_TENSOR_BYTES};
 pub use ops::{
-    Binary, Compare, ConvGeometry, Extreme, HostFunction, IGNORED_TARGET, Op, RandomStream, Reduce, Scatter, Unary,
-    UpdateRule, Window, hyper,
+    Binary, Compare, ConvGeometry, Extreme, HostFunction, IGNORED_TARGET, Op, RandomStream, Reduce, RoiGrid, Scatter,
+    Unary, UpdateRule, Window, hyper,
 };
 pub use optimizer::{Optimizer, clip_factor, clip_grad_norm, skip_unless_finite};
 pub use passes::{Pass, optimize, verify};

@@ -11,6 +11,7 @@ mod norm;
 mod pool;
 mod random;
 mod reduce;
+mod roi_align;
 mod softmax;
 mod update;
 mod window;
@@ -23,6 +24,7 @@ pub use host::HostFunction;
 pub use indexing::Scatter;
 pub use random::RandomStream;
 pub use reduce::{Extreme, Reduce};
+pub use roi_align::RoiGrid;
 pub use softmax::IGNORED_TARGET;
 pub use update::{UpdateRule, hyper};
 pub use window::Window;
@@ -149,6 +151,14 @@ pub enum Op {
         window: Window,
         shape: Vec<usize>,
     },
+    /// `(x [N, C, H, W], boxes [R, 4], int64 images [R]) -> [R, C, ...bins]`, as ONNX's in its mode `avg`. A region whose
+    /// image is not in `0..N` gives zeros. As in torchvision, no gradient flows to the boxes.
+    RoiAlign(RoiGrid),
+    /// `(dy, boxes, images)`: the gradient of RoiAlign's input, which has `shape`.
+    RoiAlignGrad {
+        grid: RoiGrid,
+        shape: Vec<usize>,
+    },
 
     /// `(x, scale [C], bias [C]) -> (y, mean [C], biased variance [C])`. The statistics carry no gradient.
     BatchNorm {
@@ -210,7 +220,7 @@ impl Op {
         names!(Input Parameter Constant Where Cast StopGradient Reshape Transpose Broadcast Slice SliceGrad Concat
             Gather GatherGrad GatherElements ScatterElements Reduce ArgReduce TopK CumSum MatMul Conv ConvGradInput
             ConvGradWeight MaxPool MaxPoolGrad SumPool SumPoolGrad BatchNorm BatchNormGrad Normalize NormalizeGrad
-            Softmax LogSoftmax CrossEntropy CrossEntropyGrad Random Update CatchUp Host)
+            Softmax LogSoftmax CrossEntropy CrossEntropyGrad Random Update CatchUp Host RoiAlign RoiAlignGrad)
     }
 
     /// Whether this is an input, a parameter or a constant.
@@ -251,6 +261,8 @@ impl Op {
             Op::MaxPoolGrad { window, shape } => pool::max_pool_grad_type(window, shape, operands(inputs)?),
             Op::SumPool(window) => pool::sum_pool_type(window, operands(inputs)?),
             Op::SumPoolGrad { window, shape } => pool::sum_pool_grad_type(window, shape, operands(inputs)?),
+            Op::RoiAlign(grid) => roi_align::roi_align_type(grid, operands(inputs)?),
+            Op::RoiAlignGrad { grid, shape } => roi_align::roi_align_grad_type(grid, shape, operands(inputs)?),
             Op::BatchNorm { .. } => return norm::batch_norm_types(operands(inputs)?),
             Op::BatchNormGrad { .. } => return norm::batch_norm_grad_types(operands(inputs)?),
             Op::Normalize { .. } => return norm::normalize_types(operands(inputs)?),
@@ -297,6 +309,8 @@ impl Op {
             Op::MaxPool(window) => pool::max_pool_gradient(window, cx),
             Op::SumPool(window) => pool::sum_pool_gradient(window, cx),
             Op::SumPoolGrad { window, .. } => cx.each(|_, _| cx.b.sum_pool(cx.dy, window.clone())),
+            &Op::RoiAlign(grid) => roi_align::gradient(|shape| Op::RoiAlignGrad { grid, shape }, cx),
+            &Op::RoiAlignGrad { grid, .. } => roi_align::gradient(|_| Op::RoiAlign(grid), cx),
             Op::BatchNorm { eps } => norm::batch_norm_gradient(*eps, cx),
             Op::Normalize { .. } => norm::normalize_gradient(cx),
             Op::Softmax => softmax::softmax_gradient(cx),

@@ -9,6 +9,7 @@ mod movement;
 mod norm;
 mod number;
 mod reduce;
+mod roi_align;
 mod softmax;
 mod update;
 mod window;
@@ -116,6 +117,8 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], output_types: &[TensorType]) -> Res
         Op::MaxPoolGrad { window, .. } => window::max_pool_grad(window, inputs[0], inputs[1].values()?, ty),
         Op::SumPool(window) => window::sum_pool(window, inputs[0], ty),
         Op::SumPoolGrad { window, .. } => window::sum_pool_grad(window, inputs[0], ty),
+        Op::RoiAlign(grid) => roi_align::roi_align(grid, check::operands(inputs)?, ty),
+        Op::RoiAlignGrad { grid, .. } => roi_align::roi_align_grad(grid, check::operands(inputs)?, ty),
         Op::BatchNorm { eps } => return Ok(norm::batch_norm(*eps, check::operands(inputs)?)),
         Op::BatchNormGrad { eps } => return Ok(norm::batch_norm_grad(*eps, check::operands(inputs)?)),
         Op::Normalize { eps } => return Ok(norm::normalize(*eps, inputs[0], &output_types[1])),

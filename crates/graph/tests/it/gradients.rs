@@ -160,6 +160,18 @@ fn products(c: &mut Checker) {
     c.check(&[&[2, 4, 3, 3]], |b, x| b.op(Op::SumPoolGrad { window: window.clone(), shape: image.into() }, x));
 }
 
+fn regions(c: &mut Checker) {
+    // Inside, across the edges, smaller than a pixel, and of no image.
+    let boxes = [1.0, 0.5, 6.5, 7.0, -4.0, 3.0, 12.0, 14.0, 2.2, 2.2, 2.4, 2.3, 0.0, 0.0, 4.0, 4.0];
+    let (boxes, images) = (Tensor::from_fn([4, 4], |at| boxes[at]), Tensor::vector(vec![1i64, 0, 1, -1]));
+    let of_regions = |b: &Builder, op, x| b.op(op, &[x, b.constant(boxes.clone()), b.constant(images.clone())]);
+    for (samples, is_aligned) in [(2, false), (0, true)] {
+        let (grid, shape) = (RoiGrid { bins: [2, 3], scale: 0.5, samples, is_aligned }, [2, 2, 5, 4]);
+        c.check(&[&shape], |b, x| of_regions(b, Op::RoiAlign(grid), x[0]));
+        c.check(&[&[4, 2, 2, 3]], |b, x| of_regions(b, Op::RoiAlignGrad { grid, shape: shape.into() }, x[0]));
+    }
+}
+
 fn norms_and_losses(c: &mut Checker) {
     for shape in [&[4, 3][..], &[2, 3, 2, 2]] {
         c.check(&[shape, &[3], &[3]], |b, x| b.op(Op::BatchNorm { eps: 1e-3 }, x));
@@ -194,13 +206,13 @@ macro_rules! differentiable {
 #[test]
 fn every_rule_matches_finite_differences() {
     let mut checker = Checker::default();
-    for family in [elementwise, movement, indexing, reductions, products, norms_and_losses] {
+    for family in [elementwise, movement, indexing, reductions, products, regions, norms_and_losses] {
         family(&mut checker);
     }
     let wanted = differentiable!(
         Where Cast Reshape Transpose Broadcast Slice SliceGrad Concat Gather GatherGrad GatherElements ScatterElements
         Reduce CumSum MatMul Conv ConvGradInput ConvGradWeight MaxPool SumPool SumPoolGrad BatchNorm Normalize Softmax
-        LogSoftmax CrossEntropy;
+        LogSoftmax CrossEntropy RoiAlign RoiAlignGrad;
         // Checked kind by kind above.
         Unary Binary
         // No gradient flows through these.

@@ -1,6 +1,6 @@
 //! Reading images at fractional places that a tensor gives.
 
-use onnxfit_graph::{Binary, Builder, Reduce, Result, Value};
+use onnxfit_graph::{Binary, Builder, Op, Reduce, Result, RoiGrid, Value};
 use onnxfit_tensor::{DType, shape};
 
 use super::Role::{Data, Discrete, Setting, Static, Weight};
@@ -164,23 +164,19 @@ fn affine_grid(n: &Call) -> Result<Value> {
     b.reshape(b.matmul(homogeneous, b.matrix_transpose(theta)?)?, [&[batch], sides, &[axes]].concat())
 }
 
-/// The taps of RoiAlign along one axis, and the number of samples in each box's bins. Both have the axes
+/// The taps of RoiAlign's maximum along one axis, with the axes
 /// `[boxes, rows of bins, rows of samples, columns of bins, columns of samples]`.
-fn roi_axis(n: &Call, boxes: Value, axis: usize, size: usize) -> Result<(Vec<Tap>, Value)> {
-    let b = n.b;
-    let bins = n.positive(["output_height", "output_width"][axis], Some(1))?;
-    let modes = [("half_pixel", true), ("output_half_pixel", false)];
-    let half_pixel = n.choice("coordinate_transformation_mode", &modes)?
-        && (n.opset >= 16 || n.node.get("coordinate_transformation_mode").is_some());
+fn roi_axis(n: &Call, grid: RoiGrid, boxes: Value, axis: usize, size: usize) -> Result<Vec<Tap>> {
+    let (b, bins) = (n.b, grid.bins[axis]);
     let edge = |column| {
         let edge = b.reshape(b.narrow(boxes, 1, column, 1)?, [b.shape(boxes)[0], 1, 1, 1, 1])?;
-        b.add_scalar(b.mul_scalar(edge, n.float("spatial_scale", 1.0)?)?, if half_pixel { -0.5 } else { 0.0 })
+        b.add_scalar(b.mul_scalar(edge, grid.scale)?, if grid.is_aligned { -0.5 } else { 0.0 })
     };
     let start = edge(1 - axis)?;
     let length = b.sub(edge(3 - axis)?, start)?;
-    let length = if half_pixel { length } else { b.max(length, b.scalar_like(length, 1.0))? };
+    let length = if grid.is_aligned { length } else { b.max(length, b.scalar_like(length, 1.0))? };
     let bin = b.div(length, b.scalar_like(length, bins as f64))?;
-    let (samples, most) = match n.size(n.int("sampling_ratio", 0)?)? {
+    let (samples, most) = match grid.samples {
         0 => {
             let samples = b.ceil(bin)?;
             (samples, n.known(samples)?.to_vec::<i64>().into_iter().fold(1, i64::max) as usize)
@@ -188,32 +184,37 @@ fn roi_axis(n: &Call, boxes: Value, axis: usize, size: usize) -> Result<(Vec<Tap
         ratio => (b.scalar_like(bin, ratio as f64), ratio),
     };
     let counting = |size, axis| b.cast(n.positions(size, axis, 5)?, b.dtype(bin));
-    let (sample, divisor) = (counting(most, 2 + 2 * axis)?, b.max(samples, b.scalar_like(bin, 1.0))?);
-    // A box with fewer samples than another pads them with zeros, which a maximum must not see.
-    let sample = if n.text("mode", "")? == "max" { b.min(sample, b.add_scalar(divisor, -1.0)?)? } else { sample };
+    let divisor = b.max(samples, b.scalar_like(bin, 1.0))?;
+    // A box with fewer samples than another repeats its last.
+    let sample = b.min(counting(most, 2 + 2 * axis)?, b.add_scalar(divisor, -1.0)?)?;
     let within = b.div(b.mul(b.add_scalar(sample, 0.5)?, bin)?, divisor)?;
     let place = b.add(b.add(start, b.mul(counting(bins, 1 + 2 * axis)?, bin)?)?, within)?;
     let counts = b.and(b.less(sample, samples)?, b.equal(place, clamp(b, place, -1.0, size as f64)?)?)?;
     let taps = linear_taps(b, clamp(b, place, 0.0, size as f64 - 1.0)?)?.into_iter();
-    Ok((taps.map(|tap| Ok(Tap { weight: b.mask(counts, tap.weight)?, ..tap })).collect::<Result<_>>()?, divisor))
+    taps.map(|tap| Ok(Tap { weight: b.mask(counts, tap.weight)?, ..tap })).collect()
 }
 
 fn roi_align(n: &Call) -> Result<Value> {
     let (b, [x, boxes, image]) = (n.b, n.inputs()?);
-    let ([_, _, height, width], [count, _]) = (n.dims(x)?, n.dims(boxes)?);
+    let ([batch, _, height, width], [count, _]) = (n.dims(x)?, n.dims(boxes)?);
+    let modes = [("half_pixel", true), ("output_half_pixel", false)];
+    let grid = RoiGrid {
+        bins: [n.positive("output_height", Some(1))?, n.positive("output_width", Some(1))?],
+        scale: n.float("spatial_scale", 1.0)?,
+        samples: n.size(n.int("sampling_ratio", 0)?)?,
+        is_aligned: n.choice("coordinate_transformation_mode", &modes)?
+            && (n.opset >= 16 || n.node.get("coordinate_transformation_mode").is_some()),
+    };
     // As in torchvision, no gradient flows to the boxes.
-    let boxes = b.stop_gradient(boxes)?;
-    let ((rows, row_samples), (columns, column_samples)) =
-        (roi_axis(n, boxes, 0, height)?, roi_axis(n, boxes, 1, width)?);
-    let image = b.reshape(b.cast(image, DType::I64)?, [count, 1, 1, 1, 1])?;
-    let (combine, reduce) =
-        n.choice("mode", &[("avg", (Binary::Add, Reduce::Sum)), ("max", (Binary::Max, Reduce::Max))])?;
-    let mut pooled = b.reduce(reduce, sample(n, x, image, &[rows, columns], Outside::Border, combine)?, &[2, 4])?;
-    if reduce == Reduce::Sum {
-        let samples = b.cast(b.mul(row_samples, column_samples)?, b.dtype(x))?;
-        pooled = b.div(pooled, b.unsqueeze(samples, b.rank(samples))?)?;
+    let (boxes, image) = (b.stop_gradient(boxes)?, b.cast(image, DType::I64)?);
+    if n.choice("mode", &[("avg", true), ("max", false)])? {
+        // The lookup refuses an image that is out of range.
+        let image = b.gather(n.positions(batch, 0, 1)?, b.reshape(image, [count])?, 0)?;
+        return b.op(Op::RoiAlign(grid), &[x, b.cast(boxes, b.dtype(x))?, image]);
     }
-    b.move_axis(b.squeeze(pooled, &[2, 4])?, 3, 1)
+    let taps = [roi_axis(n, grid, boxes, 0, height)?, roi_axis(n, grid, boxes, 1, width)?];
+    let samples = sample(n, x, b.reshape(image, [count, 1, 1, 1, 1])?, &taps, Outside::Border, Binary::Max)?;
+    b.move_axis(b.squeeze(b.reduce(Reduce::Max, samples, &[2, 4])?, &[2, 4])?, 3, 1)
 }
 
 fn deform_conv(n: &Call) -> Result<Value> {
