@@ -26,7 +26,7 @@ impl Target for CpuTarget {
             Op::MaxPool(_) | Op::MaxPoolGrad { .. } | Op::SumPool(_) | Op::SumPoolGrad { .. } => true,
             Op::BatchNorm { .. } | Op::BatchNormGrad { .. } | Op::Normalize { .. } | Op::NormalizeGrad => true,
             Op::Softmax | Op::LogSoftmax | Op::CrossEntropy { .. } | Op::CrossEntropyGrad { .. } => true,
-            Op::Random { .. } => true,
+            Op::Random { .. } | Op::RoiAlign(_) | Op::RoiAlignGrad { .. } => true,
             _ => false,
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! Images are channels-last, vectors are dense, and all arithmetic is `float32` unless a variant says otherwise.
 
-use onnxfit_graph::{Op, Reduce, Unary, UpdateRule, Window};
+use onnxfit_graph::{Op, Reduce, RoiGrid, Unary, UpdateRule, Window};
 
 use crate::StridedCopy;
 
@@ -34,6 +34,8 @@ pub enum Kernel {
     PooledNormGrad { norm: NormShape, pool: ConvShape },
     /// The operands and results of the pooling operation or its gradient. A max pool's winners are left out if unused.
     Pool { kind: PoolKind, shape: ConvShape, direction: Direction },
+    /// `x, boxes, images -> y`, or backward `dy, boxes, images -> dx`. The images are int64.
+    RoiAlign { grid: RoiGrid, direction: Direction },
     /// `x -> y`, over the middle of three dense axes.
     Reduce { kind: Reduce, outer: usize, len: usize, inner: usize },
     /// The operation's own operands and results, row-major.
@@ -67,6 +69,8 @@ impl Kernel {
             Self::Pool { kind: PoolKind::Sum, .. } => "sum pool",
             Self::Pool { direction: Forward, .. } => "max pool",
             Self::Pool { direction: Backward, .. } => "max pool gradient",
+            Self::RoiAlign { direction: Forward, .. } => "RoiAlign",
+            Self::RoiAlign { direction: Backward, .. } => "RoiAlign gradient",
             Self::Reduce { .. } => "reduction",
             Self::Primitive(op) => op.name(),
             Self::Interpret(_) => "reference",

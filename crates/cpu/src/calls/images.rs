@@ -1,8 +1,8 @@
 //! Pooling and batch normalisation.
 
-use onnxfit_graph::Unary;
-use onnxfit_kernels::{self as kernels, Activation, BatchNorm, MaxPool, PooledNorm, WindowAxis, WindowSum};
-use onnxfit_schedule::{ConvShape, Direction, Epilogue, NormShape, PoolKind};
+use onnxfit_graph::{RoiGrid, Unary};
+use onnxfit_kernels::{self as kernels, Activation, BatchNorm, MaxPool, PooledNorm, RoiAlign, WindowAxis, WindowSum};
+use onnxfit_schedule::{ConvShape, Direction, Epilogue, NormShape, PoolKind, Step};
 
 use super::{Planned, activation_of, epilogue_of, infallible};
 
@@ -36,6 +36,16 @@ pub(super) fn pool(kind: PoolKind, shape: &ConvShape, direction: Direction, keep
         Direction::Forward => pool.run(cpu, frame.read(0), frame.write(0), keeps_winners.then(|| frame.write(1))),
         Direction::Backward => pool.gradient(cpu, frame.read(0), frame.read(1), frame.write(0)),
     })
+}
+
+pub(super) fn roi_align(grid: RoiGrid, direction: Direction, step: &Step) -> Planned {
+    let shape = &if direction == Direction::Forward { &step.reads[0] } else { &step.writes[0] }.ty.shape;
+    let RoiGrid { bins, scale, samples, is_aligned } = grid;
+    let samples = [samples, if samples == 0 { RoiGrid::MAX_SAMPLES } else { samples }];
+    let kernel =
+        RoiAlign { size: [shape[2], shape[3]], channels: shape[1], bins, scale: scale as f32, samples, is_aligned };
+    let run = if direction == Direction::Forward { RoiAlign::run } else { RoiAlign::gradient };
+    infallible(0, move |cpu, frame| run(&kernel, cpu, frame.read(0), frame.read(1), frame.read(2), frame.write(0)))
 }
 
 fn norm_of(NormShape { rows, channels, eps }: NormShape) -> BatchNorm {

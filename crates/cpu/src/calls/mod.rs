@@ -60,6 +60,7 @@ fn plan(isa: Isa, step: &Step) -> Planned {
         Kernel::PooledNorm { norm, pool, has_relu } => images::pooled_norm(*norm, pool, *has_relu),
         Kernel::PooledNormGrad { norm, pool } => images::pooled_norm_gradient(*norm, pool),
         Kernel::Pool { kind, shape, direction } => images::pool(*kind, shape, *direction, step.writes.len() > 1),
+        Kernel::RoiAlign { grid, direction } => images::roi_align(*grid, *direction, step),
         &Kernel::Reduce { kind, outer, len, inner } => rows::reduce(kind, [outer, len, inner]),
         Kernel::Primitive(Op::CatchUp(rule)) => updates::catch_up(*rule),
         Kernel::Primitive(op) => rows::primitive(op, step),

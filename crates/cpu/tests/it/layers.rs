@@ -1,6 +1,6 @@
 //! Each kernel, on random sizes that straddle vector widths, tile heights and block depths.
 
-use onnxfit_graph::{Binary, Compare, ConvGeometry, IGNORED_TARGET, Op, Reduce, Result, Unary, Value, Window};
+use onnxfit_graph::{Binary, Compare, ConvGeometry, IGNORED_TARGET, Op, Reduce, Result, RoiGrid, Unary, Value, Window};
 use onnxfit_tensor::{DType, Tensor};
 
 use crate::harness::{Case, check, check_bf16};
@@ -371,6 +371,21 @@ fn activations_whose_insides_are_computed_again() {
             _ => b.sigmoid(b.mul(x, case.weight(&[width])?)?)?,
         };
         b.matmul(b.mul(x, gate)?, case.weight(&[width, 2])?)
+    });
+}
+
+#[test]
+fn regions() {
+    check(30, |case| {
+        let (batch, count) = (case.int(1..=3), case.pick(&[1, 4, 40]));
+        let x = case.input(&[batch, case.pick(WIDTHS), case.int(1..=20), case.int(1..=20)])?;
+        // Bins and samples that divide exactly, so that no rounding moves a sample across the image's edge.
+        let (bins, is_aligned) = ([(); 2].map(|()| case.pick(&[1, 2, 4])), case.coin());
+        let grid = RoiGrid { bins, scale: case.pick(&[0.25, 1.0]), samples: case.pick(&[0, 1, 2]), is_aligned };
+        let boxes =
+            case.feed(Tensor::from_fn([count, 4], |at| (case.int(0..=80) + at % 4 / 2 * 40) as f32 / 4.0 - 4.0))?;
+        let images = case.feed(Tensor::from_fn([count], |_| case.int(0..=batch + 1) as i64 - 1))?;
+        case.b.op(Op::RoiAlign(grid), &[x, case.b.stop_gradient(boxes)?, images])
     });
 }
 

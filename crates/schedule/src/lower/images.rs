@@ -1,6 +1,6 @@
 //! Convolution and pooling, which run channels-last.
 
-use onnxfit_graph::{Graph, Node, Op, Value, Window};
+use onnxfit_graph::{Graph, Node, Op, RoiGrid, Value, Window};
 
 use super::Lowering;
 use crate::view::Layout;
@@ -42,6 +42,13 @@ impl Lowering<'_> {
         let packing = Packing::convolution(self.limits.panel_width, &shape);
         let reads = [0, 1].map(|at| self.channels_last(node.inputs[at]));
         self.open_gradient(node, Layer::Conv(shape), packing, reads);
+    }
+
+    pub(super) fn roi_align(&mut self, node: &Node, grid: RoiGrid, direction: Direction) {
+        let (inputs, layout) = (&node.inputs, self.image_layout(node.outputs[0]));
+        let reads = [self.channels_last(inputs[0]), self.row_major(inputs[1]), self.row_major(inputs[2])];
+        let writes = [self.result(node.outputs[0], &layout)];
+        self.emit(Kernel::RoiAlign { grid, direction }, reads, writes);
     }
 
     pub(super) fn pool(&mut self, node: &Node, window: &Window, kind: PoolKind, direction: Direction) {

@@ -143,6 +143,8 @@ impl Lowering<'_> {
             Op::SumPool(window) => self.pool(node, window, PoolKind::Sum, Forward),
             Op::MaxPoolGrad { window, .. } => self.pool(node, window, PoolKind::Max, Backward),
             Op::SumPoolGrad { window, .. } => self.pool(node, window, PoolKind::Sum, Backward),
+            Op::RoiAlign(grid) => self.roi_align(node, *grid, Forward),
+            Op::RoiAlignGrad { grid, .. } => self.roi_align(node, *grid, Backward),
             Op::BatchNorm { eps } if self.pooled_norms.has(node.outputs[1]) => self.pooled_norm(node, *eps),
             Op::BatchNormGrad { eps } if self.pooled_norms.has(node.inputs[3]) => self.pooled_norm_gradient(node, *eps),
             Op::BatchNorm { eps } => self.batch_norm(node, *eps),
