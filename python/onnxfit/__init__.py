@@ -20,7 +20,7 @@ from ._optimizers import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
 from ._reader import ChunkReader
 from ._result import Result
 from ._session import Session, gradient_of
-from ._tasks import evaluate, inspect, predict, train
+from ._tasks import devices, evaluate, inspect, predict, train
 
 __all__ = [
     "SGD",
@@ -45,6 +45,7 @@ __all__ = [
     "Step",
     "__version__",
     "coco",
+    "devices",
     "evaluate",
     "gradient_of",
     "inspect",

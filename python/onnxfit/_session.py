@@ -40,7 +40,7 @@ class Session:
         accumulate: int = 1,
         clip_norm: float = 0.0,
         seed: int = 0,
-        device: Literal["cpu", "reference"] = "cpu",
+        device: str = "cpu",
         precision: Literal["f32", "bf16"] = "f32",
         threads: int | None = None,
         passes: Literal["all", "minimal", "none"] | Mapping[str, bool] = "all",
@@ -50,7 +50,8 @@ class Session:
         `anchors` names the values and gradients that a run returns, each as "all", "final", "sum", or a number N for
         every Nth batch. By default they are the outputs and the loss. With `batches_per_step` or `accumulate` above
         1, inputs have leading axes of those sizes. `passes` is a level, or switches single passes on or off:
-        `dead_code`, `fold_constants`, `simplify` and `common_subexpressions`.
+        `dead_code`, `fold_constants`, `simplify` and `common_subexpressions`. `device` is "cpu", "gpu", "gpu:N", or the
+        slow "reference".
         """
         builder = graph if isinstance(graph, Builder) else Builder(graph)
         self._settings = {

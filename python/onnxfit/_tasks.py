@@ -239,3 +239,8 @@ def inspect(model_or_data: Model | Data, **options: Any) -> dict[str, Any]:
             return _native.inspect(path, files.options(options))
 
     return _background.call(work)
+
+
+def devices() -> list[dict[str, Any]]:
+    """The CPU and then each GPU, as `onnxfit devices --json` gives them. Each one's "device" is what to ask for."""
+    return _native.devices()

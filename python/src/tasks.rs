@@ -22,6 +22,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Interrupt>()?;
     module.add_class::<LoadedModel>()?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
+    module.add_function(wrap_pyfunction!(devices, module)?)?;
     module.add_function(wrap_pyfunction!(evaluate, module)?)?;
     module.add_function(wrap_pyfunction!(forward_log, module)?)?;
     module.add_function(wrap_pyfunction!(inspect, module)?)?;
@@ -67,6 +68,11 @@ fn launcher(command: Vec<OsString>) -> Launcher {
 #[pyfunction]
 fn command(py: Python<'_>, arguments: Vec<OsString>, program: Vec<OsString>) -> u8 {
     py.detach(|| onnxfit::commands::run(arguments, &program))
+}
+
+#[pyfunction]
+fn devices(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    to_python(py, &py.detach(onnxfit::devices).or_raise()?)
 }
 
 /// What a run needs besides its model and its data: an `onnxfit._tasks.Surroundings`.

@@ -128,14 +128,7 @@ impl Executable for CpuExecutable {
     }
 
     fn profile(&self) -> Vec<StepTime> {
-        let runs = self.runs - u64::from(self.runs > 1);
-        let step_time = |(step, &time): (&Step, &Duration)| StepTime {
-            node: self.schedule.graph.nodes()[step.node].name.to_string(),
-            kind: step.kernel.name(),
-            time,
-            flops: runs as f64 * self.schedule.flops(step),
-        };
-        self.schedule.steps.iter().zip(&self.times).map(step_time).collect()
+        StepTime::of(&self.schedule, &self.times, self.runs)
     }
 }
 

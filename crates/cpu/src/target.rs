@@ -45,6 +45,7 @@ impl Target for CpuTarget {
     }
 
     fn limits(&self) -> Limits {
-        Limits { alignment: ALIGNMENT, panel_width: self.0.panel_width(), chain_values: Chain::MAX_VALUES }
+        let (panel_width, chain_values) = (self.0.panel_width(), Chain::MAX_VALUES);
+        Limits { alignment: ALIGNMENT, panel_width, chain_values, word: 1, copies_inputs: false }
     }
 }

@@ -34,6 +34,7 @@ mod prediction;
 pub mod session;
 mod training;
 
+pub use device::{Device, DeviceInfo, devices};
 pub use evaluation::{evaluate, evaluate_with_results};
 pub use inspection::{Inspection, ModelSummary, inspect};
 pub use loaded_model::{LoadedModel, run};

@@ -9,7 +9,7 @@ use onnxfit_schedule::{Packing, Schedule};
 use onnxfit_tensor::{DeviceElements, Tensor};
 
 use crate::memory::{Arena, MemoryBudget};
-use crate::{Parameters, StepTime};
+use crate::{Parameters, StepTime, Traffic};
 
 /// What products and convolutions multiply. Their sums, all other arithmetic and all weights are always `float32`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -32,6 +32,11 @@ pub trait Device: Debug + Send + Sync + 'static {
 
     /// Whether it can compute so. If not, it uses `float32`.
     fn has(&self, precision: Precision) -> bool;
+
+    /// Whether its buffers are in the host's memory, so that [mapping](DeviceBuffer::map) one costs nothing.
+    fn is_host(&self) -> bool {
+        true
+    }
 
     /// The memory that its sessions share.
     fn memory(&self) -> &MemoryBudget;
@@ -74,7 +79,7 @@ pub struct Run<'a> {
 
 /// A compiled graph: a plan.
 pub trait Executable: Send {
-    /// Runs the graph, and applies its updates.
+    /// Runs the graph, and applies its updates. Those may still be under way, but whatever reads them waits.
     fn run(&mut self, run: Run<'_>) -> Result<()>;
 
     /// The steps that it takes, if it has been scheduled.
@@ -82,4 +87,9 @@ pub trait Executable: Send {
 
     /// How long those have taken.
     fn profile(&self) -> Vec<StepTime>;
+
+    /// What its last run passed between the host and the device, if those are apart.
+    fn traffic(&self) -> Option<Traffic> {
+        None
+    }
 }

@@ -124,6 +124,17 @@ impl Parameters {
         Ok(Self { entries: entries.collect::<Result<_>>()?, ..Self::new(self.device.clone()) })
     }
 
+    /// Adds a parameter of a store that may be on another device.
+    pub fn import(&mut self, name: &str, other: &Self) -> Result<()> {
+        match other.entry(name)? {
+            Entry { data: Data::Placed(buffer), .. } if !self.device.can_read(&**buffer) => {
+                self.insert(name, &other.get(name)?)?
+            }
+            entry => _ = self.entries.insert(name.to_owned(), entry.clone()),
+        }
+        Ok(())
+    }
+
     /// Moves in all of `other`, replacing what has the same name.
     pub fn append(&mut self, mut other: Self) {
         self.entries.append(&mut other.entries);
@@ -205,20 +216,28 @@ impl Entry {
 }
 
 /// A weight's buffer on the device. It is in this order, unless it had moved there in another.
+///
+/// A weight moves on from the host to a GPU, but never back: the host then gets a copy.
 fn moved(weight: &SharedTensor, packing: Option<Packing>, device: &dyn Device) -> Result<Arc<dyn DeviceBuffer>> {
-    let buffer = weight.relocate(|residence| match residence {
-        Residence::Host(tensor) => {
-            let (is_large, buffer) = (tensor.bytes().len() >= LARGE_BYTES, device.upload(tensor, packing)?);
-            *residence = Residence::Device(Box::new(Moved(buffer.clone())));
-            is_large.then(release_free_pages);
-            Ok::<_, Error>(Some(buffer))
-        }
-        Residence::Device(elements) => {
-            let moved = (&**elements as &dyn Any).downcast_ref::<Moved>();
-            Ok(moved.map(|moved| moved.0.clone()).filter(|buffer| device.can_read(&**buffer)))
-        }
-    })?;
-    buffer.map_or_else(|| device.upload(&mut weight.to_tensor().map_err(unreadable)?, packing), Ok)
+    weight.relocate(|residence| {
+        let buffer = match residence {
+            Residence::Host(tensor) => device.upload(tensor, packing)?,
+            Residence::Device(elements) => {
+                let moved = (&**elements as &dyn Any).downcast_ref::<Moved>();
+                if let Some(Moved(buffer)) = moved.filter(|moved| device.can_read(&*moved.0)) {
+                    return Ok(buffer.clone());
+                }
+                let copy = device.upload(&mut elements.to_tensor(weight.ty()).map_err(unreadable)?, packing)?;
+                if device.is_host() {
+                    return Ok(copy);
+                }
+                copy
+            }
+        };
+        *residence = Residence::Device(Box::new(Moved(buffer.clone())));
+        (weight.ty().count() * weight.ty().dtype.size() >= LARGE_BYTES).then(release_free_pages);
+        Ok(buffer)
+    })
 }
 
 fn unreadable(error: io::Error) -> Error {

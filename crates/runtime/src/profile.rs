@@ -4,6 +4,10 @@ use std::collections::HashMap;
 use std::fmt;
 use std::time::Duration;
 
+use onnxfit_schedule::{Schedule, Step};
+
+use crate::memory::Bytes;
+
 /// How many of the slowest nodes are shown.
 const SHOWN_NODES: usize = 30;
 
@@ -21,9 +25,46 @@ pub struct StepTime {
     pub flops: f64,
 }
 
-/// The steps of a session's plans. It displays as a table by kind of kernel, and one by node.
+impl StepTime {
+    /// For each step of a schedule that has had so many runs.
+    pub fn of(schedule: &Schedule, times: &[Duration], runs: u64) -> Vec<Self> {
+        let runs = runs - u64::from(runs > 1);
+        let step_time = |(step, &time): (&Step, &Duration)| Self {
+            node: schedule.graph.nodes()[step.node].name.to_string(),
+            kind: step.kernel.name(),
+            time,
+            flops: runs as f64 * schedule.flops(step),
+        };
+        schedule.steps.iter().zip(times).map(step_time).collect()
+    }
+}
+
+/// What one run of a plan passes between the host and a GPU.
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Traffic {
+    /// How many there have been.
+    pub runs: u64,
+    pub dispatches: usize,
+    pub submissions: usize,
+    pub host_calls: usize,
+    pub read_bytes: usize,
+    /// The most that all the device's plans and parameters have held there.
+    pub peak_bytes: usize,
+}
+
+impl fmt::Display for Traffic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { dispatches, submissions, host_calls, read_bytes, peak_bytes, .. } = *self;
+        write!(f, "each step: {dispatches} dispatches, {submissions} submissions, {host_calls} host calls, ")?;
+        writeln!(f, "{read_bytes} bytes read back\nGPU memory: at most {}", Bytes(peak_bytes))
+    }
+}
+
+/// The steps of a session's plans, and on a GPU the traffic of the plan that ran most. It displays as a table by kind of
+/// kernel, and one by node.
 #[derive(Clone, Debug, Default)]
-pub struct Profile(pub Vec<StepTime>);
+pub struct Profile(pub Vec<StepTime>, pub Option<Traffic>);
 
 impl Profile {
     fn table(&self, f: &mut fmt::Formatter<'_>, title: &str, name: impl Fn(&StepTime) -> String) -> fmt::Result {
@@ -38,7 +79,7 @@ impl Profile {
         rows.truncate(SHOWN_NODES);
         writeln!(f, "{:>11} {:>6} {:>8}  {title}", "ms", "share", "GFLOP/s")?;
         for (name, (seconds, flops)) in rows.into_iter().chain([("all".to_owned(), all)]) {
-            let rate = if flops > 0.0 { format!("{:.1}", flops / seconds / 1e9) } else { "-".into() };
+            let rate = if flops > 0.0 && seconds > 0.0 { format!("{:.1}", flops / seconds / 1e9) } else { "-".into() };
             let (share, name) = (100.0 * seconds / all.0.max(f64::MIN_POSITIVE), name.replace(char::is_control, " "));
             writeln!(f, "{:>11.2} {share:>5.1}% {rate:>8}  {name}", 1e3 * seconds)?;
         }
@@ -50,6 +91,7 @@ impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.table(f, "by kind", |step| step.kind.to_owned())?;
         writeln!(f)?;
-        self.table(f, "by node, slowest first", |step| format!("{}: {}", step.node, step.kind))
+        self.table(f, "by node, slowest first", |step| format!("{}: {}", step.node, step.kind))?;
+        self.1.iter().try_for_each(|traffic| write!(f, "\n{traffic}"))
     }
 }

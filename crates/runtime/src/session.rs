@@ -152,7 +152,10 @@ impl Session {
 
     /// Where the time went, in the plans that the session still has.
     pub fn profile(&self) -> Profile {
-        Profile(self.plans.iter().flat_map(|(_, plan)| plan.executable.profile()).collect())
+        let plans = || self.plans.iter().map(|(_, plan)| &plan.executable);
+        let traffic =
+            plans().filter_map(|plan| plan.traffic()).max_by_key(|traffic| (traffic.runs, traffic.dispatches));
+        Profile(plans().flat_map(|plan| plan.profile()).collect(), traffic)
     }
 
     fn plan(&self, graph: Graph, inputs: &[(&str, &Tensor)]) -> Result<Plan> {

@@ -73,6 +73,7 @@ impl Kernel {
             Self::RoiAlign { direction: Backward, .. } => "RoiAlign gradient",
             Self::Reduce { .. } => "reduction",
             Self::Primitive(op) => op.name(),
+            Self::Interpret(Op::Host(_)) => "host call",
             Self::Interpret(_) => "reference",
         }
     }

@@ -86,7 +86,7 @@ pub struct Schedule {
     pub steps: Vec<Step>,
     /// Row-major, in the graph's order.
     pub outputs: Vec<View>,
-    alignment: usize,
+    limits: Limits,
 }
 
 impl Schedule {
@@ -94,7 +94,7 @@ impl Schedule {
     pub fn new(graph: &Graph, target: &dyn Target, stored: &dyn Fn(&str) -> Option<Packing>) -> Result<Self> {
         let graph = Pass::DeadCode.run(&recompute::apply(&rewrites::apply(graph)?)?)?;
         let (buffers, steps, outputs) = lower::lower(&graph, target, stored);
-        Ok(Self { graph, buffers, steps, outputs, alignment: target.limits().alignment })
+        Ok(Self { graph, buffers, steps, outputs, limits: target.limits() })
     }
 
     /// The multiplications and additions of a step that is a product or a convolution, as that is defined.

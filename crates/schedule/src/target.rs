@@ -30,6 +30,16 @@ pub struct Limits {
     pub panel_width: usize,
     /// The most operands and results in one elementwise chain.
     pub chain_values: usize,
+    /// An element takes at least so many bytes of a buffer.
+    pub word: usize,
+    /// Whether a run needs its own copy of the inputs and the constants.
+    pub copies_inputs: bool,
+}
+
+impl Limits {
+    pub(crate) fn bytes_of(&self, ty: &TensorType) -> usize {
+        ty.count() * ty.dtype.size().max(self.word)
+    }
 }
 
 /// Work that may share a kernel.

@@ -49,8 +49,10 @@ pub struct Request {
     /// Whether what is scored will be written to a file.
     pub keeps_results: bool,
     pub edition: Edition,
-    /// The run's one device, in `float32`: for checks, measurements and scores.
+    /// The CPU, for looking into the model. So what is found there, and repaired, is the same for any device.
     pub session: SessionOptions,
+    /// The run's device, in `float32`: for measurements on the data, and for scores.
+    pub device: SessionOptions,
     pub precision: Precision,
     /// Gives a loader's options for batches of a size, in the files' order.
     pub loader: Arc<dyn Fn(usize) -> LoaderOptions + Send + Sync>,
@@ -67,7 +69,7 @@ pub struct Measured {
 impl Request {
     /// For the work that the user asked for, in the precision that was asked for.
     pub fn main_session(&self) -> SessionOptions {
-        with_precision(self.session.clone(), self.precision)
+        with_precision(self.device.clone(), self.precision)
     }
 
     /// Batches in the files' order.
@@ -108,7 +110,7 @@ pub fn with_precision(options: SessionOptions, wanted: Precision) -> SessionOpti
     if options.device().has(wanted) {
         return options.precision(wanted);
     }
-    tracing::warn!("the precision bf16 needs AVX-512 BF16, which is not available here, so f32 is used");
+    tracing::warn!("the precision bf16 needs a CPU with AVX-512 BF16 as the device, so f32 is used");
     options
 }
 

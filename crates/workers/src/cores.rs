@@ -12,15 +12,22 @@ struct Placement {
     cpus: Vec<u32>,
 }
 
-/// The number of ranks on this rank's machine, and its share of the `allowed` cores. `exchange` is the group's.
-pub(crate) fn share(allowed: usize, exchange: impl FnOnce(&[u8]) -> Result<Vec<Vec<u8>>>) -> Result<(usize, usize)> {
+/// The number of ranks on this rank's machine, its place among those, and its share of the `allowed` cores. `index` and
+/// `exchange` are the group's.
+pub(crate) fn share(
+    index: usize,
+    allowed: usize,
+    exchange: impl FnOnce(&[u8]) -> Result<Vec<Vec<u8>>>,
+) -> Result<(usize, usize, usize)> {
     let own = Placement { host: host_name().into(), cpus: own_cpus(allowed) };
     let all = exchange(&[&own.host[..], bytemuck::cast_slice(&own.cpus)].concat())?;
     let decode = |message: &Vec<u8>| {
         let (host, cpus) = message.split_at_checked(HOST_BYTES)?;
         Some(Placement { host: host.into(), cpus: bytemuck::pod_collect_to_vec(cpus) })
     };
-    Ok(divide(&own, &Vec::from_iter(all.iter().filter_map(decode)), allowed))
+    let all = Vec::from_iter(all.iter().filter_map(decode));
+    let (neighbours, cores) = divide(&own, &all, allowed);
+    Ok((neighbours, all.iter().take(index).filter(|rank| rank.host == own.host).count(), cores))
 }
 
 fn divide(own: &Placement, all: &[Placement], allowed: usize) -> (usize, usize) {

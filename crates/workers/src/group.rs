@@ -44,6 +44,7 @@ pub struct Group {
     is_spawned: bool,
     /// The number of workers on this machine.
     neighbours: usize,
+    local_index: usize,
     cores: usize,
     timeout: Duration,
     transport: Box<dyn Transport>,
@@ -60,8 +61,9 @@ impl Group {
         }
         let Some(job) = crate::mpi::Job::of_this_process() else { return Ok(None) };
         let (rank, transport) = job.join(timeout)?;
-        let mut group = Self { rank, is_spawned: false, neighbours: 1, cores: 1, timeout, transport };
-        (group.neighbours, group.cores) = crate::cores::share(allowed_cores(), |own| group.exchange(own))?;
+        let mut group = Self { rank, is_spawned: false, neighbours: 1, local_index: 0, cores: 1, timeout, transport };
+        (group.neighbours, group.local_index, group.cores) =
+            crate::cores::share(rank.index, allowed_cores(), |own| group.exchange(own))?;
         Ok(Some(group))
     }
 
@@ -82,7 +84,7 @@ impl Group {
 
     fn spawned(rank: Rank, transport: Box<dyn Transport>, timeout: Duration) -> Self {
         let cores = (allowed_cores() / rank.count).max(1);
-        Self { rank, is_spawned: true, neighbours: rank.count, cores, timeout, transport }
+        Self { rank, is_spawned: true, neighbours: rank.count, local_index: rank.index, cores, timeout, transport }
     }
 }
 
@@ -133,6 +135,11 @@ impl Group {
     /// The number of workers on this machine, this one included.
     pub fn neighbours(&self) -> usize {
         self.neighbours
+    }
+
+    /// Which of those this is, from 0.
+    pub fn local_index(&self) -> usize {
+        self.local_index
     }
 
     /// Sets how long a collective may wait.

@@ -1,5 +1,6 @@
 //! The CPU back end against the reference interpreter, and the session's own promises.
 
+mod case;
 mod graphs;
 mod harness;
 mod layers;

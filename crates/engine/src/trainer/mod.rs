@@ -1,6 +1,7 @@
 //! Optimizer steps on a session.
 
 mod average;
+mod cross_check;
 mod non_finite;
 pub(crate) mod step_graphs;
 mod workers;
@@ -177,6 +178,10 @@ impl Trainer {
     /// result that updating them all would have. Gives the names of those tables.
     pub fn start_sparse_updates(&mut self, example: &Given) -> Result<Vec<String>> {
         self.stop_sparse_updates()?;
+        // The host moves the rows, and so would fetch whole tables from a GPU in every step.
+        if !self.session.options().device().is_host() {
+            return Ok(Vec::new());
+        }
         let Some(tables) = SparseTables::find(&self.graphs.spec, &self.session, example)? else {
             return Ok(Vec::new());
         };

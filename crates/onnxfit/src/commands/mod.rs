@@ -2,6 +2,7 @@
 
 mod arguments;
 mod coco;
+mod devices;
 mod eval;
 mod inspect;
 mod log;
@@ -50,6 +51,8 @@ enum Command {
     Run(run::Args),
     /// Score a COCO results file against the ground truth
     Coco(coco::Args),
+    /// List the CPU's instruction set and each GPU
+    Devices(devices::Args),
 }
 
 fn execute(command: Command, launcher: Launcher) -> Result<u8> {
@@ -60,6 +63,7 @@ fn execute(command: Command, launcher: Launcher) -> Result<u8> {
         Command::Inspect(args) => inspect::run(args)?,
         Command::Run(args) => run::run(&args)?,
         Command::Coco(args) => print(&coco::run(&args)?)?,
+        Command::Devices(args) => print(&devices::run(&args)?)?,
     }
     Ok(0)
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use onnxfit::EvalOptions;
+use onnxfit::{Device, EvalOptions};
 use onnxfit_data::{read_npz, write_npz};
 
 use crate::paths::refuse_overwriting;
@@ -18,6 +18,9 @@ pub struct Args {
     /// Where to write an array for each output
     #[arg(long, value_name = "OUT.npz")]
     outputs: PathBuf,
+    /// cpu, gpu or gpu:N, as `onnxfit devices` lists them (default: cpu)
+    #[arg(long, value_name = "NAME")]
+    device: Option<Device>,
     /// Threads that compute (default: one for each core)
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
@@ -30,6 +33,7 @@ pub fn run(args: &Args) -> onnxfit::Result<()> {
     refuse_overwriting("--outputs", &args.outputs, &[&args.model, &args.inputs])?;
     let options = args.threads.into_iter().fold(EvalOptions::new(), EvalOptions::threads);
     let options = args.memory_limit.into_iter().fold(options, EvalOptions::memory_limit);
+    let options = args.device.into_iter().fold(options, EvalOptions::device);
     let outputs = onnxfit::run(&args.model, &read_npz(&args.inputs)?, &options)?;
     Ok(write_npz(&args.outputs, &outputs)?)
 }

@@ -34,6 +34,9 @@ macro_rules! options {
             #[arg(skip)]
             #[serde(skip)]
             pub(crate) shared_limit: Option<onnxfit_runtime::memory::MemoryLimit>,
+            #[arg(skip)]
+            #[serde(skip)]
+            pub(crate) usage: crate::device::Usage,
         }
 
         /// The options of [`train`](crate::train). What is not set follows from the model and the data.

@@ -31,6 +31,8 @@ pub use values::BatchNorm;
 pub(crate) use values::byte_count;
 use values::{Switch, list, seconds, task_help, word};
 
+use crate::Device;
+
 pub(crate) const MAX_THREADS: usize = 1024;
 /// The name of a value that holds several words, which a configuration may give as an array.
 const LIST: &str = "LIST";
@@ -119,6 +121,10 @@ options! {
         #[arg(help_heading = "Model", value_name = "KIND", value_delimiter = ',', value_parser = word::<RepairKind>)]
         no_repair(impl IntoIterator<Item = RepairKind>) by list: Vec<RepairKind>,
 
+        /// cpu, gpu or gpu:N, as `onnxfit devices` lists them; workers each take a GPU, from that one on (default: cpu)
+        #[arg(help_heading = "Machine", value_name = "NAME")]
+        #[rule(on_resume(Free))]
+        device(Device): Device,
         /// Threads that compute, in each worker (default: a share of the cores)
         #[arg(help_heading = "Machine", value_name = "N")]
         #[range(up_to(MAX_THREADS))]

@@ -33,10 +33,13 @@ impl EvalOptions {
     /// For using a model as it is. This starts the device that serves the whole command.
     pub(crate) fn request(&self) -> Result<Request> {
         let (given, for_loaders) = (self.clone(), self.clone());
+        let device = self.session()?;
+        let cpu = || Device::Cpu.open(self.threads, device.device().memory().clone(), self.usage);
         Ok(Request {
             labels: self.read_labels()?,
             format: self.text_format()?,
-            session: self.session()?,
+            session: if device.device().is_host() { device.clone() } else { cpu()? },
+            device,
             loader: Arc::new(move |batch_size| for_loaders.loader(batch_size)),
             task: given.task,
             output: given.output,
@@ -75,7 +78,7 @@ impl EvalOptions {
 
     /// Starts a device, in `float32`.
     pub(crate) fn session(&self) -> Result<SessionOptions> {
-        Device::Cpu.open(self.threads, self.budget())
+        self.device.unwrap_or_default().open(self.threads, self.budget(), self.usage)
     }
 
     /// Batches in the files' order.

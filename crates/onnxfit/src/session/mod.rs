@@ -40,7 +40,7 @@ mod steps;
 mod tracer;
 mod weights;
 
-pub use crate::device::Device;
+pub use crate::Device;
 pub use anchors::{Return, gradient_of};
 pub use builder::Builder;
 pub use harness::Harness;

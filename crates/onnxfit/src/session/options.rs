@@ -175,7 +175,8 @@ impl SessionOptions {
     }
 
     pub(super) fn runtime(&self) -> Result<onnxfit_runtime::SessionOptions> {
-        Ok(with_precision(self.device.open(self.threads, Default::default())?, self.precision).passes(&self.pipeline()))
+        let device = self.device.open(self.threads, Default::default(), Default::default())?;
+        Ok(with_precision(device, self.precision).passes(&self.pipeline()))
     }
 }
 

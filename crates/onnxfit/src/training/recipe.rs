@@ -59,7 +59,7 @@ pub(super) fn configure(
 
     if let Some(norms) = restoring::folded_norms(job, &adapted.network, &trainable, general.batchnorm, part_size) {
         let passes = restoring::calibration(job, adapted, is_probed)?;
-        let restored = adapted.network.with_model(norms.restore(&passes, &job.request.session, &mut undo)?)?;
+        let restored = adapted.network.with_model(norms.restore(&passes, &job.request.device, &mut undo)?)?;
         trainable = restoring::trainable(&adapted.network, &restored, &trainable);
         adapted.network = restored;
     }
@@ -79,7 +79,7 @@ pub(super) fn configure(
     if is_probed {
         let trains = |mean: &str| given_norms.contains(mean) && frozen_norms.iter().all(|frozen| frozen != mean);
         let batches = || restoring::calibration(job, adapted, is_probed);
-        let model = onnxfit_repair::recentred(adapted.network.model(), trains, batches, &job.request.session)?;
+        let model = onnxfit_repair::recentred(adapted.network.model(), trains, batches, &job.request.device)?;
         adapted.network = adapted.network.with_model(model)?;
     }
     if standardize {

@@ -86,6 +86,7 @@ impl Setup {
         let (task, encoding) = (adapted.model.clone(), adapted.encoding.clone());
         let order = adapted.preprocessing.bucketed(request.loader(resolved.part_size()));
         let learner = ModelLearner::new(adapted, config, &sample, request.main_session())?;
+        learner.check_device(&sample, &request.session)?;
         let validate = |(index, part): (usize, &Part)| {
             learner.check(&request.sample(part, &encoding, 2)?)?;
             let name = if index == 0 { "val".to_owned() } else { format!("val{}", index + 1) };

@@ -8,6 +8,7 @@ use onnxfit_train::{Launcher, Parallel, WorkerOptions, Workers};
 
 use super::freezing::STEADY_BATCH;
 use super::setup::Setup;
+use crate::device::Usage;
 use crate::options::Resolved;
 use crate::{BatchNorm, Error, Result, TrainOptions};
 
@@ -31,6 +32,8 @@ pub(super) fn fail(workers: &mut Workers, error: &Error) {
 
 /// Gives each of many workers its share of the machine.
 pub(super) fn fill(options: &mut TrainOptions, workers: &Workers) {
+    let worker = Some((workers.local_index(), workers.on_this_machine()));
+    options.common.usage = Usage { worker, is_profiled: options.profile == Some(true) };
     if workers.count() > 1 {
         options.workers = Some(workers.count());
         options.parallel.get_or_insert_default();

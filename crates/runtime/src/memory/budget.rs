@@ -12,6 +12,8 @@ use super::{MemoryLimit, release_free_pages, resident_bytes};
 
 /// With no limit given, a plan of up to this size is not worth asking the system about.
 const NEGLIGIBLE_BYTES: usize = 16 << 20;
+/// More bytes than any room has.
+const ALL: usize = usize::MAX;
 
 /// The memory of some sessions, which recompute values rather than exceed it. Clones share it. The default has no limit.
 #[derive(Clone, Default)]
@@ -84,6 +86,11 @@ impl MemoryBudget {
         self.lend(&mut state, bytes, true)
     }
 
+    /// Waits for other threads to return what they have, and frees all the arenas.
+    pub fn free_arenas(&self) {
+        self.wait_for(ALL).idle.clear();
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
         self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -95,7 +102,7 @@ impl MemoryBudget {
         let place = if state.lent.iter().any(|&(thread, _)| thread == own) { 0 } else { state.waiting.len() };
         state.waiting.insert(place, own);
         let must_wait = |state: &mut State| {
-            let fits = state.lent_bytes().saturating_add(bytes) <= state.room();
+            let fits = bytes != ALL && state.lent_bytes().saturating_add(bytes) <= state.room();
             state.waiting[0] != own || !fits && state.lent.iter().any(|&(thread, _)| thread != own)
         };
         let mut state = self.0.returned.wait_while(state, must_wait).unwrap_or_else(PoisonError::into_inner);
@@ -192,7 +199,7 @@ impl Arena {
         state.idle.retain(|block| block.session != session || block.bytes >= bytes);
         let is_tight = state.held_bytes().saturating_add(bytes) > state.room();
         let own = state.idle.iter().position(|block| block.session == session);
-        let other = state.idle.iter().position(|block| is_tight && block.bytes >= bytes);
+        let other = state.idle.iter().position(|block| is_tight && block.bytes >= bytes && block.memory.is::<T>());
         let block = match own.or(other) {
             Some(index) => Block { session, ..state.idle.swap_remove(index) },
             None => {

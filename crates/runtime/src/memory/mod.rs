@@ -11,7 +11,7 @@ pub use onnxfit_schedule::Footprint;
 
 pub use allocator::{Allocator, release_free_pages};
 pub use budget::{Arena, MemoryBudget, Reservation};
-pub use system::{addressable_bytes, available_bytes, resident_bytes};
+pub use system::{addressable_bytes, available_bytes, count_device_bytes, resident_bytes};
 
 /// What a process holds differs from one start to the next, as its loader has or has not read a batch ahead. A refusal
 /// asks for this much more than it measured, so that the figure it names is enough.

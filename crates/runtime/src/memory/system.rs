@@ -2,6 +2,7 @@
 
 use std::fs::read_to_string;
 use std::path::Path;
+use std::sync::atomic::{AtomicIsize, Ordering};
 
 use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 
@@ -15,9 +16,16 @@ fn own_usage() -> Option<(u64, u64)> {
     system.process(id).map(|process| (process.memory(), process.virtual_memory()))
 }
 
-/// The memory that this process has now.
+static DEVICE_BYTES: AtomicIsize = AtomicIsize::new(0);
+
+/// For devices: so many more bytes, or fewer, are held outside the process's own memory.
+pub fn count_device_bytes(bytes: isize) {
+    DEVICE_BYTES.fetch_add(bytes, Ordering::Relaxed);
+}
+
+/// The memory that this process has now, on GPUs too.
 pub fn resident_bytes() -> usize {
-    own_usage().map_or(0, |(resident, _)| resident as usize)
+    own_usage().map_or(0, |(resident, _)| resident as usize).saturating_add_signed(DEVICE_BYTES.load(Ordering::Relaxed))
 }
 
 /// What this process has, and what the machine and its cgroups would let it add. Other processes draw on that too.

@@ -106,7 +106,8 @@ impl Lowering<'_> {
         if node.op.is_leaf() {
             return;
         }
-        let is_empty = node.inputs.iter().chain(&node.outputs).any(|&value| self.graph.ty(value).count() == 0);
+        let operands = if matches!(node.op, Op::Concat { .. }) { &[] } else { &node.inputs[..] };
+        let is_empty = operands.iter().chain(&node.outputs).any(|&value| self.graph.ty(value).count() == 0);
         let is_lowered = !is_empty
             && (self.join_producer(node)
                 || self.join_gradient(node)
@@ -199,7 +200,7 @@ impl Lowering<'_> {
     }
 
     fn allocate(&mut self, ty: &TensorType, layout: &Layout) -> View {
-        View::new(self.add_buffer(Buffer::Arena { bytes: ty.count() * ty.dtype.size() }), ty.clone(), layout)
+        View::new(self.add_buffer(Buffer::Arena { bytes: self.limits.bytes_of(ty) }), ty.clone(), layout)
     }
 
     /// Gives `value` a new buffer.

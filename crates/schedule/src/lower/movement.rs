@@ -54,7 +54,8 @@ impl Lowering<'_> {
     }
 
     pub(super) fn concat(&mut self, node: &Node, axis: usize) {
-        let parts: Vec<View> = node.inputs.iter().map(|&part| self.unpacked(part)).collect();
+        let filled = node.inputs.iter().filter(|&&part| self.graph.ty(part).count() > 0);
+        let parts: Vec<View> = Vec::from_iter(filled).into_iter().map(|&part| self.unpacked(part)).collect();
         let largest = parts.iter().max_by_key(|part| part.ty.count()).expect("there is at least one part");
         let target = self.result(node.outputs[0], &largest.nearest_layout());
         let (mut starts, steps) = (vec![0; target.shape().len()], vec![1; target.shape().len()]);

@@ -1,5 +1,7 @@
 //! A schedule's steps as sizes and costs, and what running them takes.
 
+use onnxfit_graph::{Node, Op};
+
 use super::{MemoryPlan, Task, Work};
 use crate::{Buffer, Kernel, Schedule, Step, View};
 
@@ -29,10 +31,12 @@ impl Schedule {
         self.work().plan(budget)
     }
 
-    /// The most that a step takes outside the arena. The interpreter and host calls work on copies of their tensors.
+    /// The most that a run takes outside the arena. The interpreter and host calls work on copies of their tensors.
     pub fn copied_bytes(&self) -> usize {
         let interpreted = self.steps.iter().filter(|step| matches!(step.kernel, Kernel::Interpret(_)));
-        interpreted.map(touched_bytes).max().unwrap_or(0)
+        let is_copied = |node: &&Node| self.limits.copies_inputs && matches!(node.op, Op::Input(_) | Op::Constant(_));
+        let leaves = self.graph.nodes().iter().filter(is_copied).map(|node| self.graph.ty(node.outputs[0]));
+        interpreted.map(touched_bytes).max().unwrap_or(0) + leaves.map(|ty| self.limits.bytes_of(ty)).sum::<usize>()
     }
 
     /// What a run would take, given so many bytes.
@@ -59,7 +63,7 @@ impl Schedule {
         Work {
             buffers: self.buffers.iter().map(in_arena).collect(),
             tasks: self.steps.iter().map(task).chain([caller]).collect(),
-            alignment: self.alignment,
+            alignment: self.limits.alignment,
         }
     }
 }

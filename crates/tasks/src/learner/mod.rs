@@ -28,6 +28,8 @@ const LOSS_SCALE: &str = "onnxfit::loss-scale";
 const LOSS_SUM: &str = "loss sum";
 /// From one part in so many of the weights' bytes, frozen ones are worth leaving out of checkpoints.
 const PARTS_PER_FROZEN: usize = 8;
+/// The samples on which a GPU is checked.
+const CHECKED_SAMPLES: usize = 4;
 
 /// What a [`ModelLearner`] changes, and how.
 #[derive(Clone, Debug)]
@@ -126,6 +128,15 @@ impl ModelLearner {
     /// Checks that the model can score batches like this one, without running it.
     pub fn check(&self, batch: &Batch) -> Result<()> {
         self.parts(batch).try_for_each(|part| self.inputs(&part, 0, |_| 1.0).map(drop))
+    }
+
+    /// Refuses a GPU that does not give the CPU's gradients for a few of these samples.
+    pub fn check_device(&self, batch: &Batch, cpu: &SessionOptions) -> Result<()> {
+        if self.shared.options.device().is_host() {
+            return Ok(());
+        }
+        let few = self.shared.network.first_part(&batch.slice(0..batch.len().min(CHECKED_SAMPLES)));
+        self.trainer.check_against(cpu, &borrowed(&self.inputs(&few, 0, mean_factor)?.0))
     }
 
     /// Says what scores the validation set of this name.

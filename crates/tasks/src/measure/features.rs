@@ -52,7 +52,7 @@ impl<'a> Extractor<'a> {
             b.output(FEATURES, if is_whole { pooled()? } else { b.constant(Tensor::scalar(0f32)) })?;
             Ok(b.output(SCORES, trace.value(&names[1])?)?)
         });
-        Ok(Some(Self { adapted, head, session: network.session(job.request.session.clone())?, forward }))
+        Ok(Some(Self { adapted, head, session: network.session(job.request.device.clone())?, forward }))
     }
 
     /// `None` if there are no samples, or the output is more than the head's answer for each sample's features.

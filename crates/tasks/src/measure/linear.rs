@@ -77,7 +77,7 @@ impl LinearModel {
             }
             Ok(b.output("losses", losses)?)
         });
-        let session = Session::new(job.request.session.clone());
+        let session = Session::new(job.request.device.clone());
         Ok(Some(Self { session, program, features, centre, scales, outputs, has_bias }))
     }
 

@@ -100,7 +100,7 @@ impl Normalisation {
 
 /// For each encoding, the network's loss on each of the same few small batches.
 fn own_losses(job: &Job, adapted: &Adapted, encodings: &[Encoding]) -> Result<Vec<Vec<f64>>> {
-    let mut evaluator = Evaluator::new(adapted.network.clone(), adapted.model.clone(), job.request.session.clone())?;
+    let mut evaluator = Evaluator::new(adapted.network.clone(), adapted.model.clone(), job.request.device.clone())?;
     let losses = |encoding: &Encoding| {
         let batches = sample(job, encoding, order(job, 2), SAMPLES[0])?;
         batches.map(|batch| Ok(evaluator.score(&MeanLoss.into(), [batch].into_iter())?.loss())).collect()

@@ -130,6 +130,11 @@ impl Workers {
         self.on_this_machine
     }
 
+    /// Which of those this is, from 0, and so which of the machine's GPUs it should take.
+    pub fn local_index(&self) -> usize {
+        self.group.as_ref().map_or(0, Group::local_index)
+    }
+
     /// Whether this process is a rank of an MPI job in which an earlier rank has the same `work`, and so should not
     /// repeat it. All ranks must ask.
     #[doc(hidden)]
@@ -283,8 +288,8 @@ impl Workers {
         let mut facts = self.facts.clone();
         let own = [
             ("the version of onnxfit", env!("CARGO_PKG_VERSION").to_owned()),
-            // Weights are packed for the instruction set, and gradients are added as they lie.
-            ("the instruction set (which ONNXFIT_ISA sets)", learner.machine()),
+            // Weights are packed for the device, and gradients are added as they lie.
+            ("the GPU or the instruction set (which ONNXFIT_ISA sets)", learner.machine()),
             ("the size of the model", format!("{} weights in {} parts", sizes.iter().sum::<usize>(), sizes.len())),
             ("the kind of parallelism", format!("{:?}", self.parallel())),
         ];
