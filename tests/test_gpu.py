@@ -10,7 +10,6 @@ import time
 import numpy as np
 import pytest
 import test_text
-import torch
 import torchvision
 from conftest import checked_output, cnn, command, logged, mlp, onnxfit, refused, weights
 from detection_support import Yolo, write_shapes
@@ -181,7 +180,7 @@ def test_eval_predict_and_run(make_case, tmp_path):
     cpu, gpu = (json.loads(onnxfit("eval", model, case.data, json=True, device=device)) for device in ("cpu", "GPU:0"))
     assert gpu == pytest.approx(cpu, rel=1e-4)
     expected, said = checked_output(model, case.inputs), succeed("predict", model, case.data, device="gpu")
-    assert [json.loads(line)["index"] for line in said.stdout.splitlines()] == expected.argmax(1).tolist()
+    assert [int(json.loads(line)["label"]) for line in said.stdout.splitlines()] == expected.argmax(1).tolist()
     assert ("software driver" in said.stderr) == (GPUS[0]["kind"] == "software")
     onnxfit("run", model, inputs=case.data, outputs=tmp_path / "out.npz", device="gpu")
     np.testing.assert_allclose(np.load(tmp_path / "out.npz")["y"], expected, atol=1e-5)
@@ -218,8 +217,29 @@ def test_a_nan_in_the_data_skips_the_step(make_case):
     subprocess.run([sys.executable, "-c", SESSION, case.model, case.data], check=True)
 
 
+@needs_gpu
+def test_a_resnet_takes_few_dispatches_and_reads_back_only_its_loss(make_case):
+    def thin_resnet18(outputs):
+        """It has every layer of the real one, at a fraction of the work."""
+        model = torchvision.models.resnet18()
+        for layer in model.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.weight = nn.Parameter(layer.weight[:8, :8].clone())
+            elif isinstance(layer, nn.BatchNorm2d):
+                layer.__init__(8)
+        model.fc = nn.Linear(8, outputs)
+        return model, (3, 64, 64)
+
+    case = make_case(thin_resnet18, samples=16)
+    said = succeed(
+        "train", case.model, case.data, out=case.model.parent / "run", device="gpu", profile=True, **THREE_STEPS
+    )
+    dispatches = re.search(r"(\d+) dispatches, 2 submissions, 0 host calls, 24 bytes read back", said.stdout)
+    assert int(dispatches[1]) <= 250
+
+
 def deep(outputs):
-    layers = [layer for _ in range(12) for layer in (nn.Conv2d(4, 4, 1), nn.Tanh())]
+    layers = [layer for _ in range(8) for layer in (nn.BatchNorm2d(4), nn.Tanh())]
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, outputs)), (4, 256, 256)
 
 
@@ -237,12 +257,14 @@ def test_less_memory_gives_the_same_bytes_and_too_little_a_message(make_case, tm
 
     plenty = peak_mebibytes(train("plenty", 4096))
     assert peak_mebibytes(train("less", plenty)) < plenty
-    assert (tmp_path / "less/last.onnx").read_bytes() == (tmp_path / "plenty/last.onnx").read_bytes()
+    said = refused("train", case.model, case.data, out=tmp_path / "no", memory_limit="150MiB", **options)
+    limit = re.search(r"this needs (\d+) MiB", said)[1] + "MiB"
+    limited = succeed("train", case.model, case.data, out=tmp_path / "limited", memory_limit=limit, **options)
+    assert peak_mebibytes(limited) < plenty and "recompute" in limited.stderr
+    for run in "less", "limited":
+        assert (tmp_path / run / "last.onnx").read_bytes() == (tmp_path / "plenty/last.onnx").read_bytes()
     done = train("little", 70)
     assert done.returncode == 1 and "is out of memory; lower --batch-size" in done.stderr, done.stderr
-    assert "but the limit is" in refused(
-        "train", case.model, case.data, out=tmp_path / "no", memory_limit="99MiB", **options
-    )
 
 
 @needs_gpu

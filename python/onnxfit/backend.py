@@ -15,9 +15,9 @@ from ._errors import InputError
 class BackendRep(base.BackendRep):
     """A model that is ready to run, any number of times."""
 
-    def __init__(self, model: onnx.ModelProto, threads: int | None = None) -> None:
+    def __init__(self, model: onnx.ModelProto, threads: int | None = None, device: str = "cpu") -> None:
         """Refuses a model with an operator that onnxfit does not have."""
-        self._model = _native.LoadedModel(model.SerializeToString(), threads)
+        self._model = _native.LoadedModel(model.SerializeToString(), device, threads)
         stored = {tensor.name for tensor in model.graph.initializer}
         self._inputs = [value.name for value in model.graph.input if value.name not in stored]
         self._outputs = [value.name for value in model.graph.output]
@@ -35,19 +35,22 @@ class BackendRep(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """Runs models on the CPU, with each node as it is written."""
+    """Runs models on the "CPU", or on a "GPU" or "GPU:N", with each node as it is written."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        """Whether this is the CPU."""
-        return device.partition(":")[0] == "CPU"
+        """Whether this is the CPU, or a GPU that the machine has."""
+        kind, _, number = device.partition(":")
+        if kind == "GPU":
+            return any(own["device"] == f"gpu:{number or 0}" for own in _native.devices())
+        return kind == "CPU"
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
         """Loads a model. The keyword `threads` sets how many compute."""
         if not cls.supports_device(device):
-            raise InputError(f"the device is CPU, not {device}")
-        return BackendRep(model, kwargs.get("threads"))
+            raise InputError(f"the device is CPU, or a GPU or GPU:N that `onnxfit devices` lists, not {device}")
+        return BackendRep(model, kwargs.get("threads"), device if device.startswith("GPU") else "cpu")
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:

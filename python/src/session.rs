@@ -66,7 +66,7 @@ fn session_options(settings: &Bound<'_, PyAny>) -> PyResult<SessionOptions> {
         .accumulate(settings.accumulate)
         .clip_norm(settings.clip_norm)
         .seed(settings.seed)
-        .device(settings.device.parse::<Device>().map_err(|error| bad_input(error.to_string()))?)
+        .device(settings.device.parse::<Device>().or_raise()?)
         .precision(choose("precision", &settings.precision, &[("f32", Precision::F32), ("bf16", Precision::Bf16)])?)
         .passes(choose("level of passes", &settings.passes, &LEVELS)?);
     for (name, returned) in settings.anchors {

@@ -201,8 +201,9 @@ struct LoadedModel(Mutex<onnxfit::LoadedModel>);
 #[pymethods]
 impl LoadedModel {
     #[new]
-    fn new(py: Python<'_>, model: &[u8], threads: Option<usize>) -> PyResult<Self> {
-        let options = threads.into_iter().fold(EvalOptions::new(), EvalOptions::threads);
+    fn new(py: Python<'_>, model: &[u8], device: &str, threads: Option<usize>) -> PyResult<Self> {
+        let options = EvalOptions::new().device(device.parse().or_raise()?);
+        let options = threads.into_iter().fold(options, EvalOptions::threads);
         Ok(Self(Mutex::new(py.detach(|| onnxfit::LoadedModel::from_bytes(model, &options)).or_raise()?)))
     }
 

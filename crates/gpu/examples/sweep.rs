@@ -1,6 +1,6 @@
 //! Times each tile on the layers of common models, beside the one that the table in `src/tiles.rs` chooses.
 //!
-//!     cargo run --release -p onnxfit-gpu --example sweep -- [GPU] [BATCH]
+//!     cargo run --release -p onnxfit-gpu --example sweep -- [GPU] [BATCH] [PART OF A LAYER'S NAME]
 //!
 //! Each row gives a pass's GFLOP/s, by the GPU's own clock. Where a tile beats the table's on many rows, move it up.
 
@@ -58,7 +58,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let name = |tile: &Option<Tile>| tile.map_or("Table".to_owned(), |tile| tile.to_string());
     println!("| Layer | Pass | {} |", Vec::from_iter(tiles.iter().map(name)).join(" | "));
     println!("{}|", "|---".repeat(2 + tiles.len()));
-    for (layer, sizes) in LAYERS {
+    let wanted = std::env::args().nth(3).unwrap_or_default();
+    for (layer, sizes) in LAYERS.into_iter().filter(|(layer, _)| layer.contains(&wanted)) {
         let all = tiles.iter().map(|&tile| rates(gpu, tile, batch, sizes)).collect::<Result<Vec<_>, _>>()?;
         for (at, pass) in ["forward", "input", "weight"].into_iter().enumerate() {
             let cells = Vec::from_iter(all.iter().map(|rates| format!("{:.1}", rates[at])));

@@ -170,7 +170,8 @@ impl Training {
         memory::share(&mut options, workers, free_memory);
         let (mut setup, sample) = Setup::new(&start.path(), &self.data, options, workers)?;
         let part = workers::share_out(&mut setup, sample);
-        memory::fit(&mut setup, part)?;
+        memory::fit(&mut setup, part.clone())?;
+        setup.learner.check_device(&part, &setup.cpu)?;
         let mut run = run_options(setup.spelt_out.clone(), &setup.learner, (&start.name, &self.data), setup.checksums)?;
         (run.interrupt, run.progress) = (self.interrupt.clone(), self.progress);
         run.starting_model = match setup.spelt_out.keep_start.filter(|_| !setup.learner.starts_blind()) {

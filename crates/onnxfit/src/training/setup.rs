@@ -6,6 +6,7 @@ use std::time::Instant;
 use glob::Pattern;
 use onnxfit_data::{Augment, Batch, Input, Loader, Location, OpenOptions, Part, Target};
 use onnxfit_onnx::Model;
+use onnxfit_runtime::SessionOptions;
 use onnxfit_tasks::augmentation::Transform;
 use onnxfit_tasks::defaults::Hyperparameters;
 use onnxfit_tasks::measure::{Normalisation, Shapes};
@@ -29,6 +30,8 @@ pub(super) struct Setup {
     pub validation: Vec<(String, Loader)>,
     /// What a thread takes to decode an image of the size of the first.
     pub decoding_bytes: usize,
+    /// What a GPU is checked against.
+    pub cpu: SessionOptions,
     pub checksums: Checksums,
     pub resolved: Resolved,
     /// What the run folder records.
@@ -86,7 +89,6 @@ impl Setup {
         let (task, encoding) = (adapted.model.clone(), adapted.encoding.clone());
         let order = adapted.preprocessing.bucketed(request.loader(resolved.part_size()));
         let learner = ModelLearner::new(adapted, config, &sample, request.main_session())?;
-        learner.check_device(&sample, &request.session)?;
         let validate = |(index, part): (usize, &Part)| {
             learner.check(&request.sample(part, &encoding, 2)?)?;
             let name = if index == 0 { "val".to_owned() } else { format!("val{}", index + 1) };
@@ -102,7 +104,8 @@ impl Setup {
             _ => 0,
         };
         let checksums = Checksums { model: model_checksum, facts };
-        Ok((Self { learner, loader, validation, decoding_bytes, checksums, resolved, spelt_out }, sample))
+        let cpu = request.session.clone();
+        Ok((Self { learner, loader, validation, decoding_bytes, cpu, checksums, resolved, spelt_out }, sample))
     }
 }
 

@@ -21,7 +21,7 @@ use snapshot::Shared;
 
 use crate::metrics::{AnyMetric, LossSum, Stats};
 use crate::shared::feed::parts;
-use crate::{Adapted, Network, Result, Targets, TaskModel};
+use crate::{Adapted, Error, Network, Result, Targets, TaskModel};
 
 /// The input by which the loss's sum is multiplied.
 const LOSS_SCALE: &str = "onnxfit::loss-scale";
@@ -62,6 +62,8 @@ pub struct ModelLearner {
     /// The number of loss terms whose gradients have been gathered.
     gathered: usize,
     starts_blind: bool,
+    /// Why the device could not lend its weights, where the loop takes no error. The next call that can fail gives it.
+    fault: Option<Error>,
 }
 
 impl ModelLearner {
@@ -122,7 +124,7 @@ impl ModelLearner {
         // Untouched zeros take no memory.
         let zeros = |(name, tensor): (String, Tensor)| (name, Tensor::zeros(tensor.dtype(), tensor.shape()));
         let example = example.into_iter().map(zeros).collect();
-        Ok(Self { shared: shared.into(), trainer, seed: config.seed, example, gathered: 0, starts_blind })
+        Ok(Self { shared: shared.into(), trainer, seed: config.seed, example, gathered: 0, starts_blind, fault: None })
     }
 
     /// Checks that the model can score batches like this one, without running it.
@@ -173,6 +175,10 @@ impl ModelLearner {
         step_inputs(&self.shared.network, &*self.shared.task, part, key, scale)
     }
 
+    fn check_fault(&mut self) -> Result<()> {
+        self.fault.take().map_or(Ok(()), Err)
+    }
+
     fn begin_update(&mut self, step: &Step) {
         self.trainer.set_lr(step.lr);
         self.trainer.set_steps(step.number);
@@ -186,6 +192,7 @@ impl ModelLearner {
 
     /// The weights that training changes, as they are now. They are copied only when the next step writes them.
     fn changing_weights(&mut self) -> Result<Parameters> {
+        self.check_fault()?;
         self.trainer.parameters_mut()?.snapshot(self.shared.changing.iter().map(|name| (name.as_str(), name.as_str())))
     }
 }
@@ -225,6 +232,7 @@ impl Learner for ModelLearner {
     }
 
     fn accumulate(&mut self, part: &Batch, step: &Step) -> onnxfit_train::Result<Stats> {
+        self.check_fault()?;
         let mut total = self.empty_stats();
         for piece in self.parts(part) {
             // How many targets the whole batch counts is known only at its end, so `apply` takes the mean.
@@ -241,6 +249,7 @@ impl Learner for ModelLearner {
     }
 
     fn step(&mut self, batch: &Batch, step: &Step) -> onnxfit_train::Result<Stats> {
+        self.check_fault()?;
         if self.must_accumulate(batch.len()) {
             let stats = self.accumulate(batch, step)?;
             return if stats.loss().is_finite() { self.apply(step).map(|()| stats) } else { Ok(stats) };
@@ -252,10 +261,10 @@ impl Learner for ModelLearner {
 
     fn visit_parameters(&mut self, visit: &mut dyn FnMut(&mut [f32])) {
         let trained = self.trainer.trained().count();
-        let parameters = self.trainer.parameters_mut().expect("sparsely updated tables can catch up");
-        for name in &self.shared.changing[..trained] {
-            visit(parameters.flat_mut(name).expect("trained weights are stored as float32"));
-        }
+        let visited = self.trainer.parameters_mut().and_then(|parameters| {
+            self.shared.changing[..trained].iter().try_for_each(|name| parameters.flat_mut(name).map(&mut *visit))
+        });
+        self.fault = self.fault.take().or(visited.err());
     }
 
     fn snapshot(&mut self) -> onnxfit_train::Result<ModelSnapshot> {

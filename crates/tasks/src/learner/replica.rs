@@ -7,6 +7,7 @@ use super::ModelLearner;
 
 impl Replica for ModelLearner {
     fn gradients(&mut self) -> Result<Vec<&mut [f32]>> {
+        self.check_fault()?;
         Ok(self.trainer.gradients()?)
     }
 
@@ -23,7 +24,7 @@ impl Replica for ModelLearner {
     }
 
     fn running_averages(&mut self) -> Vec<&mut [f32]> {
-        self.trainer.running_statistics().expect("running statistics are stored as float32")
+        self.trainer.running_statistics().map_err(|error| self.fault = Some(error)).unwrap_or_default()
     }
 
     fn begin_hogwild(&mut self, shared: &[SharedFloats], workers: usize) -> Result<Vec<usize>> {

@@ -73,6 +73,8 @@ impl Averages {
     ) -> Result<()> {
         let mut changes = replica.running_averages().concat();
         changes.iter_mut().zip(&self.0).for_each(|(value, old)| *value = (*value - old) * weight);
+        // A learner whose device has failed lends none, and says so at its next step.
+        changes.resize(self.0.len(), 0.0);
         let mut parts = if with_gradients { replica.gradients()? } else { Vec::new() };
         parts.push(&mut changes);
         workers.sum(&mut parts)?;
