@@ -120,7 +120,11 @@ impl GpuDevice {
         let bindings = limits.max_storage_buffers_per_shader_stage;
         let bindings = bindings.min(limits.max_buffers_and_acceleration_structures_per_shader_stage.saturating_sub(1));
         Self(Arc::new(Shared {
-            tiles: Tiles { workgroup_bytes: limits.max_compute_workgroup_storage_size as usize, forced: options.tile },
+            tiles: Tiles {
+                workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
+                is_software: context.info.kind == GpuKind::Software,
+                forced: options.tile,
+            },
             page_words: page_bytes / ALIGNMENT * ALIGNMENT / WORD,
             max_bindings: bindings as usize,
             held: 0.into(),

@@ -36,15 +36,18 @@ const TABLE: [(Tile, usize); 8] = [
     (tile(16, 16, 8, [1, 1]), 0),
 ];
 
+/// A software driver has few cores to fill, and gains most from reading workgroup memory seldom. It tries this first.
+const FOR_SOFTWARE: (Tile, usize) = (tile(64, 64, 16, [2, 2]), 4);
+
 impl Tile {
     /// Those that products take.
     pub fn in_use() -> impl Iterator<Item = Self> {
-        TABLE.into_iter().map(|(tile, _)| tile)
+        [FOR_SOFTWARE].into_iter().chain(TABLE).map(|(tile, _)| tile)
     }
 
     /// Those, and others that are worth timing.
     pub fn candidates() -> impl Iterator<Item = Self> {
-        let others = [[128, 128, 8], [128, 64, 8], [64, 128, 16], [64, 64, 16], [64, 64, 32], [64, 32, 16]];
+        let others = [[128, 128, 8], [128, 64, 8], [64, 128, 16], [64, 64, 32], [64, 32, 16]];
         Self::in_use().chain(others.map(|[rows, columns, depth]| tile(rows, columns, depth, [2, 2])))
     }
 
@@ -70,6 +73,7 @@ impl fmt::Display for Tile {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tiles {
     pub workgroup_bytes: usize,
+    pub is_software: bool,
     pub forced: Option<Tile>,
 }
 
@@ -87,7 +91,8 @@ impl Tiles {
                 && is_snug(columns, tile.columns)
                 && grid(tile) * splits(tile) >= *least
         };
-        let best = || TABLE.into_iter().find(suits).expect("the last tile suits any product").0;
+        let first = self.is_software.then_some(FOR_SOFTWARE);
+        let best = || first.into_iter().chain(TABLE).find(suits).expect("the last tile suits any product").0;
         let tile = self.forced.filter(fits).unwrap_or_else(best);
         (tile, splits(&tile))
     }
