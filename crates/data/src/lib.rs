@@ -32,6 +32,7 @@ mod images;
 mod limits;
 mod loader;
 mod memory;
+mod pixels;
 mod reader;
 mod rng;
 pub mod sampler;
@@ -46,7 +47,7 @@ pub use dataset::{
 #[doc(hidden)]
 pub use dataset::{Consumer, Feature, Features, HoldOut, InGraph, LeftOut, MaskCoding, Term, read_labels_as};
 #[doc(hidden)]
-pub use dataset::{DRAWING_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
+pub use dataset::{DRAWING_SUFFIX, PICTURE_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
 pub use error::{Error, Origin, Result};
 pub use fingerprint::Fingerprint;
 pub use format::composed;
@@ -67,6 +68,14 @@ pub use onnxfit_tensor::{DType, Tensor, TensorType};
 pub use reader::{Chunk, ChunkReader, NamedTensors, Sample, Samples};
 pub use rng::Rng;
 pub use source::Location;
+
+/// What the tasks that answer for each pixel read their targets with.
+#[doc(hidden)]
+pub mod dense {
+    pub use crate::dataset::fields::{PIXEL_WEIGHTS, PixelTarget, whole_files};
+    pub use crate::dataset::pairs::{PairSummary, Pairing, PixelCount, Survey, TargetImages};
+    pub use crate::pixels::{ClassMap, Code, MaskCodes, Picture, Region, VOID};
+}
 
 /// The seam by which a task adds its own part to each sample.
 #[doc(hidden)]

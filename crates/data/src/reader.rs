@@ -150,7 +150,9 @@ impl<C> Sample<'_, C> {
     /// The result of `decode`, which also gives its size in bytes. It is computed only once for each record if the
     /// results for the whole data set fit in the loader's cache.
     pub fn cached<T: Send + Sync + 'static>(&self, decode: impl FnOnce() -> Result<(T, usize)>) -> Result<Arc<T>> {
-        if let Some(found) = self.cache.get(self.id).and_then(|value| value.downcast().ok()) {
+        if let Some(found) =
+            self.cache.get(self.id, std::any::TypeId::of::<T>()).and_then(|value| value.downcast().ok())
+        {
             return Ok(found);
         }
         let (value, bytes) = decode()?;

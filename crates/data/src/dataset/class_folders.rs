@@ -12,7 +12,7 @@ use crate::{Error, Result};
 const PLAIN_WORDS: [&str; 8] = ["images", "image", "imgs", "img", "jpegimages", "data", "dataset", "set"];
 const UNLABELLED_NAMES: [&str; 9] =
     ["unlabeled", "unlabelled", "unannotated", "unsorted", "unsup", "unsupervised", "nolabel", "nolabels", "tolabel"];
-const MASKS: &str = "masks, which are not trained on";
+const MASKS: &str = "masks, which only the task `semantic` trains on";
 const LONE_PART: &str = "named as a part, with no `train` beside it";
 
 pub(super) fn words(name: &str) -> Vec<String> {
@@ -85,8 +85,8 @@ impl ClassFolders {
         }
         if let Some((images, masks)) = mask_files::folders(&entries).filter(|_| split == Split::Train) {
             let cause = format_args!(
-                "`{masks}` holds the masks of `{images}`, so they are no classes. Masks in image files are not \
-                 trained on; give them as an NPZ file's `target`, or as COCO's polygons"
+                "`{masks}` holds the masks of `{images}`, so they are no classes; the task `semantic` trains on \
+                 masks that are named as their images are"
             );
             return Err(Error::input(name, cause));
         }

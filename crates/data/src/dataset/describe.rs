@@ -5,6 +5,7 @@ use std::fmt;
 use onnxfit_tensor::DType;
 use serde::{Serialize, Serializer};
 
+use super::pairs::PairSummary;
 use super::{IMAGE, ObjectSummary, TargetSummary};
 
 /// The format of a data set's files. In a folder that holds several, annotations win, and then the earlier here.
@@ -45,6 +46,8 @@ pub enum Form {
     LabelStudio,
     /// CSV files with a row for each box, and their images.
     BoxTable,
+    /// Image files, each with another as its target.
+    Pairs,
 }
 
 impl Form {
@@ -58,7 +61,8 @@ impl Form {
     }
 
     pub(super) const EXPECTED: &str = "expected NPZ, NPY, IDX, CSV, TSV, JSON, Parquet, XLSX, tar or zip \
-        files, a folder of images for each class, or COCO, VOC, YOLO, LabelMe, CVAT or Label Studio annotations";
+        files, a folder of images for each class, images beside their masks, or COCO, VOC, YOLO, LabelMe, CVAT or \
+        Label Studio annotations";
 }
 
 impl fmt::Display for Form {
@@ -73,6 +77,7 @@ impl fmt::Display for Form {
             Self::Xlsx => "XLSX",
             Self::Npy => "NPY",
             Self::Images => "image files",
+            Self::Pairs => "pairs of images",
             Self::Coco => "COCO",
             Self::Voc => "Pascal VOC",
             Self::Yolo => "YOLO",
@@ -85,7 +90,7 @@ impl fmt::Display for Form {
 }
 
 /// One of a data set's own parts. Data that is not split is all `Train`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Split {
     /// `train`
@@ -252,10 +257,14 @@ pub struct Description {
     pub target: Option<TargetSummary>,
     /// The boxes and masks, if the data has them.
     pub objects: Option<ObjectSummary>,
+    /// The sizes and the coding, if each image has another file as its target.
+    #[doc(hidden)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pairs: Option<PairSummary>,
 }
 
 /// The first few items, and how many more there are.
-pub(super) fn some_of<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
+pub(crate) fn some_of<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
     const SHOWN: usize = 12;
     let mut items = items.into_iter();
     let shown = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
@@ -298,6 +307,7 @@ impl fmt::Display for Description {
             Some(target) => write!(f, "target:  {target}"),
             None => write!(f, "target:  none"),
         }?;
+        self.pairs.iter().try_for_each(|pairs| write!(f, "\n{pairs}"))?;
         self.objects.iter().try_for_each(|objects| write!(f, "\n{objects}"))
     }
 }

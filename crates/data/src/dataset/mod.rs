@@ -18,6 +18,7 @@ mod metadata;
 mod objects;
 pub(crate) mod ordered_map;
 mod own_outputs;
+pub(crate) mod pairs;
 mod part;
 mod reader;
 mod roles;
@@ -31,6 +32,7 @@ mod unread;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+pub(crate) use describe::some_of;
 pub use describe::{Column, ColumnKind, Description, Form, Input, LeftOut, Split};
 pub(crate) use discover::split_of_word;
 pub use features::{Feature, Features, InGraph, Term};
@@ -40,7 +42,8 @@ use holdout::TablesBeside;
 use label_sets::LabelSets;
 pub use mask_coding::MaskCoding;
 pub use objects::{BOXES, COUNTS, Fault, MASKS, ObjectSummary, ObjectTarget};
-pub use own_outputs::{DRAWING_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
+pub use own_outputs::{DRAWING_SUFFIX, PICTURE_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
+use pairs::Pairing;
 pub use part::Part;
 pub use reader::{Encoding, PartReader, Rows};
 pub use summary::{Class, TargetKind, TargetSummary};
@@ -90,6 +93,7 @@ pub struct OpenOptions {
     is_before_third_edition: bool,
     /// Whether a table is known to label images, whatever else it holds.
     labels_images: bool,
+    pairing: Pairing,
 }
 
 impl Default for OpenOptions {
@@ -112,6 +116,7 @@ impl Default for OpenOptions {
             is_first_edition: false,
             is_before_third_edition: false,
             labels_images: false,
+            pairing: Pairing::Never,
         }
     }
 }
@@ -184,6 +189,12 @@ impl OpenOptions {
     #[doc(hidden)]
     pub fn label_sets(self, classes: Vec<String>, label_separator: Option<char>) -> Self {
         if self.classes.is_empty() { Self { classes, label_separator, ..self } } else { self }
+    }
+
+    /// Whether image files may be each other's targets.
+    #[doc(hidden)]
+    pub fn pairing(self, pairing: Pairing) -> Self {
+        Self { pairing, ..self }
     }
 
     /// Chooses columns, headers and parts as this edition did, for a run that began with it. The first is 1.
@@ -278,6 +289,12 @@ fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {
     }
     let archive = members.as_ref().map(|(file, listing)| (&**file, listing));
     let beside = TablesBeside::new(&listing.entries, options.format);
+    let wants_pairs = !matches!(options.pairing, Pairing::Never | Pairing::IfEvident);
+    if wants_pairs && !options.labelled {
+        pairs::leave_out_targets(&name, &mut listing, options, &mut spool);
+    } else if wants_pairs && let Some(paired) = pairs::open(&name, &listing, options, &mut spool)? {
+        return Ok(Dataset { tables: beside, ..paired });
+    }
     if let Some(annotated) = objects::open(data, &listing, archive, options, &mut spool)
         .map_err(|error| records::explain(error, &listing))?
     {
@@ -285,6 +302,13 @@ fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {
     }
     let may_have_tables = options.labelled && !options.is_first_edition && !listing.is_one_file;
     let tables = may_have_tables.then(|| metadata::find(&listing, archive, options)).flatten();
+    if options.pairing == Pairing::IfEvident
+        && options.labelled
+        && tables.is_none()
+        && let Some(paired) = pairs::open(&name, &listing, options, &mut spool)?
+    {
+        return Ok(Dataset { tables: beside, ..paired });
+    }
     let options = &OpenOptions { labels_images: tables.is_some(), ..options.clone() };
     let mut found = discover::discover(&name, tables.unwrap_or(listing), options)?;
     let bytes: u64 = found.splits.values().flatten().map(|entry| entry.blob.len()).sum();

@@ -8,6 +8,8 @@ use crate::source::{Blob, Entry, Listing};
 pub const PREDICTIONS_FILE: &str = "predictions.jsonl";
 /// How the name of an image with detections drawn on it ends.
 pub const DRAWING_SUFFIX: &str = ".drawn.png";
+/// How the name of a mask or an image that a model made ends.
+pub const PICTURE_SUFFIX: &str = ".predicted.png";
 
 fn has_own_rows(file: &Blob) -> bool {
     const ROW_START: &[u8] = b"{\"input\":\"";
@@ -20,7 +22,8 @@ pub fn holds_other_rows(path: &Path) -> bool {
 }
 
 fn is_own(entry: &Entry) -> bool {
-    entry.path.ends_with(DRAWING_SUFFIX) || (entry.file_name() == PREDICTIONS_FILE && has_own_rows(&entry.blob))
+    [DRAWING_SUFFIX, PICTURE_SUFFIX].iter().any(|suffix| entry.path.ends_with(suffix))
+        || (entry.file_name() == PREDICTIONS_FILE && has_own_rows(&entry.blob))
 }
 
 /// Where there is nothing else, they are what the user asked for, and stay.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::describe::some_of;
 use super::features::FeatureKind;
 use super::objects::{ObjectEncoder, Scene, Scenes};
+use super::pairs::Survey;
 use super::roles::Finder;
 use super::summary::{name_of, shape_of};
 use super::target::{TargetEncoder, Targets, cell_error};
@@ -114,6 +115,8 @@ pub struct Part {
     pub(super) lists_files: bool,
     /// The annotations of the whole split, with a scene for each row.
     pub(super) scenes: Option<Arc<Scenes>>,
+    /// What the pairs of the whole split hold.
+    pub(super) survey: Option<Arc<Survey>>,
     pub(super) fingerprint: Fingerprint,
 }
 
@@ -134,6 +137,7 @@ impl Part {
             chosen: None,
             lists_files: false,
             scenes: None,
+            survey: None,
             fingerprint,
         }
     }
@@ -205,6 +209,12 @@ impl Part {
     /// `classes`. A `difficult` object is marked as a crowd. An image that is known to be a bad sample has no objects.
     pub fn truth(&self, classes: &[String]) -> Result<onnxfit_coco::Dataset> {
         self.scenes()?.truth(self.numbers(), classes, &self.schema.name)
+    }
+
+    /// What was found in the pairs of image files that it is taken from, if it is.
+    #[doc(hidden)]
+    pub fn survey(&self) -> Option<&Survey> {
+        self.survey.as_deref()
     }
 
     pub(super) fn scenes(&self) -> Result<&Scenes> {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::fields::{
-    ArraysField, FeaturesField, Field, ImageField, ObjectsField, PlacementsField, SampleContext, TargetField,
-    TextEncoder, TextField,
+    ArraysField, FeaturesField, Field, ImageField, ObjectsField, PixelTarget, PixelsField, PlacementsField,
+    SampleContext, TargetField, TextEncoder, TextField,
 };
 use super::objects::ObjectEncoder;
 use super::target::{TargetEncoder, Targets};
@@ -27,6 +27,7 @@ pub struct Encoding {
     features: Option<Arc<Features>>,
     class_weights: Vec<f64>,
     placements: bool,
+    pixels: Option<PixelTarget>,
     fields: Vec<Arc<dyn Field>>,
 }
 
@@ -44,6 +45,12 @@ impl Encoding {
     /// Adds each image's [`Placement`](crate::Placement) to its batch.
     pub fn placements(self) -> Self {
         Self { placements: true, ..self }
+    }
+
+    /// Adds a target that has a value for each pixel, and each image's placement.
+    #[doc(hidden)]
+    pub fn pixels(self, target: PixelTarget) -> Self {
+        Self { pixels: Some(target), placements: true, ..self }
     }
 
     /// The tokenizer that [`Input::Text`] needs. Other inputs ignore it.
@@ -151,6 +158,11 @@ impl PartReader {
                 if let Some(objects) = objects {
                     fields.push(Arc::new(ObjectsField(ObjectEncoder::new(part.scenes()?, objects, pipeline))));
                 }
+                if let Some(target) = encoding.pixels.clone() {
+                    let (size, keeps_files) =
+                        ([pipeline.height, pipeline.width], pipeline.augment == crate::Augment::default());
+                    fields.push(Arc::new(PixelsField { target, size, keeps_files }));
+                }
                 if encoding.placements || objects.is_some() {
                     fields.push(Arc::new(PlacementsField::new(&part)));
                 }
@@ -173,7 +185,7 @@ impl PartReader {
         }
         fields.extend(target_field.map(|field| Arc::new(field) as _));
         fields.extend(encoding.fields.iter().cloned());
-        let reads_target = target.is_some() || !encoding.fields.is_empty();
+        let reads_target = target.is_some() || encoding.pixels.is_some() || !encoding.fields.is_empty();
         Ok(Self { fields, reads_target, target, text, class_weights: encoding.class_weights.clone(), part })
     }
 }

@@ -27,6 +27,10 @@ pub enum TargetKind {
     Real,
     /// Boxes and perhaps masks. The classes count objects.
     Objects,
+    /// A file with a class for each pixel. The classes count pixels.
+    Masks,
+    /// An image's file.
+    Images,
 }
 
 /// A class, and how often it occurs.
@@ -119,6 +123,12 @@ impl fmt::Display for TargetSummary {
                 let counts = some_of(classes.iter().map(|class| format!("{} ({})", class.name, class.count)));
                 write!(f, "{} {}: {counts}", classes.len(), if classes.len() == 1 { "class" } else { "classes" })
             }
+            TargetKind::Masks => {
+                let pixels = classes.iter().map(|class| class.count).sum::<u64>().max(1) as f64;
+                let share = |class: &Class| format!("{} ({:.2}%)", class.name, 100.0 * class.count as f64 / pixels);
+                write!(f, "masks of {} classes: {}", classes.len(), some_of(classes.iter().map(share)))
+            }
+            TargetKind::Images => f.write_str("images"),
             TargetKind::MultiHot if !classes.is_empty() => {
                 let counts = some_of(classes.iter().map(|class| format!("{} ({})", class.name, class.count)));
                 write!(f, "any of {} labels: {counts}", classes.len())

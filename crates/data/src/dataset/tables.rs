@@ -92,6 +92,7 @@ pub(super) fn open(
         left_out: [left_out, unused_folders].concat(),
         target: summarise(&schema, form, &parts, sets, options)?,
         objects: None,
+        pairs: None,
     };
     Ok(Dataset { description, parts, tables: Default::default() })
 }

@@ -1,4 +1,4 @@
-//! Image files, labelled by their folders.
+//! Image files, labelled by their folders or paired with other files.
 
 use std::sync::Arc;
 
@@ -14,9 +14,19 @@ type File = (Blob, Option<Arc<str>>);
 pub(crate) struct Folder {
     index: Index,
     files: Arc<[File]>,
+    /// Each image's target, if those are files.
+    targets: Arc<[Blob]>,
 }
 
 impl Folder {
+    pub fn of_pairs(name: &str, pairs: Vec<[Blob; 2]>) -> Self {
+        let (files, targets): (Vec<_>, Vec<_>) =
+            pairs.into_iter().map(|[image, target]| ((image, None), target)).unzip();
+        let mut folder = Self { targets: targets.into(), ..Self::new(name, files) };
+        folder.index.columns = ["image", crate::TARGET].map(String::from).into();
+        folder
+    }
+
     pub fn new(name: &str, files: Vec<File>) -> Self {
         let labelled = files.iter().any(|(_, class)| class.is_some());
         let columns = ["image", "label"][..1 + usize::from(labelled)].iter().map(|&name| name.into()).collect();
@@ -27,7 +37,7 @@ impl Folder {
             ..Span::default()
         };
         let blocks = files.chunks(BLOCK_ROWS).enumerate().map(block).collect();
-        Self { index: Index::new(name, columns, blocks), files: files.into() }
+        Self { index: Index::new(name, columns, blocks), files: files.into(), targets: Arc::default() }
     }
 }
 
@@ -37,12 +47,18 @@ impl Table for Folder {
     }
 
     fn read(&self, block: usize, wanted: &[usize]) -> Result<Box<dyn Block>> {
-        Ok(Box::new(Files { files: self.files.clone(), first: block * BLOCK_ROWS, wanted: wanted.into() }))
+        Ok(Box::new(Files {
+            files: self.files.clone(),
+            targets: self.targets.clone(),
+            first: block * BLOCK_ROWS,
+            wanted: wanted.into(),
+        }))
     }
 }
 
 struct Files {
     files: Arc<[File]>,
+    targets: Arc<[Blob]>,
     first: usize,
     wanted: Vec<usize>,
 }
@@ -56,6 +72,7 @@ impl Block for Files {
         let (file, class) = &self.files[self.first + row];
         let cell = |&column: &usize| match column {
             0 => Value::File(file),
+            _ if !self.targets.is_empty() => Value::File(&self.targets[self.first + row]),
             _ => class.as_deref().map_or(Value::Missing, |class| Value::Text(class.into())),
         };
         cells.extend(self.wanted.iter().map(cell));

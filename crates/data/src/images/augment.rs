@@ -16,6 +16,10 @@ pub struct Augment {
     /// Makes that crop's aspect ratio vary around the one that the pipeline's own way of resizing sees, not around 1.
     #[serde(skip_serializing_if = "is_default")]
     pub crop_follows_resize: bool,
+    /// Cuts the input out of a [scaled](ImagePipeline::scaled) image anywhere, and not at its centre.
+    #[doc(hidden)]
+    #[serde(skip_serializing_if = "is_default")]
+    pub patches: bool,
     /// Moves the resized image by up to this many pixels each way, filling with black: a padded random crop.
     pub shift: usize,
     /// Scales the fitted image by up to this much, up or down, and lays it at random. What sticks out is cropped,
@@ -28,7 +32,7 @@ pub struct Augment {
     /// Mirrors half of the images top to bottom.
     #[serde(skip_serializing_if = "is_default")]
     pub flip_vertical: bool,
-    /// Turns the image by up to this many degrees each way. Boxes and masks cannot follow this.
+    /// Turns the image by up to this many degrees each way. Boxes and their masks cannot follow this.
     #[serde(skip_serializing_if = "is_default")]
     pub rotate: f64,
     /// The share of annotated images that are put together from parts of four.
@@ -66,7 +70,7 @@ impl Augment {
 
     /// Whether the part of the image that is used is random.
     pub(super) fn crops(&self) -> bool {
-        self.min_crop_area.is_some() || self.zoom + self.translate > 0.0
+        self.min_crop_area.is_some() || self.patches || self.zoom + self.translate > 0.0
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -143,7 +147,7 @@ pub(super) fn luma([red, green, blue]: [u8; 3]) -> u8 {
     ((u32::from(red) * 19595 + u32::from(green) * 38470 + u32::from(blue) * 7471 + 0x8000) >> 16) as u8
 }
 
-pub(super) fn deep_luma(pixel: &[f32]) -> f32 {
+pub(crate) fn deep_luma(pixel: &[f32]) -> f32 {
     if let [red, green, blue] = pixel { 0.299 * red + 0.587 * green + 0.114 * blue } else { pixel[0] }
 }
 

@@ -132,11 +132,11 @@ impl Image {
     }
 }
 
-pub(super) fn damaged(error: impl std::fmt::Display) -> String {
+pub(crate) fn damaged(error: impl std::fmt::Display) -> String {
     format!("the image cannot be decoded: {}", error.to_string().trim())
 }
 
-pub(super) fn check_size(height: u64, width: u64) -> Result<(), String> {
+pub(crate) fn check_size(height: u64, width: u64) -> Result<(), String> {
     match height * width {
         0 => Err("the image is empty".into()),
         1..=MAX_PIXELS if height.max(width) > MAX_IMAGE_SIDE => {
@@ -148,7 +148,7 @@ pub(super) fn check_size(height: u64, width: u64) -> Result<(), String> {
 }
 
 /// An image's file that has been opened.
-pub(super) enum Encoded<'a> {
+pub(crate) enum Encoded<'a> {
     /// An upright JPEG, of which a crop needs only some rows.
     Rows(Box<Jpeg<'a>>),
     Decoded(Image),
@@ -249,6 +249,18 @@ fn decode_other(file: &[u8], rules: Rules) -> Result<Encoded<'static>, String> {
     }
 }
 
+/// Any file but a JPEG, with the levels and the transparency that it stores.
+pub(crate) fn decode_upright(file: &[u8]) -> Result<DynamicImage, String> {
+    let (decoder, orientation) = open_other(file, Rules::Current)?;
+    let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
+    image.apply_orientation(orientation);
+    Ok(image)
+}
+
+pub(crate) fn png_orientation(file: &[u8]) -> Orientation {
+    orientation::of_png(file).unwrap_or(Orientation::NoTransforms)
+}
+
 fn open_other(file: &[u8], rules: Rules) -> Result<(impl ImageDecoder, Orientation), String> {
     let mut reader = ImageReader::new(Cursor::new(file)).with_guessed_format().map_err(damaged)?;
     if !reader.format().is_some_and(|format| format.reading_enabled()) {
@@ -277,7 +289,7 @@ fn open_other(file: &[u8], rules: Rules) -> Result<(impl ImageDecoder, Orientati
     Ok((decoder, orientation))
 }
 
-pub(super) struct Jpeg<'a> {
+pub(crate) struct Jpeg<'a> {
     decoder: JpegDecoder<ZCursor<&'a [u8]>>,
     pub height: usize,
     pub width: usize,

@@ -6,10 +6,10 @@ use image::metadata::Orientation;
 use super::{Image, View, orientation};
 
 /// The level of 16 bits that equals 1 of 8 bits.
-pub(super) const STEP_OF_16_BITS: f32 = 257.0;
+pub(crate) const STEP_OF_16_BITS: f32 = 257.0;
 
 /// Gray or RGB pixels on the scale of bytes, with fractions, and not clipped.
-pub(super) struct DeepImage {
+pub(crate) struct DeepImage {
     pub height: usize,
     pub width: usize,
     pub channels: usize,

@@ -240,7 +240,7 @@ impl ImagePipeline {
         Image::new(self.height, self.width, channels, (0..sample.len()).map(byte).collect())
     }
 
-    pub(super) fn statistics(&self, channel: usize) -> (f32, f32) {
+    pub(crate) fn statistics(&self, channel: usize) -> (f32, f32) {
         (self.mean[channel % self.mean.len()], self.std[channel % self.std.len()])
     }
 }

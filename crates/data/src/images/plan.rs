@@ -40,6 +40,11 @@ impl Plan {
         }
         if let Some(scaled) = pipeline.scaled {
             let [scaled_h, scaled_w] = scaled.size([h, w]);
+            if pipeline.augment.patches {
+                let zoom = rng.uniform(1.0 - pipeline.augment.zoom, 1.0 + pipeline.augment.zoom);
+                let rows = Window::patch(h, scaled_h * zoom, out_h, rng);
+                return Self::of(rows, Window::patch(w, scaled_w * zoom, out_w, rng), height);
+            }
             return Self::of(Window::central(h, scaled_h, out_h), Window::central(w, scaled_w, out_w), height);
         }
         let fraction = pipeline.crop_fraction;
@@ -101,6 +106,13 @@ impl Window {
         let scaled = (side * scale).round().max(1.0);
         let start = rng.uniform(0.0, out - scaled) + rng.uniform(-translate, translate) * out;
         Self::placed(side, scaled, out, start.round().clamp(1.0 - scaled, out - 1.0))
+    }
+
+    /// Lays the input's side within the scaled one. It is often flush with an end, or the edges would be seldom seen.
+    fn patch(side: f64, scaled: f64, out: f64, rng: &mut Rng) -> Self {
+        let scaled = scaled.round().max(1.0);
+        let (least, most) = ((out - scaled).min(0.0), (out - scaled).max(0.0));
+        Self::placed(side, scaled, out, rng.uniform(least - out / 8.0, most + out / 8.0).round().clamp(least, most))
     }
 
     fn central(side: f64, scaled: f64, out: f64) -> Self {

@@ -19,7 +19,7 @@ const PALETTE: u32 = 3;
 const PREMULTIPLIED: u16 = 1;
 
 /// The upright image, and whether bytes can hold its levels.
-pub(super) fn decode(file: &[u8]) -> Result<(DeepImage, bool), String> {
+pub(crate) fn decode(file: &[u8]) -> Result<(DeepImage, bool), String> {
     // The library reads no palettes, but it reads their indices as gray.
     let (mut patched, photometric) = (Cow::Borrowed(file), Tag::PhotometricInterpretation.to_u16());
     let palette = find_tag(file, photometric).filter(|tag| tag.value == PALETTE);

@@ -34,6 +34,8 @@ pub(crate) struct Transformer<'a> {
     canvas: Vec<u8>,
     /// The part of the input that the last image fills, as x1, y1, x2 and y2.
     pub window: [f64; 4],
+    /// By how much the last image was turned, after all else.
+    pub degrees: f64,
 }
 
 impl<'a> Transformer<'a> {
@@ -53,6 +55,7 @@ impl<'a> Transformer<'a> {
             resized: vec![],
             canvas: vec![],
             window: [0.0; 4],
+            degrees: 0.0,
         }
     }
 
@@ -180,7 +183,8 @@ impl<'a> Transformer<'a> {
             planes.flip_vertical(out);
         }
         if augment.rotate > 0.0 {
-            planes.rotate(out, rng.uniform(-augment.rotate, augment.rotate));
+            self.degrees = rng.uniform(-augment.rotate, augment.rotate);
+            planes.rotate(out, self.degrees);
         }
         for axis in (0..2).filter(|&axis| flips[axis]) {
             let side = [planes.width, planes.height][axis] as f64;

@@ -1,7 +1,7 @@
 //! Memory that outlives a batch: decoded samples, and tensors to reuse.
 
-use std::any::Any;
-use std::collections::HashMap;
+use std::any::{Any, TypeId};
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -24,7 +24,9 @@ pub(crate) struct DecodedCache {
 
 #[derive(Default)]
 struct Held {
-    values: HashMap<SampleId, Decoded>,
+    /// A sample may have one of each type, such as its image and its mask.
+    values: HashMap<(SampleId, TypeId), Decoded>,
+    samples: HashSet<SampleId>,
     bytes: usize,
 }
 
@@ -37,8 +39,8 @@ impl DecodedCache {
         self.open.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn get(&self, id: SampleId) -> Option<Decoded> {
-        self.is_open().then(|| lock(&self.held).values.get(&id).cloned()).flatten()
+    pub(crate) fn get(&self, id: SampleId, kind: TypeId) -> Option<Decoded> {
+        self.is_open().then(|| lock(&self.held).values.get(&(id, kind)).cloned()).flatten()
     }
 
     pub(crate) fn offer(&self, id: SampleId, value: Decoded, bytes: usize) {
@@ -48,11 +50,12 @@ impl DecodedCache {
             return;
         }
         let mut held = lock(&self.held);
-        if held.values.insert(id, value).is_none() {
+        held.samples.insert(id);
+        if held.values.insert((id, (*value).type_id()), value).is_none() {
             held.bytes += bytes + ENTRY_BYTES;
         }
         let expected = match self.samples {
-            Some(all) if held.values.len() >= ENOUGH_TO_JUDGE => (held.bytes / held.values.len()) as u64 * all,
+            Some(all) if held.samples.len() >= ENOUGH_TO_JUDGE => (held.bytes / held.samples.len()) as u64 * all,
             _ => 0,
         };
         if held.bytes > self.budget || expected > self.budget as u64 {

@@ -40,7 +40,7 @@ impl Collator for Images<'_> {
             sample.tiles =
                 mosaic::compose(self.pipeline, transformer, (row, crop), &mut rng, place).unwrap_or_default();
         }
-        sample.crop = Some(crop);
+        (sample.crop, sample.degrees) = (Some(crop), transformer.degrees);
         Ok(())
     }
 

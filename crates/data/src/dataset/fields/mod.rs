@@ -5,6 +5,7 @@ mod features;
 mod image;
 mod mosaic;
 mod objects;
+mod pixels;
 mod placements;
 mod target;
 mod text;
@@ -17,6 +18,8 @@ pub(super) use features::FeaturesField;
 pub use image::IMAGE;
 pub(super) use image::{ImageField, raw_image};
 pub(super) use objects::ObjectsField;
+pub(super) use pixels::PixelsField;
+pub use pixels::{PIXEL_WEIGHTS, PixelTarget, whole_files};
 pub(super) use placements::PlacementsField;
 pub(super) use target::TargetField;
 pub(super) use text::TextField;
@@ -67,6 +70,8 @@ pub struct SampleContext<'a, 'chunk> {
     pub index: usize,
     /// Set by an image.
     pub crop: Option<Crop>,
+    /// Set by an image: how far it was then turned about the input's centre.
+    degrees: f64,
     /// Set by a mosaic: the annotations of each of its images, and where that image went.
     tiles: Vec<(&'a Scene, Crop)>,
     /// Set by a text, if a field [follows its tokens](Field::follows_tokens): the bytes that each token stands for.
@@ -82,7 +87,7 @@ impl<'a, 'chunk> SampleContext<'a, 'chunk> {
         cells: &'a mut Vec<Value<'chunk>>,
     ) -> Self {
         cells.clear();
-        Self { part, sample, cells, index, crop: None, tiles: Vec::new(), token_offsets: Vec::new() }
+        Self { part, sample, cells, index, crop: None, degrees: 0.0, tiles: Vec::new(), token_offsets: Vec::new() }
     }
 
     /// Splits the row into its cells, unless that has been done. A field that finds its result cached need not.

@@ -1,0 +1,142 @@
+//! Infers how masks are coded, from the values that they hold.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::survey::{PixelCount, Survey};
+use crate::pixels::{Code, MaskCodes};
+
+/// With soft edges, values within this squared distance of a class's are blurred forms of it.
+const NEAR: u32 = 14 * 14;
+/// A class's value with soft edges is flat at so many pixels or more.
+const LEAST_FLAT: u64 = 12;
+/// The most values that are tried as a class's.
+const MAX_CANDIDATES: usize = 512;
+const WHITES: [Code; 2] = [Code::gray(255), Code::gray(u16::MAX)];
+
+type Counts = BTreeMap<Code, PixelCount>;
+
+/// The error says why the files are no masks.
+pub(super) fn infer(surveys: &[&Survey]) -> Result<MaskCodes, String> {
+    let stored = || surveys.iter().flat_map(|survey| &survey.values).map(|(stored, (count, _))| (stored, count));
+    // Tools that shrink files give each a palette of its own, and only the colours then mean anything.
+    let places = BTreeSet::from_iter(stored().filter(|(own, _)| own.is_index).map(|(own, _)| (own.value, own.shown)));
+    let indices = BTreeSet::from_iter(places.iter().map(|(index, _)| *index));
+    let is_indexed = indices.len() == places.len() && stored().all(|(own, _)| indices.contains(&own.value));
+
+    let (mut counts, mut codes) = (Counts::new(), MaskCodes::default());
+    for (own, count) in stored() {
+        counts.entry(if is_indexed { own.value } else { own.shown }).or_default().add(*count);
+    }
+    let is_lossy = stored().any(|(own, _)| own.is_lossy);
+    let peaks = (is_lossy || (!is_indexed && has_soft_edges(&counts))).then(|| peaks(&counts, is_lossy));
+    codes.classes = match peaks {
+        Some(peaks) if peaks.len() > 1 => {
+            codes.is_soft = true;
+            peaks
+        }
+        // Indices in a lossy file are too near each other to form peaks.
+        Some(_) if is_lossy => {
+            let pixels: u64 = counts.values().map(|count| count.all).sum();
+            counts.iter().filter(|(_, count)| 200 * count.all >= pixels).map(|(code, _)| *code).collect()
+        }
+        _ => counts.keys().copied().collect(),
+    };
+    if codes.classes.len() > MaskCodes::MAX_CLASSES {
+        let (count, most) = (codes.classes.len(), MaskCodes::MAX_CLASSES);
+        return Err(format!("its masks hold {count} values, which is over the limit of {most} classes"));
+    }
+    if is_indexed {
+        let longest = surveys.iter().map(|survey| &survey.palette).max_by_key(|palette| palette.len());
+        codes.palette = longest.cloned().unwrap_or_default();
+        for (index, shown) in places {
+            let entry = index.level().and_then(|index| codes.palette.get_mut(usize::from(index)));
+            entry.into_iter().for_each(|entry| *entry = shown.colour());
+        }
+    }
+    find_void(&mut codes);
+    Ok(codes)
+}
+
+/// Whether many values occur only along edges.
+fn has_soft_edges(counts: &Counts) -> bool {
+    let edges = counts.values().filter(|count| 20 * count.flat < count.all).count();
+    let (solid, is_gray) = (counts.len() - edges, counts.keys().all(|code| code.level().is_some()));
+    let are_small = counts.keys().all(|code| WHITES.contains(code) || code.level().is_some_and(|level| level < 48));
+    !are_small && edges > solid && (edges >= 16 || (is_gray && edges >= 3 && solid >= 2))
+}
+
+/// The values around which flat areas gather.
+fn peaks(counts: &Counts, is_lossy: bool) -> Vec<Code> {
+    let mut candidates = Vec::from_iter(counts.iter().filter(|(_, count)| count.flat > 0));
+    candidates.sort_by_key(|(_, count)| Reverse(count.flat));
+    let mut peaks: Vec<Code> = Vec::new();
+    for (&code, _) in candidates.into_iter().take(MAX_CANDIDATES) {
+        if peaks.iter().any(|peak| peak.squared_distance(code) <= 2 * NEAR) {
+            continue;
+        }
+        let is_own = |other: Code| {
+            other.squared_distance(code) <= NEAR && peaks.iter().all(|peak| peak.squared_distance(other) > NEAR)
+        };
+        let mut around = PixelCount::default();
+        counts.iter().filter(|(other, _)| is_own(**other)).for_each(|(_, count)| around.add(*count));
+        if around.flat >= LEAST_FLAT && 4 * around.flat >= around.all {
+            peaks.push(code);
+        }
+    }
+    // Thin lines are nowhere flat, but nothing else takes gray levels far beyond the peaks.
+    if counts.keys().all(|code| code.level().is_some()) && !peaks.is_empty() {
+        let ends = [counts.keys().next(), counts.keys().next_back()].into_iter().flatten();
+        let far = ends.filter(|end| peaks.iter().all(|peak| peak.squared_distance(**end) > 64 * 64));
+        peaks.extend(Vec::from_iter(far.copied()));
+    }
+    if is_lossy {
+        let pure = |level: u8| {
+            if level < 4 {
+                0
+            } else if level > 251 {
+                255
+            } else {
+                level
+            }
+        };
+        peaks.iter_mut().for_each(|peak| *peak = Code::of(peak.colour().map(pure)));
+    }
+    peaks.sort_unstable();
+    peaks
+}
+
+/// Pascal VOC's colour for a class, which has the index's bits spread over the channels.
+fn voc_colour(index: u8) -> Code {
+    let channel = |first: u8| (0..3).map(|bit| (u16::from(index) >> (3 * bit + first) & 1) << (7 - bit)).sum::<u16>();
+    Code::of([0, 1, 2].map(|first| channel(first) as u8))
+}
+
+/// White beside indices is void, and so is VOC's cream beside its colours, which also get its order.
+fn find_void(codes: &mut MaskCodes) {
+    let in_voc = |code: &Code| (0..=u8::MAX).find(|&index| voc_colour(index) == *code);
+    let is_voc = codes.classes.iter().any(|code| code.level().is_none())
+        && codes.classes.iter().all(|code| in_voc(code).is_some());
+    if is_voc {
+        codes.classes.sort_by_key(in_voc);
+    }
+    let [ref others @ .., before, last] = codes.classes[..] else { return };
+    let are_indices = before.level().is_some_and(|level| usize::from(level) < 4 * others.len() + 28 && level < 254);
+    let is_void = if is_voc { last == voc_colour(u8::MAX) } else { WHITES.contains(&last) && are_indices };
+    if is_void && !others.is_empty() && !codes.is_soft {
+        codes.void.extend(codes.classes.pop());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn voc_has_these_colours() {
+        assert_eq!(
+            [1, 15, 255].map(|index| voc_colour(index).colour()),
+            [[128, 0, 0], [192, 128, 128], [224, 224, 192]]
+        );
+    }
+}
