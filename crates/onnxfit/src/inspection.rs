@@ -6,11 +6,11 @@ use std::path::Path;
 use onnxfit_data::{Consumer, Dataset, Description, Location, OpenOptions};
 use onnxfit_onnx::{Model, ValueSpec, WeightKind};
 use onnxfit_repair::{FoldedNorms, Repair, RepairKind, Search};
-use onnxfit_tasks::shared::images;
 use onnxfit_tasks::shared::opened::Opened;
 use onnxfit_tasks::shared::pretrained::looks_trained;
 use onnxfit_tasks::shared::text::TextPipeline;
-use onnxfit_tasks::{Metadata, registry};
+use onnxfit_tasks::shared::{images, maps};
+use onnxfit_tasks::{Metadata, Task, registry};
 use serde::Serialize;
 
 use crate::paths::{is_model_name, is_on_hub};
@@ -103,7 +103,7 @@ pub fn inspect(path: impl AsRef<Path>, options: &EvalOptions) -> Result<Inspecti
 
 /// Opens data for whichever model would suit it.
 pub(crate) fn open_without_model(path: &Path, base: OpenOptions, options: &EvalOptions) -> Result<Dataset> {
-    let open = base.columns(options.columns.iter().flatten());
+    let open = base.pairing(maps::pairing_for(options.task)).columns(options.columns.iter().flatten());
     let open = open.format(options.text_format()?).consumer(Consumer::Unknown, None);
     let open = options.images.iter().map(Location::expose_secret).fold(open, OpenOptions::images);
     let labels = options.read_labels()?;
@@ -154,7 +154,7 @@ impl ModelSummary {
             outputs: model.outputs().into_iter().map(port).collect(),
             fixed_batch_size: network.fixed_batch(),
             made_for: family.as_ref().map(|family| format!("{}, by {}", family.task, family.description)),
-            detector: family.map(|family| family.name),
+            detector: family.filter(|family| family.task != Task::Semantic).map(|family| family.name),
             unsupported,
             labels: labels.map(|own| OwnLabels { names: own.names, source: own.source }),
             looks_trained: looks_trained(&network)?,

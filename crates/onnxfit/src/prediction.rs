@@ -1,9 +1,11 @@
 //! A model's answers for samples that have no targets.
 
+use std::collections::HashSet;
+use std::fs;
 use std::mem::{Discriminant, discriminant};
 use std::path::{Path, PathBuf};
 
-use onnxfit_data::{Batch, Dataset, Encoding, Image, Input, Loader, Location, OpenOptions, Part};
+use onnxfit_data::{Batch, Dataset, Encoding, Image, Input, Loader, Location, OpenOptions, PICTURE_SUFFIX, Part};
 use onnxfit_tasks::shared::opened::Opened;
 use onnxfit_tasks::{Answer, Evaluator, Job, Purpose, Request, Task, registry};
 use serde::Serialize;
@@ -45,6 +47,8 @@ pub struct Predictions {
     min_score: f64,
     top_k: Option<usize>,
     ready: std::vec::IntoIter<Prediction>,
+    /// Where masks and images are written, and the names that they have taken.
+    pictures: Option<(PathBuf, HashSet<String>)>,
 }
 
 /// The model, adapted to one kind of input. The first such input decides its preprocessing.
@@ -90,8 +94,8 @@ pub fn predict(
         return Err(Error::input(format!("the output `{loss}` is a loss; name the one that predicts with --output")));
     }
     let (options, inputs, min_score) = (options.clone(), inputs.into_iter(), Answer::SHOWN_SCORE);
-    let (loaders, predictor, top_k, ready) = Default::default();
-    Ok(Predictions { opened, options, request, inputs, loaders, predictor, min_score, top_k, ready })
+    let (loaders, predictor, top_k, ready, pictures) = Default::default();
+    Ok(Predictions { opened, options, request, inputs, loaders, predictor, min_score, top_k, ready, pictures })
 }
 
 impl Predictions {
@@ -104,6 +108,29 @@ impl Predictions {
     /// for a sample, the first prediction is then an error.
     pub fn top_k(self, count: usize) -> Self {
         Self { top_k: Some(count), ..self }
+    }
+
+    /// Writes each mask or image that the model makes into this folder, as `<name>.predicted.png`. The answer then has
+    /// its path.
+    pub fn out(self, folder: impl Into<PathBuf>) -> Self {
+        Self { pictures: Some((folder.into(), HashSet::new())), ..self }
+    }
+
+    fn write_picture(&mut self, Prediction { input, answer }: &mut Prediction) -> Result<()> {
+        let Some(((folder, taken), png)) = self.pictures.as_mut().zip(answer.png()) else { return Ok(()) };
+        let stem = Path::new(input).file_stem().unwrap_or_default().to_string_lossy();
+        let (mut name, mut number) = (stem.to_string(), taken.len());
+        // Some file systems ignore letter case.
+        while !taken.insert(name.to_lowercase()) {
+            number += 1;
+            name = format!("{stem}-{number}");
+        }
+        let path = folder.join(name + PICTURE_SUFFIX);
+        fs::create_dir_all(&*folder)
+            .and_then(|()| fs::write(&path, png))
+            .map_err(|error| Error::write(&path, error))?;
+        answer.set_path(path.to_string_lossy().into());
+        Ok(())
     }
 
     fn open(&mut self, input: &Location) -> Result<()> {
@@ -141,7 +168,8 @@ impl Predictions {
 
     fn advance(&mut self) -> Result<Option<Prediction>> {
         loop {
-            if let Some(prediction) = self.ready.next() {
+            if let Some(mut prediction) = self.ready.next() {
+                self.write_picture(&mut prediction)?;
                 return Ok(Some(prediction));
             }
             let Some((loader, predictor)) = self.loaders.as_mut_slice().first_mut().zip(self.predictor.as_mut()) else {

@@ -49,10 +49,14 @@ impl Layers {
         Self { editor, rng: Rng::keyed(&[seed]) }
     }
 
-    pub fn finish(mut self, result: &str, name: &str, sample: &[usize]) -> Result<Model> {
+    pub fn finish(self, result: &str, name: &str, sample: &[usize]) -> Result<Model> {
+        self.finish_as(result, name, sample.iter().copied().map(Dim::Fixed))
+    }
+
+    pub fn finish_as(mut self, result: &str, name: &str, sample: impl IntoIterator<Item = Dim>) -> Result<Model> {
         let name = self.editor.fresh_name(name);
         self.editor.producer_mut(result).into_iter().for_each(|node| node.output = vec![name.clone()]);
-        self.editor.set_output(&batch_of(&name, sample.iter().copied().map(Dim::Fixed)));
+        self.editor.set_output(&batch_of(&name, sample));
         Ok(self.editor.finish()?)
     }
 

@@ -6,6 +6,7 @@ mod arrays;
 mod layers;
 mod networks;
 mod outputs;
+mod restorer;
 pub mod timm;
 
 use onnxfit_data::{Dataset, Form, Input, Split};
@@ -101,6 +102,10 @@ pub fn choose(data: &Dataset, name: &str, wishes: Wishes) -> Result<Starter> {
         };
         return Err(Error::input(format!("{name} has no target: {advice}")));
     };
+    if let Some(pairs) = &description.pairs {
+        let built = pairs.images.as_ref().map(|images| restorer::build(images, wishes)).transpose()?;
+        return Ok(built.map_or(Starter::Pretrained(RESNET), Starter::Built));
+    }
     let arrays = match &description.input {
         Input::Text { .. } => return Ok(Starter::Pretrained(MINILM)),
         Input::Images { size: Some([height, width, channels]), .. } if description.objects.is_none() => {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use onnxfit::runner::Workers;
 use onnxfit::{EvalOptions, Prediction};
-use onnxfit_data::{DRAWING_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
+use onnxfit_data::{DRAWING_SUFFIX, PICTURE_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
 
 use super::print_if_read;
 use crate::paths::{refuse_overwriting, refuse_url};
@@ -21,7 +21,7 @@ pub struct Args {
     /// Images, tables, arrays, folders or globs
     #[arg(required = true, value_name = "INPUT")]
     inputs: Vec<PathBuf>,
-    /// Also write the rows to predictions.jsonl in this folder, with a detector's images drawn on
+    /// Also write the rows to predictions.jsonl in this folder, with the model's masks or images, or its boxes drawn
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// Leave out detections with a lower score (default: 0.25)
@@ -59,7 +59,7 @@ fn inputs(args: &Args) -> onnxfit::Result<Vec<&Path>> {
     refuse_url("--out", out)?;
     let is_output = |input: &&Path| {
         let name = input.file_name().unwrap_or_default().to_string_lossy();
-        (name == PREDICTIONS_FILE || name.ends_with(DRAWING_SUFFIX))
+        (name == PREDICTIONS_FILE || name.ends_with(DRAWING_SUFFIX) || name.ends_with(PICTURE_SUFFIX))
             && input.canonicalize().is_ok_and(|input| out.join(&*name).canonicalize().ok() == Some(input))
     };
     if !inputs.iter().all(is_output) {
@@ -88,6 +88,7 @@ pub fn run(args: &Args) -> Result<()> {
     let (mut copy, mut taken) = (None, HashSet::new());
     let predictions = onnxfit::predict(&args.model, inputs(args)?, &args.options)?;
     let predictions = args.top_k.into_iter().fold(predictions, onnxfit::Predictions::top_k);
+    let predictions = args.out.iter().fold(predictions, onnxfit::Predictions::out);
     for prediction in args.min_score.into_iter().fold(predictions, onnxfit::Predictions::min_score) {
         let prediction = prediction?;
         let row = format!("{}\n", serde_json::json!(prediction));

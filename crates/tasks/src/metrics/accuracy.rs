@@ -85,6 +85,14 @@ impl ClassCounts {
         }
     }
 
+    /// So many decisions of the one group, all with this target and this answer.
+    pub fn add_many(&mut self, target: usize, answer: usize, count: u64) {
+        self.tallies[target].support += count;
+        self.tallies[answer].answered += count;
+        self.tallies[answer].correct += if answer == target { count } else { 0 };
+        self.confusion.get_mut(target * self.classes + answer).into_iter().for_each(|sum| *sum += count);
+    }
+
     pub fn merge(&mut self, other: Self) {
         self.tallies.iter_mut().zip(&other.tallies).for_each(|(sum, tally)| *sum = sum.plus(tally));
         self.in_top += other.in_top;
@@ -142,6 +150,12 @@ impl ClassCounts {
 
     pub fn macro_f1(&self) -> f64 {
         mean(self.reported().into_iter().map(|(_, tally)| tally.f1())).unwrap_or(f64::NAN)
+    }
+
+    /// The mean intersection over union of the classes that are targets or answers.
+    pub fn mean_iou(&self) -> f64 {
+        let iou = |tally: &Tally| tally.correct as f64 / (tally.support + tally.answered - tally.correct) as f64;
+        mean(self.reported().into_iter().map(|(_, tally)| iou(tally))).unwrap_or(f64::NAN)
     }
 
     pub fn by_class(&self, labels: &[String]) -> Vec<ClassScores> {

@@ -4,6 +4,7 @@ pub(crate) mod accuracy;
 pub(crate) mod average_precision;
 pub(crate) mod calibration;
 pub(crate) mod frequencies;
+pub(crate) mod gallery;
 pub(crate) mod mistakes;
 pub(crate) mod residuals;
 pub(crate) mod roc;

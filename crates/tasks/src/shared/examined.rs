@@ -33,6 +33,11 @@ pub fn misfit(job: &Job) -> Result<Option<String>> {
     if data.objects.is_some() && is_scored {
         return Ok(Some(format!("{path} has boxes, and one answer for each sample does not go with boxes")));
     }
+    if data.pairs.is_some() && is_scored {
+        return Ok(Some(format!("{path} has another image as the target of each")));
+    } else if !super::maps::likely_tasks(job).is_empty() {
+        return Ok(Some(format!("{} answers for each pixel", job.model_name())));
+    }
     let is_taken = |task| registry::kind_of(task).map(|kind| request.task.is_none() && !kind.scores_one_output());
     let made_for = match (&opened.stored, &opened.family) {
         (Some(stored), _) => is_taken(stored.task)?.then_some(stored.task),

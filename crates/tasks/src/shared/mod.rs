@@ -10,6 +10,7 @@ pub(crate) mod hidden;
 pub mod images;
 mod input_scaling;
 pub(crate) mod labels;
+pub mod maps;
 pub mod network;
 pub mod opened;
 pub(crate) mod own_loss;

@@ -102,6 +102,11 @@ impl Network {
             .of_first_edition(self.is_of_first_edition))
     }
 
+    /// The same model, seen through another output.
+    pub(crate) fn scoring(&self, output: &str) -> Result<Self> {
+        Self::new(self.model.clone(), &Scored::Output(output.into()), self.options.clone())
+    }
+
     /// Runs of the first edition do not see an activation that a Transpose follows.
     #[must_use]
     pub fn of_first_edition(self, is_of_first_edition: bool) -> Self {
@@ -314,7 +319,7 @@ impl Network {
             return Ok(output);
         }
         if logits {
-            output = b.reshape(self.transposed_logits(b, &trace)?, b.shape(output))?;
+            output = self.logits_in(b, &trace)?;
         }
         let (fed, mut shape) = (b.shape(scope.input(&self.inputs[0].name)?)[0], b.shape(output));
         if fed == 1 && shape.first() != Some(&1) {
@@ -332,8 +337,8 @@ impl Network {
         Ok(self.scaling.output(b, output)?)
     }
 
-    /// The logits, with their elements in the output's order.
-    fn transposed_logits(&self, b: &Builder, trace: &Trace<'_>) -> Result<Value> {
+    /// The logits, in the output's order and shape.
+    pub(crate) fn logits_in(&self, b: &Builder, trace: &Trace<'_>) -> Result<Value> {
         let producer = |value: &str| self.model.producer(value).filter(|_| value != self.logits());
         let after = Vec::from_iter(std::iter::successors(producer(&self.output), |node| producer(&node.input[0])));
         let mut logits = trace.value(self.logits())?;
@@ -341,7 +346,7 @@ impl Network {
             let shape = b.shape(trace.value(&node.input[0])?);
             logits = b.transpose(b.reshape(logits, shape.clone())?, permutation(node, shape.len()))?;
         }
-        Ok(logits)
+        Ok(b.reshape(logits, b.shape(trace.value(&self.output)?))?)
     }
 }
 

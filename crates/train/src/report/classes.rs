@@ -15,13 +15,15 @@ pub struct ByClass {
     classes: usize,
     /// The lowest F1 first, and among equals the commonest class.
     rows: Vec<ClassScores>,
+    #[serde(default)]
+    are_pixels: bool,
 }
 
 impl ByClass {
-    pub fn of(classes: &[ClassScores]) -> Self {
+    pub fn of(classes: &[ClassScores], are_pixels: bool) -> Self {
         let mut rows = Vec::from_iter(classes);
         rows.sort_by(|a, b| a.f1.total_cmp(&b.f1).then(b.support.cmp(&a.support)));
-        Self { classes: classes.len(), rows: rows.into_iter().take(MAX_CLASSES).cloned().collect() }
+        Self { classes: classes.len(), rows: rows.into_iter().take(MAX_CLASSES).cloned().collect(), are_pixels }
     }
 }
 
@@ -35,10 +37,15 @@ impl fmt::Display for ByClass {
             write!(f, " These are {} of {} classes.", self.rows.len(), self.classes)?;
         }
         f.write_str("</p><div class='classes'><div class='scroll'><table>")?;
-        f.write_str("<tr><th>class<th>precision<th>recall<th>F1<th>support")?;
+        f.write_str("<tr><th>class<th>precision<th>recall<th>F1")?;
+        f.write_str(if self.are_pixels { "<th>IoU<th>pixels" } else { "<th>support" })?;
         for ClassScores { label, precision, recall, f1, support } in &self.rows {
             let label = Escaped(label);
-            write!(f, "<tr><th scope='row'>{label}<td>{precision:.3}<td>{recall:.3}<td>{f1:.3}<td>{support}")?;
+            write!(f, "<tr><th scope='row'>{label}<td>{precision:.3}<td>{recall:.3}<td>{f1:.3}")?;
+            if self.are_pixels {
+                write!(f, "<td>{:.3}", f1 / (2.0 - f1))?;
+            }
+            write!(f, "<td>{support}")?;
         }
         f.write_str("</table></div></div></section>")
     }

@@ -76,7 +76,7 @@ impl BestModel {
             metrics: metrics.clone(),
             mistakes: details::Mistakes::of(details),
             objects: precision_recall::Findings::of(details),
-            by_class: classes::ByClass::of(&details.by_class),
+            by_class: classes::ByClass::of(&details.by_class, !details.legend.is_empty()),
             calibration: classes::Calibration(details.calibration.clone()),
             residuals: residuals::Residuals(details.residuals.clone()),
         }

@@ -20,6 +20,10 @@ pub struct Findings {
     tables: Vec<Table>,
     /// Each image's file, and its PNG in Base64.
     drawings: Vec<(String, String)>,
+    #[serde(default)]
+    panels: String,
+    #[serde(default)]
+    legend: Vec<(String, [u8; 3])>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -37,7 +41,12 @@ struct Table {
 impl Findings {
     pub fn of(details: &Details) -> Self {
         let drawings = details.drawings.iter().map(|one| (one.input.clone(), BASE64_STANDARD.encode(&one.png)));
-        Self { tables: details.classes.iter().map(Table::of).collect(), drawings: drawings.collect() }
+        Self {
+            tables: details.classes.iter().map(Table::of).collect(),
+            drawings: drawings.collect(),
+            panels: details.panels.clone(),
+            legend: details.legend.iter().take(MAX_CLASSES).cloned().collect(),
+        }
     }
 }
 
@@ -108,7 +117,16 @@ impl fmt::Display for Findings {
         if self.drawings.is_empty() {
             return Ok(());
         }
-        f.write_str("<section><h2>Predictions</h2><div class='drawings'>")?;
+        f.write_str("<section><h2>Predictions</h2>")?;
+        if self.panels.is_empty() {
+            f.write_str("<div class='drawings'>")?;
+        } else {
+            write!(f, "<p>From left to right: {}. The last three are the worst.", Escaped(&self.panels))?;
+            for (label, [red, green, blue]) in &self.legend {
+                write!(f, " <span class='swatch' style='--own:rgb({red} {green} {blue})'>{}</span>", Escaped(label))?;
+            }
+            f.write_str("</p><div class='drawings panels'>")?;
+        }
         for (input, png) in &self.drawings {
             write!(
                 f,

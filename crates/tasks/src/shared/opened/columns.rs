@@ -6,8 +6,8 @@ use onnxfit_data::{Dataset, Description, Input, LeftOut, Location, OpenOptions};
 
 use super::Opened;
 use crate::shared::labels::respelt;
-use crate::shared::{facts, table};
-use crate::{Edition, Metadata, Request, Result};
+use crate::shared::{facts, maps, table};
+use crate::{Edition, Metadata, Request, Result, Task};
 
 impl Opened {
     /// Opens data with the columns that the model was trained on, where it has them. If `must_have_them`, a table
@@ -59,6 +59,8 @@ impl Opened {
             _ => self.data(path, request, base.clone(), false),
         };
         let mut alike = request.clone();
+        let of_pairs = |masks: bool| if masks { Task::Semantic } else { Task::ImageToImage };
+        alike.task = training.pairs.as_ref().map(|pairs| of_pairs(pairs.masks.is_some())).or(alike.task);
         alike.columns = Self::input_columns(training).or(alike.columns);
         if let Input::Text { column } = &training.input {
             alike.text = Some(column.clone());
@@ -83,6 +85,7 @@ impl Opened {
     ) -> Result<Dataset> {
         let base = request.images.iter().map(Location::expose_secret).fold(base, OpenOptions::images);
         let base = base.format(request.format).of_edition(request.edition as u8);
+        let base = base.pairing(maps::pairing(self, request, self.is_for_training));
         let base = base.split_by(request.group.clone(), request.time.clone());
         let base = base.consumer(table::consumer(self, self.is_for_training, request), table::width(&self.network));
         let is_multi_label = self.stored.as_ref().is_some_and(|stored| stored.label_separator.is_some());
