@@ -129,7 +129,13 @@ def train(model: str | None, data: str, run: Surroundings) -> dict[str, Any]: ..
 def train_learner(adapter: object, loaders: list[tuple[str, Loader]], run: Surroundings) -> dict[str, Any]: ...
 def evaluate(model: str, data: str, results: Path | None, options: _Settings) -> dict[str, float | None]: ...
 def predict(
-    model: str, inputs: list[str], options: _Settings, min_score: float | None, top_k: int | None, interrupt: Interrupt
+    model: str,
+    inputs: list[str],
+    options: _Settings,
+    min_score: float | None,
+    top_k: int | None,
+    out: str | None,
+    interrupt: Interrupt,
 ) -> list[dict[str, Any]]: ...
 def inspect(path: str, options: _Settings) -> dict[str, Any]: ...
 

@@ -212,19 +212,22 @@ def predict(
     *,
     min_score: float | None = None,
     top_k: int | None = None,
+    out: Path | None = None,
     **options: Any,
 ) -> list[dict[str, Any]]:
     """A model's answer for each sample of images, tables, folders, globs, a dict of arrays or one array.
 
     Each row has `input`, and `label` and `score`, or `value`, or the `detections` that reach `min_score`. With
     `top_k`, a classifier's rows also have `top`: so many of the likeliest classes, each with `label` and `score`.
+    A model's masks or images are written to the folder `out`, and each row's `mask` or `image` is then the path.
     """
 
     def work(interrupt: _native.Interrupt) -> list[dict[str, Any]]:
         with _files() as files:
             given = [{"input": one} if isinstance(one, np.ndarray) else one for one in _several(inputs)]
             paths = [files.data(one, f"inputs{number or ''}") for number, one in enumerate(given)]
-            rows = _native.predict(files.model(model), paths, files.options(options), min_score, top_k, interrupt)
+            settings, folder = files.options(options), None if out is None else os.fspath(out)
+            rows = _native.predict(files.model(model), paths, settings, min_score, top_k, folder, interrupt)
             return [row | {"input": row["input"].removeprefix(f"{files.folder}{os.sep}")} for row in rows]
 
     return _background.call(work)

@@ -177,13 +177,14 @@ fn predict<'py>(
     options: &Bound<'py, PyAny>,
     min_score: Option<f64>,
     top_k: Option<i64>,
+    out: Option<PathBuf>,
     interrupt: &Interrupt,
 ) -> PyResult<Bound<'py, PyAny>> {
     let (py, options) = (options.py(), from_python::<EvalOptions>(options)?);
     let rows = py.detach(|| {
         let rows = min_score.into_iter().fold(onnxfit::predict(model, inputs, &options)?, Predictions::min_score);
         let rows = top_k.into_iter().fold(rows, |rows, count| rows.top_k(count.max(0) as usize));
-        let rows = rows.take_while(|_| interrupt.0.signal().is_none());
+        let rows = out.into_iter().fold(rows, Predictions::out).take_while(|_| interrupt.0.signal().is_none());
         rows.collect::<onnxfit::Result<Vec<_>>>()
     });
     to_python(py, rows.or_raise()?)

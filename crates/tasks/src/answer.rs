@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::detect::{self, Detection};
 use crate::shared::feed::without_ones;
+use crate::shared::labels::is_numbered;
 
 /// A model's answer for one sample. Where the model answers for several positions, each field is a nested array.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -35,12 +36,61 @@ pub enum Answer {
         /// Best first.
         detections: Vec<Detection>,
     },
+    /// A class for each pixel, which [`png`](Self::png) gives.
+    #[non_exhaustive]
+    Mask {
+        /// The classes that occur, commonest first: a list of objects with `label` and `share`.
+        classes: Value,
+        /// The path of the mask's file, if that was written.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        mask: Option<String>,
+        #[doc(hidden)]
+        #[serde(skip)]
+        png: Vec<u8>,
+    },
+    /// An image, which [`png`](Self::png) gives.
+    #[non_exhaustive]
+    Picture {
+        /// Its number of rows.
+        height: usize,
+        /// Its number of columns.
+        width: usize,
+        /// The path of its file, if that was written.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        image: Option<String>,
+        #[doc(hidden)]
+        #[serde(skip)]
+        png: Vec<u8>,
+    },
 }
 
 impl Answer {
     /// A copy of the sample's image with the detections drawn on it, if this is a detector's answer.
     pub fn draw(&self, image: &Image) -> Option<Image> {
         if let Self::Objects { detections } = self { Some(detect::draw(image, detections)) } else { None }
+    }
+
+    /// The contents of a PNG file, if the answer is a mask or an image.
+    pub fn png(&self) -> Option<&[u8]> {
+        if let Self::Mask { png, .. } | Self::Picture { png, .. } = self { Some(png) } else { None }
+    }
+
+    /// Notes where [`png`](Self::png) was written.
+    #[doc(hidden)]
+    pub fn set_path(&mut self, written: String) {
+        if let Self::Mask { mask: path, .. } | Self::Picture { image: path, .. } = self {
+            *path = Some(written);
+        }
+    }
+
+    /// A mask with so many pixels of each class.
+    pub(crate) fn mask(counts: &[u64], labels: &[String], png: Vec<u8>) -> Self {
+        let mut classes = Vec::from_iter((0..counts.len()).filter(|&class| counts[class] > 0));
+        classes.sort_by_key(|&class| std::cmp::Reverse(counts[class]));
+        let (pixels, labels) = (counts.iter().sum::<u64>() as f64, if is_numbered(labels) { &[] } else { labels });
+        let entry =
+            |class| json!({"label": name(labels, class), "share": number((counts[class] as f64 / pixels) as f32)});
+        Self::Mask { classes: classes.into_iter().map(entry).collect(), mask: None, png }
     }
 
     /// Whether [`draw`](Self::draw) has anything to show, so that the image is worth reading.

@@ -23,6 +23,8 @@ pub struct Inference {
     pub inputs: NamedTensors,
     /// What [`TaskModel::outputs`] declared.
     pub outputs: Outputs,
+    /// The same for all but the last of the [tiles](TaskModel::tiles), if there are any.
+    pub earlier_tiles: Vec<Outputs>,
     /// How many of the likeliest classes each answer is to list.
     pub top_k: Option<usize>,
 }
@@ -99,7 +101,10 @@ impl Evaluator {
     }
 
     fn infer(&mut self, part: Batch, inputs: NamedTensors) -> Result<Inference> {
-        let outputs = self.computation.run(&mut self.session, &borrowed(&inputs))?;
-        Ok(Inference { part, inputs, outputs, top_k: self.top_k })
+        let mut run = |inputs: &NamedTensors| self.computation.run(&mut self.session, &borrowed(inputs));
+        let mut earlier_tiles =
+            self.task.tiles(&self.network, &part)?.iter().map(&mut run).collect::<Result<Vec<_>>>()?;
+        let outputs = earlier_tiles.pop().map_or_else(|| run(&inputs), Ok)?;
+        Ok(Inference { part, inputs, outputs, earlier_tiles, top_k: self.top_k })
     }
 }

@@ -10,6 +10,7 @@ mod classify;
 pub mod defaults;
 mod detect;
 mod evaluator;
+mod image_to_image;
 mod job;
 mod learner;
 pub mod measure;
@@ -19,6 +20,7 @@ pub mod registry;
 mod regress;
 mod request;
 mod segment;
+mod semantic;
 pub mod shared;
 mod task;
 

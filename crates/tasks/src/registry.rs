@@ -7,7 +7,14 @@ use onnxfit_onnx::Model;
 use crate::shared::opened::Opened;
 use crate::{Error, Family, Fit, Job, Purpose, Request, Result, Task, TaskKind, classify, detect, regress, segment};
 
-const BUILT_IN: &[&dyn TaskKind] = &[&classify::Classify, &regress::Regress, &detect::Detect, &segment::Segment];
+const BUILT_IN: &[&dyn TaskKind] = &[
+    &classify::Classify,
+    &regress::Regress,
+    &detect::Detect,
+    &segment::Segment,
+    &crate::semantic::Semantic,
+    &crate::image_to_image::ImageToImage,
+];
 
 static REGISTERED: RwLock<Vec<&dyn TaskKind>> = RwLock::new(Vec::new());
 

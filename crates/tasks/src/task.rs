@@ -29,6 +29,10 @@ pub enum Task {
     Detect,
     /// The same, with a mask for each object.
     Segment,
+    /// Give a class for each pixel, learnt from masks in image files.
+    Semantic,
+    /// Give an image for an image, as a denoiser or an upscaler does.
+    ImageToImage,
     /// One that was [registered](registry::register) under this name.
     #[doc(hidden)]
     Registered(&'static str),
@@ -41,6 +45,8 @@ impl fmt::Display for Task {
             Self::Regress => "regress",
             Self::Detect => "detect",
             Self::Segment => "segment",
+            Self::Semantic => "semantic",
+            Self::ImageToImage => "image-to-image",
             Self::Registered(name) => name,
         })
     }
@@ -218,6 +224,11 @@ pub trait TaskModel: Send + Sync {
         Augment::standard(pipeline)
     }
 
+    /// How training images become inputs, given the pipeline with the run's augmentation.
+    fn training_images(&self, augmented: ImagePipeline) -> Result<ImagePipeline> {
+        Ok(augmented)
+    }
+
     /// On how many batches folded BatchNorm layers are measured, to put them back. With none, they start afresh.
     fn calibration_batches(&self, _is_trained: bool) -> usize {
         16
@@ -241,6 +252,11 @@ pub trait TaskModel: Send + Sync {
     /// The model's inputs for one forward pass of inference.
     fn inputs(&self, network: &Network, part: &Batch) -> Result<NamedTensors> {
         network.feed(part)
+    }
+
+    /// If inference takes a sample in pieces, the model's inputs for each. They stand in for [`inputs`](Self::inputs).
+    fn tiles(&self, _network: &Network, _part: &Batch) -> Result<Vec<NamedTensors>> {
+        Ok(Vec::new())
     }
 
     /// Whether its metric can write what it scored to the file of `--results`.

@@ -117,6 +117,12 @@ pub struct Details {
     /// Some images with the model's answers drawn on them.
     #[doc(hidden)]
     pub drawings: Vec<Drawing>,
+    /// What each drawing shows from left to right, if it has several panels.
+    #[doc(hidden)]
+    pub panels: String,
+    /// The colour in which each class of pixels is drawn.
+    #[doc(hidden)]
+    pub legend: Vec<(String, [u8; 3])>,
     /// The scores of each class that is a target or an answer.
     #[doc(hidden)]
     pub by_class: Vec<ClassScores>,

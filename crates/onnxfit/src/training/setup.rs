@@ -58,7 +58,9 @@ impl Setup {
         }
         let mut opened = Opened::for_training(&model, &request)?;
         let data = opened.data(path, &request, OpenOptions::new(), false)?;
-        registry::check(&opened, &request, matches!(data.description().input, Input::Images { .. }))?;
+        // On pairs of images, a map of few channels is a segmenter's.
+        let has_images = matches!(data.description().input, Input::Images { .. });
+        registry::check(&opened, &request, has_images && data.description().pairs.is_none())?;
         opened.learn_from(&data, &request)?;
         opened.repairs.iter().for_each(|repair| tracing::info!("repair: {repair}"));
         let (train, validation) = split(&opened, &data, &request, &options)?;
@@ -130,8 +132,9 @@ pub(super) fn training_loader(job: &Job, adapted: &Adapted, resolved: &Resolved)
             Augmentation::Only(transforms) => transforms.augment(&pipeline),
             _ => Augment::default(),
         };
-        pipeline.augment(augment)
+        adapted.model.training_images(pipeline.augment(augment))
     });
+    let images = images.transpose()?;
     let order = job.request.loader(batch_size).seed(resolved.general.seed).drop_last(drop_last);
     let order = if resolved.general.no_shuffle { order } else { adapted.preprocessing.bucketed(order.shuffle(true)) };
     Ok(Loader::new(job.part.reader(&adapted.encoding.clone().images(images))?, order)?)

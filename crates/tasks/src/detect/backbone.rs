@@ -20,7 +20,7 @@ const STEM_STRIDE: usize = 4;
 
 /// The value that sums up a network's work at one resolution.
 #[derive(Clone, Debug)]
-pub(super) struct FeatureMap {
+pub(crate) struct FeatureMap {
     pub name: String,
     pub channels: usize,
     pub stride: usize,
@@ -47,7 +47,7 @@ pub(super) fn side_axes(layout: Layout) -> [usize; 2] {
 }
 
 /// One map for each stride, finest first: the last through which everything passes, or else just the last.
-pub(super) fn feature_maps(network: &Network, pipeline: &ImagePipeline) -> Result<Vec<FeatureMap>> {
+pub(crate) fn feature_maps(network: &Network, pipeline: &ImagePipeline) -> Result<Vec<FeatureMap>> {
     let (model, mut pipeline) = (network.model(), pipeline.clone());
     let input = &model.inputs()[0];
     let Some(dims @ [_, _, _, _]) = input.shape.as_deref() else {

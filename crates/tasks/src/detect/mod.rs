@@ -30,7 +30,9 @@ mod yolo;
 use onnxfit_onnx::Model;
 use serde::Deserialize;
 
+pub(crate) use backbone::{FeatureMap, feature_maps, stem_weights};
 pub use detection::Detection;
+pub(crate) use surgery::{Nodes, keep_only};
 pub(crate) use {dense::sides, detection::draw, fitting::adapt, tensors::MaskPredictions};
 
 use crate::shared::facts;

@@ -45,7 +45,7 @@ pub(super) fn origin<'a>(model: &'a Model, value: &str) -> Option<&'a NodeProto>
 }
 
 /// Makes these values the only outputs, and drops what they do not need.
-pub(super) fn keep_only(mut editor: Editor, values: impl IntoIterator<Item = impl Into<String>>) -> Result<Model> {
+pub(crate) fn keep_only(mut editor: Editor, values: impl IntoIterator<Item = impl Into<String>>) -> Result<Model> {
     editor.graph_mut().output.clear();
     for name in values {
         editor.set_output(&ValueSpec { name: name.into(), dtype: Some(DType::F32), shape: None });
@@ -65,7 +65,7 @@ pub(super) fn set_sizes(editor: &mut Editor, reshape: &NodeProto, sizes: Vec<i64
 }
 
 /// Adds nodes that mean the same in every operator set from 11 on, under names that start alike.
-pub(super) struct Nodes {
+pub(crate) struct Nodes {
     pub editor: Editor,
     prefix: &'static str,
 }

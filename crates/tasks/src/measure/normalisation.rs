@@ -53,6 +53,10 @@ impl Normalisation {
     ///
     /// A head that knows the data's classes tells by its own loss. Otherwise a linear probe's held-out loss does.
     pub fn measure(job: &Job) -> Result<Option<Self>> {
+        // Targets that are images are scaled as their inputs are, so the losses could not be compared.
+        if job.description().pairs.as_ref().is_some_and(|pairs| pairs.images.is_some()) {
+            return Ok(None);
+        }
         let Some(guess) = images::guessed_normalisation(job)? else { return Ok(None) };
         // What does not fit is reported when the job is adapted in earnest.
         let Ok(adapted) = silently(|| job.adapt()) else { return Ok(None) };

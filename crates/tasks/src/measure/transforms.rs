@@ -17,7 +17,7 @@ pub struct Shapes(Vec<f64>);
 impl Shapes {
     /// There are none unless the job has one answer for each image.
     pub fn measure(job: &Job) -> Result<Self> {
-        if !job.has_images() || job.description().objects.is_some() {
+        if !job.has_images() || job.description().objects.is_some() || job.description().pairs.is_some() {
             return Ok(Self::default());
         }
         let encoding = Encoding::new(Target::None).images(ImagePipeline::new(1, 1, Channels::Gray)).placements();
@@ -50,7 +50,8 @@ pub fn suitable_transforms(job: &Job, adapted: &Adapted) -> Result<Transforms> {
     if job.request.measured.shapes.are_cut_to(OBLONG, &ImagePipeline::new(1, 1, Channels::Gray)) {
         transforms = transforms.without(Transform::Crop);
     }
-    if transforms.has(Transform::Mirror) {
+    // A task whose targets follow a flip judges that itself.
+    if transforms.has(Transform::Mirror) && job.description().pairs.is_none() {
         let symmetry =
             silently(|| Symmetry::of(job.part, &adapted.target, pipeline, order(job, images_at_once(pipeline))))?;
         if !symmetry.horizontal {

@@ -228,6 +228,7 @@ fn assemble(form: Form, mut splits: Splits, reading: Reading<'_>) -> Result<Data
         input: schema.input.clone(),
         target: options.labelled.then(|| summary::classes(&counted, form)),
         objects: options.labelled.then_some(objects),
+        pairs: None,
     };
     Ok(Dataset { description, parts, tables: Default::default() })
 }
