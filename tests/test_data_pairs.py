@@ -1,0 +1,221 @@
+"""Finding each image's mask or better version, and reading masks in any coding."""
+
+import shutil
+
+import numpy as np
+import pytest
+from conftest import onnxfit, refused
+from PIL import Image, ImageFilter
+from pixel_support import UNet, built, exported, inspected, masks_beside_images, save, scene, trained, written
+
+COLOURS = np.uint8([[0, 0, 0], [10, 200, 30], [250, 20, 90]])
+VOC = np.uint8([[0, 0, 0], [128, 0, 0], [0, 128, 0], [224, 224, 192]])
+
+
+def paletted(mask, colours=COLOURS):
+    image = Image.fromarray(mask)
+    image.putpalette(colours.tobytes())
+    return image
+
+
+def with_void(mask, value=255):
+    return np.where(np.arange(mask.shape[1]) < 2, value, mask).astype(mask.dtype)
+
+
+def fill(root, images, masks, numbers=range(4)):
+    for number in numbers:
+        image, mask = scene(number)
+        save(image, root / images.format(number))
+        save(mask * 100, root / masks.format(number))
+    return root
+
+
+def shares(description):
+    counts = np.array([entry["count"] for entry in description["target"]["classes"]])
+    return counts / counts.sum()
+
+
+@pytest.mark.parametrize(
+    ("images", "masks"),
+    [
+        ("images/{}.jpg", "masks/{}.png"),
+        ("set/image/{}.tif", "set/label/{}.tif"),
+        ("Img/a{}.JPG", "GT/A{}.bmp"),
+        ("imgs/car_{}.jpg", "masks/car_{}_mask.gif"),
+        ("images/img{:03}.png", "annotations/trimaps/mask{:03}.png"),
+        ("{}_sat.jpg", "{}_mask.png"),
+        ("ash/Imgs/{}.jpg", "ash/Imgs/{}.png"),
+        ("case{0}/scan.png", "case{0}/scan_seg.png"),
+        ("images/{}_training.tif", "1st_manual/{}_manual1.gif"),
+        ("Task1-2_Training_Input/ISIC_{}.jpg", "Task1_Training_GroundTruth/ISIC_{}_segmentation.png"),
+        ("stills/{}.png", "labels/{}_L.png"),
+        ("scans/{}.png", "outlines/{}.png"),
+    ],
+)
+def test_each_image_finds_its_mask(tmp_path, images, masks):
+    found = inspected(fill(tmp_path, images, masks))
+    assert (found["form"], found["samples"], found["pairs"]["masks"]["classes"]) == ("pairs", 4, [0, 100, 200])
+
+
+@pytest.mark.parametrize(
+    ("images", "masks"),
+    [
+        ("PART/{}.png", "PARTannot/{}.png"),
+        ("PART/images/{}.png", "PART/masks/{}.png"),
+        ("img_dir/PART/{}.png", "ann_dir/PART/{}.png"),
+        ("PART_images/{}.png", "PART_labels/{}.png"),
+        ("leftImg8bit/PART/ulm/ulm_{}_leftImg8bit.png", "gtFine/PART/ulm/ulm_{}_gtFine_labelIds.png"),
+    ],
+)
+def test_parts_may_number_their_files_alike(tmp_path, images, masks):
+    for part, count in dict(train=4, val=3, test=2).items():
+        fill(tmp_path / "set", images.replace("PART", part), masks.replace("PART", part), range(count))
+    archive = shutil.make_archive(tmp_path / "set", "zip", tmp_path, "set")
+    for data in (tmp_path / "set", archive):
+        assert inspected(data)["splits"] == dict(train=4, validation=3, test=2)
+
+
+def test_the_likeliest_of_several_targets_is_taken_and_the_rest_are_named(tmp_path):
+    for number in range(4):
+        image, mask = scene(number)
+        save(image, tmp_path / f"leftImg8bit/a_{number}_leftImg8bit.png")
+        for name, own in dict(labelIds=mask, color=COLOURS[mask], instanceIds=mask.astype(np.uint16) * 1000).items():
+            save(own, tmp_path / f"gtFine/a_{number}_gtFine_{name}.png")
+    save(image, tmp_path / "leftImg8bit/b_leftImg8bit.png")
+    found = inspected(tmp_path)
+    assert found["pairs"]["masks"]["classes"] == [0, 1, 2]
+    assert [entry["reason"][:14] for entry in found["left_out"]] == ["images with no", "other targets,"]
+    assert inspected(tmp_path, target="color")["pairs"]["masks"]["classes"] == [0, *COLOURS[1:].tolist()]
+
+
+def test_options_settle_what_names_leave_open(tmp_path):
+    fill(fill(tmp_path / "a", "images/{}.png", "masks_ann/{}.png"), "images/{}.png", "masks_bob/{}.png")
+    assert "--target" in refused("inspect", tmp_path / "a")
+    assert inspected(tmp_path / "a", target="masks_bob")["target"]["name"] == "masks_bob"
+    fill(tmp_path, "here/{}.png", "there/{}.png")
+    assert inspected(tmp_path / "there", images=tmp_path / "here")["pairs"]["masks"]["classes"] == [0, 100, 200]
+
+
+def test_voc_has_lists_for_its_parts(tmp_path):
+    for number in range(7):
+        image, mask = scene(number)
+        save(image, tmp_path / f"JPEGImages/2007_{number}.jpg")
+        for folder in ("SegmentationClass", "SegmentationObject")[: 2 * (number < 5)]:
+            save(VOC[with_void(mask, 3)], tmp_path / f"{folder}/2007_{number}.png")
+    for name, numbers in {"Segmentation/train": "012", "Segmentation/val": "34", "Main/train": "3456"}.items():
+        (tmp_path / "ImageSets" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"ImageSets/{name}.txt").write_text("".join(f"2007_{number}\r\n" for number in numbers))
+    found = inspected(tmp_path)
+    assert (found["splits"], found["target"]["name"]) == (dict(train=3, validation=2), "SegmentationClass")
+    assert found["pairs"]["masks"] == dict(classes=[0, *VOC[1:3].tolist()], void=[VOC[3].tolist()])
+
+
+@pytest.mark.parametrize("classes", [["clean", "dirty"], ["mask", "no_mask"], ["high", "low"], ["labels", "photos"]])
+def test_classes_that_sound_like_pairs_stay_classes(tmp_path, classes):
+    for number in range(12):
+        save(scene(number)[0], tmp_path / f"{classes[number % 2]}/{number // 2}.jpg")
+    assert [entry["name"] for entry in inspected(tmp_path)["target"]["classes"]] == classes
+
+
+def test_the_same_photographs_in_a_class_called_mask_are_no_targets(tmp_path):
+    for number in range(12):
+        save(scene(number // 2)[0], tmp_path / f"{['face', 'mask'][number % 2]}/{number // 2}.png")
+    assert inspected(tmp_path)["form"] == "images"
+
+
+def blurred(mask):
+    return Image.fromarray(255 * np.uint8(mask > 0)).filter(ImageFilter.GaussianBlur(1))
+
+
+def stencil(mask):
+    return np.dstack([0 * mask] * 3 + [255 * np.uint8(mask > 0)])
+
+
+CODINGS = {
+    "indices": (np.copy, "png", [0, 1, 2]),
+    "levels": (lambda mask: np.uint8([0, 127, 255])[mask], "bmp", [0, 127, 255]),
+    "from one": (lambda mask: mask + 1, "pgm", [1, 2, 3]),
+    "deep": (lambda mask: np.uint16([0, 500, 7100])[mask], "png", [0, 500, 7100]),
+    "integers": (lambda mask: mask.astype(np.int32), "tif", [0, 1, 2]),
+    "floats": (lambda mask: mask.astype(np.float32), "tif", [0, 1, 2]),
+    "bits": (lambda mask: mask > 0, "png", [0, 255]),
+    "palette": (paletted, "png", [0, 1, 2]),
+    "palette in a gif": (paletted, "gif", [0, 1, 2]),
+    "palette in a bmp": (paletted, "bmp", [0, 1, 2]),
+    "palette in a tiff": (paletted, "tif", [0, 1, 2]),
+    "colours": (COLOURS.__getitem__, "png", [0, *COLOURS[1:].tolist()]),
+    "gray as colours": (lambda mask: np.dstack([mask] * 3), "png", [0, 1, 2]),
+    "transparency": (stencil, "png", [0, 255]),
+    "soft edges": (blurred, "png", [0, 255]),
+    "jpeg": (lambda mask: 255 * np.uint8(mask > 0), "jpg", [0, 255]),
+}
+
+
+@pytest.mark.parametrize("name", CODINGS)
+def test_masks_are_read_and_written_in_their_coding(tmp_path, name):
+    code, suffix, values = CODINGS[name]
+    scenes = masks_beside_images(tmp_path / "set", sizes=[(64, 80)], code=code, suffix=suffix)
+    truth = np.minimum([mask for _, mask in scenes], len(values) - 1)
+    found = inspected(tmp_path / "set")
+    assert found["pairs"]["masks"]["classes"] == values
+    tolerance = 0.004 if name in ("soft edges", "jpeg") else 0
+    np.testing.assert_allclose(shares(found), np.bincount(truth.flat) / truth.size, atol=tolerance)
+
+    run = trained(tmp_path / "run", exported(built(UNet, 5), tmp_path / "m.onnx"), tmp_path / "set", steps=40, lr=0.03)
+    [mask] = written(run / "last.onnx", tmp_path / "set/images/00.png", tmp_path / "out", "mask")
+    table = np.array([np.broadcast_to(value, np.shape(values[-1])) for value in values])
+    assert (np.array(mask) == table[truth[0]]).mean() > 0.95
+    if code is paletted:
+        assert (np.array(mask.convert("RGB")) == COLOURS[np.array(mask)]).all()
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "webp"])
+def test_lossy_colours_are_gathered(tmp_path, suffix):
+    scenes = masks_beside_images(tmp_path, sizes=[(96, 128)], code=COLOURS.__getitem__, suffix=suffix)
+    found, truth = inspected(tmp_path), np.array([mask for _, mask in scenes])
+    np.testing.assert_allclose(found["pairs"]["masks"]["classes"][1:], COLOURS[1:], atol=6)
+    np.testing.assert_allclose(shares(found), np.bincount(truth.flat) / truth.size, atol=0.01)
+
+
+def test_palettes_that_differ_from_file_to_file_are_colours(tmp_path):
+    orders = iter([[0, 1, 2], [2, 0, 1]] * 4)
+    masks_beside_images(tmp_path, code=lambda mask: paletted(np.uint8(np.argsort(o := next(orders)))[mask], COLOURS[o]))
+    assert inspected(tmp_path)["pairs"]["masks"] == dict(classes=[0, *COLOURS[1:].tolist()])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "code"),
+    [
+        ("classes.txt", "soil\nweed\ncrop row\n", np.copy),
+        ("_classes.csv", "Pixel Value, Class\n0, soil\n1, weed\n2, crop row", with_void),
+        (
+            "class_dict.csv",
+            "Field trial\nname,r,g,b\nsoil,0,0,0\nweed,10,200,30\ncrop row,250,20,90\n",
+            COLOURS.__getitem__,
+        ),
+        ("labelmap.txt", "# label:color_rgb::\nsoil:0,0,0::\nweed:10,200,30::\ncrop row:250,20,90::\n", paletted),
+        ("codes.txt", "soil\nweed\ncrop row\nVoid\n", lambda mask: with_void(mask, 3)),
+    ],
+)
+def test_a_file_beside_the_masks_names_the_classes(tmp_path, name, text, code):
+    masks_beside_images(tmp_path, code=code)
+    (tmp_path / name).write_text(text, encoding="utf-8-sig")
+    assert [entry["name"] for entry in inspected(tmp_path)["target"]["classes"]] == ["soil", "weed", "crop row"]
+
+
+@pytest.mark.parametrize("names", [["soil", "grade 1", "grade 2"], ["soil", "row 2", "weed"]])
+def test_a_number_may_be_part_of_a_name(tmp_path, names):
+    masks_beside_images(tmp_path)
+    (tmp_path / "labels.txt").write_text("\n".join(["__ignore__", *names]))
+    assert [entry["name"] for entry in inspected(tmp_path)["target"]["classes"]] == names
+
+
+@pytest.mark.parametrize(("contents", "cause"), [(b"\x89PNG\r\n\x1a\nxx", "cannot be decoded"), (None, "9x48")])
+def test_a_bad_mask_is_named_before_training_or_skipped(tmp_path, contents, cause):
+    masks_beside_images(tmp_path / "set")
+    bad = tmp_path / "set/masks/05.png"
+    bad.write_bytes(contents) if contents else save(np.zeros((9, 48), np.uint8), bad)
+    arguments = ("train", exported(built(UNet, 3), tmp_path / "m.onnx"), tmp_path / "set")
+    message = refused(*arguments, out=tmp_path / "run")
+    assert str(bad) in message and cause in message and not (tmp_path / "run").exists()
+    onnxfit(*arguments, out=tmp_path / "run", epochs=1, on_bad_sample="skip", val="none")
