@@ -1,6 +1,6 @@
 //! Detectors that choose their own detections, as those of torchvision do. They are run one image at a time.
 
-use onnxfit_objects::Patch;
+use onnxfit_objects::{Patch, paste_mask};
 use onnxfit_onnx::Model;
 use onnxfit_tensor::{DType, Tensor};
 
@@ -34,13 +34,25 @@ pub(super) fn find(model: &Model) -> Option<bool> {
 }
 
 pub(super) fn cannot_train(model: &Model) -> Error {
-    let reason = "it gives final detections, from which the predictions that a loss needs cannot be told. `eval` and \
-                  `predict` take it; to train, start from a classifier, a YOLO or a DETR";
+    let reason = "it gives final detections, and not in torchvision's way, so the predictions that a loss needs cannot \
+                  be told. `eval` and `predict` take it; to train, start from a classifier, a YOLO, a DETR or one of \
+                  torchvision's detectors";
     model.refusal(reason)
 }
 
 /// The detections in the outputs for one image of `size`.
+///
+/// A Mask R-CNN that is run [by its layers](super::torchvision) has one more output than its graph: after small masks for
+/// the first rows, it gives the pixels that each is to be stretched over.
 pub(super) fn read(model: &Model, outputs: &[Tensor], size: [usize; 2], with_masks: bool) -> Result<Vec<RawDetection>> {
+    if let ([found @ .., masks, frames], true) = (outputs, outputs.len() > model.graph().output.len()) {
+        let (frames, side) = (frames.to_vec::<i64>(), masks.shape()[1]);
+        let mut detections = read(model, found, size, false)?;
+        for ((detection, mask), &frame) in detections.iter_mut().zip(super::rows(masks)).zip(frames.as_chunks().0) {
+            detection.patch = Some(paste_mask(mask, side, frame, size));
+        }
+        return Ok(detections);
+    }
     let fits = |roles: &Roles| {
         let count = outputs[roles.labels].count();
         let masks = roles.masks.filter(|_| with_masks).map(|masks| (masks, size[0] * size[1]));
