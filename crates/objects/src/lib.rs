@@ -7,17 +7,27 @@
 #![forbid(unsafe_code)]
 
 mod aligned;
+mod anchor_matching;
+mod anchors;
+mod coding;
 mod drawing;
 mod geometry;
 mod grid;
 mod matching;
 mod patch;
+mod region_masks;
 mod selection;
 
 pub use aligned::{Positive, assign};
+pub use anchor_matching::{
+    Fallback, Match, Matcher, balanced_sample, ignore_easy_negatives, keep_random, match_centres,
+};
+pub use anchors::{Anchors, Candidate, Decoder};
+pub use coding::{BoxCoding, MOST_LOG_GROWTH};
 pub use drawing::Canvas;
 pub use geometry::{Corners, Object, centred, generalized_iou, iou, sigmoid};
 pub use grid::{Grid, Level};
 pub use matching::{GIOU_WEIGHT, L1_WEIGHT, Scoring, match_queries};
 pub use patch::{Patch, Prototypes};
+pub use region_masks::{mask_frame, mask_target, paste_mask};
 pub use selection::{Pick, Selection};

@@ -51,6 +51,11 @@ impl Patch {
         Self { rows: 0..height, columns: 0..width, values }
     }
 
+    /// The probabilities of these rows and columns of an input, row by row.
+    pub(crate) fn within(rows: Range<usize>, columns: Range<usize>, values: Vec<f32>) -> Self {
+        Self { rows, columns, values }
+    }
+
     /// The weighted sum of the prototypes, enlarged to the input and cut to the pixels whose centres are in a box.
     pub fn blended(prototypes: Prototypes<'_>, coefficients: &[f32], [left, top, right, bottom]: Corners) -> Self {
         let Prototypes { values: maps, size, input } = prototypes;

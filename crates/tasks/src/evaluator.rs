@@ -104,7 +104,11 @@ impl Evaluator {
         let mut run = |inputs: &NamedTensors| self.computation.run(&mut self.session, &borrowed(inputs));
         let mut earlier_tiles =
             self.task.tiles(&self.network, &part)?.iter().map(&mut run).collect::<Result<Vec<_>>>()?;
-        let outputs = earlier_tiles.pop().map_or_else(|| run(&inputs), Ok)?;
+        let mut outputs = earlier_tiles.pop().map_or_else(|| run(&inputs), Ok)?;
+        if let Some(further) = self.task.second_pass(&outputs) {
+            let second = run(&further)?;
+            outputs = outputs.iter().chain(second.iter()).map(|(name, x)| (name.to_owned(), x.clone())).collect();
+        }
         Ok(Inference { part, inputs, outputs, earlier_tiles, top_k: self.top_k })
     }
 }

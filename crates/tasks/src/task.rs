@@ -178,6 +178,12 @@ pub trait TaskModel: Send + Sync {
     /// targets, the terms of the loss are the output [`LOSSES`](crate::LOSSES).
     fn outputs(&self, network: &Network, scope: &Scope, options: TraceOptions) -> Result<()>;
 
+    /// The inputs of a second forward pass, if its size follows from the `first` one's outputs. For it,
+    /// [`outputs`](Self::outputs) is traced with those inputs alone, and what it declares joins the first outputs.
+    fn second_pass(&self, _first: &onnxfit_runtime::Outputs) -> Option<NamedTensors> {
+        None
+    }
+
     /// What scores a part of a data set. `name` is what messages call that part.
     fn metric(&self, part: &Part, name: &str) -> Result<AnyMetric>;
 

@@ -25,6 +25,7 @@ mod queries;
 mod query_loss;
 mod surgery;
 mod tensors;
+mod torchvision;
 mod yolo;
 
 use onnxfit_onnx::Model;
@@ -33,7 +34,7 @@ use serde::Deserialize;
 pub(crate) use backbone::{FeatureMap, feature_maps, stem_weights};
 pub use detection::Detection;
 pub(crate) use surgery::{Nodes, keep_only};
-pub(crate) use {dense::sides, detection::draw, fitting::adapt, tensors::MaskPredictions};
+pub(crate) use {dense::sides, detection::draw, tensors::MaskPredictions, torchvision::adapt};
 
 use crate::shared::facts;
 use crate::shared::opened::Opened;

@@ -141,7 +141,8 @@ pub(crate) fn guessed_normalisation(job: &Job) -> Result<Option<Normalize>> {
         || request.mean.is_some()
         || request.std.is_some();
     let is_stored = opened.stored.as_ref().is_some_and(|stored| stored.image.is_some());
-    if is_given || is_stored || ultralytics::is_export(opened.network.model()) {
+    let is_finished = opened.family.as_ref().is_some_and(|family| family.takes_one_image);
+    if is_given || is_stored || is_finished || ultralytics::is_export(opened.network.model()) {
         return Ok(None);
     }
     let stated = stated(&opened.network, request, size, job.is_trained)?;

@@ -1,9 +1,9 @@
 //! Telling trained weights from freshly drawn ones.
 
-use onnxfit_onnx::WeightKind;
+use onnxfit_onnx::{Weight, WeightKind};
 use onnxfit_tensor::DType;
 
-use crate::{Metadata, Network, Result};
+use crate::{Metadata, Network, Result, registry};
 
 /// Enough of a matrix to tell by.
 const MAX_ROWS: usize = 256;
@@ -18,7 +18,20 @@ pub fn looks_trained(network: &Network) -> Result<bool> {
     if Metadata::read(network.model())?.is_some() {
         return Ok(true);
     }
-    let (mut trained, mut examined) = (0, 0);
+    let mut matrices = trained_matrices(network)?;
+    // The fresh heads of torchvision's detectors may have more layers than the trained body before them.
+    if registry::family(network.model()).is_some_and(|family| family.takes_one_image) {
+        let reads = Vec::from_iter(network.model().graph().node.iter().flat_map(|node| node.reads()));
+        matrices.sort_by_cached_key(|(weight, _)| reads.iter().position(|name| *name == weight.name));
+        matrices.truncate(matrices.len().div_ceil(2));
+    }
+    let trained = matrices.iter().filter(|(_, is_trained)| *is_trained).count();
+    Ok(trained > 0 && 2 * trained >= matrices.len())
+}
+
+/// Each weight that is large enough to tell by, and whether it seems to have been trained.
+pub(crate) fn trained_matrices(network: &Network) -> Result<Vec<(&Weight, bool)>> {
+    let mut matrices = Vec::new();
     for weight in network.weights().iter().filter(|weight| weight.kind == WeightKind::Trainable) {
         let [rows, _, ..] = weight.ty.shape[..] else { continue };
         let columns = weight.ty.count() / rows;
@@ -26,11 +39,10 @@ pub fn looks_trained(network: &Network) -> Result<bool> {
             let model = network.model();
             let Some(stored) = model.stored(&weight.name) else { continue };
             let first_rows = stored.leading(rows.min(MAX_ROWS) * columns).map_err(|cause| model.refusal(cause))?;
-            trained += usize::from(has_structure(first_rows.cast(DType::F32).values()?, columns));
-            examined += 1;
+            matrices.push((weight, has_structure(first_rows.cast(DType::F32).values()?, columns)));
         }
     }
-    Ok(trained > 0 && 2 * trained >= examined)
+    Ok(matrices)
 }
 
 fn has_structure(values: &[f32], columns: usize) -> bool {

@@ -53,7 +53,7 @@ impl Opened {
         // A family's outputs are read by their form, which must stay.
         if let Some(family) = registry::family(original) {
             skipped.extend([RepairKind::Axes, RepairKind::Softmax]);
-            skipped.extend((family.takes_one_image && !is_for_training).then_some(RepairKind::Batch));
+            skipped.extend(family.takes_one_image.then_some(RepairKind::Batch));
         }
         // A loss mixes samples, whichever axis they lie along.
         if request.loss_output.is_some() || stored.as_ref().is_some_and(Metadata::has_own_loss) {
