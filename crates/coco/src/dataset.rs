@@ -34,16 +34,21 @@ pub struct Category {
     pub id: Id,
     /// Its name; the id where the file gives none.
     pub name: String,
+    /// The names of its keypoints, if it has any.
+    pub keypoints: Vec<String>,
+    /// The spread of each keypoint, if the file states it.
+    pub sigmas: Vec<f64>,
 }
 
 impl Category {
     /// A named category.
     pub fn new(id: impl Into<Id>, name: impl Into<String>) -> Self {
-        Self { id: id.into(), name: name.into() }
+        Self { id: id.into(), name: name.into(), keypoints: Vec::new(), sigmas: Vec::new() }
     }
 
     pub(crate) fn unnamed(id: Id) -> Self {
-        Self { name: id.label(), id }
+        let name = id.label();
+        Self::new(id, name)
     }
 }
 

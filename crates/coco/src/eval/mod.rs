@@ -15,7 +15,7 @@ mod truth;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use crate::{Dataset, Detection, Error, Params, Result, Warning, Warnings, parallel};
+use crate::{Dataset, Detection, Error, IouType, Params, Result, Warning, Warnings, parallel};
 use candidate::{Candidate, Ranked};
 pub use evaluation::{ClassScores, Evaluation, Metric};
 use matches::ImageMatches;
@@ -64,6 +64,18 @@ impl Evaluator {
     ///
     /// A mask's own area picks its size bucket. Of several submissions of one image, one is kept.
     pub fn add(&self, matches: &mut Matches, image: usize, detections: &[Detection]) -> Result<()> {
+        self.add_sized_by(self.params.iou_type, matches, image, detections)
+    }
+
+    /// As [`add`](Self::add), but the area of a detection's box, mask or keypoints picks its bucket, as `kind` says.
+    #[doc(hidden)]
+    pub fn add_sized_by(
+        &self,
+        kind: IouType,
+        matches: &mut Matches,
+        image: usize,
+        detections: &[Detection],
+    ) -> Result<()> {
         if image >= self.dataset.images().len() || detections.iter().any(|detection| detection.image != image) {
             let cause = format!("they must all be of the image at position {image}, and the truth must have it");
             return Err(Error::invalid(IN_MEMORY, cause));
@@ -71,7 +83,7 @@ impl Evaluator {
         matches.claim(Some(self.signature))?;
         if self.truth.is_scored[image] {
             let mut warnings = Warnings::default();
-            let candidates = self.candidates(detections, self.params.iou_type, &mut warnings)?;
+            let candidates = self.candidates(detections, kind, &mut warnings)?;
             let ranked: Vec<_> = Ranked::all(&candidates).collect();
             let mut records = self.match_image(&mut Default::default(), IN_MEMORY, image, &ranked)?;
             records.warnings.absorb(&warnings);

@@ -139,14 +139,22 @@ fn image(cursor: &mut Cursor) -> Parsed<Image> {
 
 fn category(cursor: &mut Cursor) -> Parsed<Category> {
     let start = cursor.offset();
-    let (mut id, mut name) = (None, None);
+    let (mut id, mut name, mut keypoints, mut sigmas) = (None, None, Vec::new(), Vec::new());
     cursor.object(|cursor, key| match key {
         b"id" => cursor.id().map(|value| id = Some(value)),
         b"name" => cursor.id().map(|value| name = Some(value)),
+        b"keypoints" => optional_list(cursor, |cursor| Ok(cursor.id()?.label())).map(|list| keypoints = list),
+        b"sigmas" => optional_list(cursor, |cursor| cursor.quotable_number()).map(|list| sigmas = list),
         _ => cursor.skip(),
     })?;
     let id = id.ok_or_else(|| fault(start, "this category has no id"))?;
-    Ok(Category { name: name.as_ref().unwrap_or(&id).label(), id })
+    Ok(Category { name: name.as_ref().unwrap_or(&id).label(), id, keypoints, sigmas })
+}
+
+/// A list that scoring does not need, so that a value of any other form counts as an empty one.
+fn optional_list<T>(cursor: &mut Cursor, item: impl Fn(&mut Cursor) -> Parsed<T>) -> Parsed<Vec<T>> {
+    let list = Cursor::new(cursor.bytes(), cursor.offset()).collect(|cursor| item(cursor)).unwrap_or_default();
+    cursor.skip().map(|()| list)
 }
 
 fn annotation(cursor: &mut Cursor) -> Parsed<Unplaced> {

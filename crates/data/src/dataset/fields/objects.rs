@@ -1,4 +1,4 @@
-//! An image's boxes and masks, which follow its crop.
+//! An image's boxes, masks and keypoints, which follow its crop.
 
 use super::{Collator, Field, SampleContext};
 use crate::dataset::objects::{ObjectEncoder, Placed};

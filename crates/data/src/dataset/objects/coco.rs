@@ -108,7 +108,7 @@ pub(super) fn read(reading: &mut Reading<'_>, file: &Blob) -> Result<Scenes> {
     let mut by_id: Vec<_> = truth.categories().iter().enumerate().collect();
     by_id.sort_by_key(|&(_, category)| &category.id);
     let mut positions = vec![0; by_id.len()];
-    for (listed, category) in by_id {
+    for &(listed, category) in &by_id {
         positions[listed] = scenes.categories.len();
         scenes.categories.push((category.name.trim().into(), Some(category.id.clone())));
     }
@@ -118,5 +118,6 @@ pub(super) fn read(reading: &mut Reading<'_>, file: &Blob) -> Result<Scenes> {
             objects.push(object);
         }
     }
+    scenes.find_skeleton(&Vec::from_iter(by_id.iter().map(|&(_, category)| category)), file.name());
     Ok(scenes)
 }

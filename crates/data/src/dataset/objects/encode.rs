@@ -1,9 +1,9 @@
-//! Moves an image's boxes and masks to where the image went, and pads them into a batch.
+//! Moves an image's boxes, masks and keypoints to where the image went, and pads them into a batch.
 
 use onnxfit_coco::{Annotation, MaskError, Rle, Size};
 use onnxfit_tensor::Tensor;
 
-use super::{Scene, Scenes};
+use super::{Scene, Scenes, Skeleton};
 use crate::dataset::target::TargetEncoder;
 use crate::limits::check_sample_bytes;
 use crate::{Error, IGNORED, ImagePipeline, NamedTensors, Placement, Result, TARGET, Target};
@@ -17,30 +17,74 @@ pub const COUNTS: &str = "target/counts";
 /// The name of the `uint8` tensor `[samples, objects, rows, columns]`: the covered part of each cell, of 255.
 pub const MASKS: &str = "target/masks";
 
+/// The name of the `float32` tensor `[samples, objects, points, 3]`: x and y in the input's pixels, and 1 if the point
+/// is labelled and in the input. Otherwise all three are 0.
+pub const KEYPOINTS: &str = "target/keypoints";
+
+/// Points at an image's edge are often labelled a little beyond it, by up to this many pixels of the input.
+const EDGE: f64 = 1.0;
+
 /// An object that a crop cuts is kept if this part of its box is left, and this many pixels each way.
 const LEAST_PART: f64 = 0.2;
 const LEAST_SIDE: f64 = 2.0;
 
 /// How objects are put into a batch: class indices under [`TARGET`], padded with [`IGNORED`], beside [`BOXES`],
-/// [`COUNTS`] and perhaps [`MASKS`]. Crowds and `difficult` objects are left out.
+/// [`COUNTS`] and perhaps [`MASKS`] and [`KEYPOINTS`]. Crowds and `difficult` objects are left out.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[must_use]
 pub struct ObjectTarget {
     classes: Vec<String>,
     mask_stride: Option<usize>,
+    keypoints: usize,
+    keypoint_names: Vec<String>,
     pad_to: usize,
 }
 
 impl ObjectTarget {
     /// Boxes, with each class's place in this list of names.
     pub fn new(classes: Vec<String>) -> Self {
-        Self { classes, mask_stride: None, pad_to: 1 }
+        Self { classes, mask_stride: None, keypoints: 0, keypoint_names: Vec::new(), pad_to: 1 }
     }
 
     /// Adds masks, in square cells of this many of the input's pixels. An object with no mask fills its box.
     pub fn masks(self, stride: usize) -> Self {
         Self { mask_stride: Some(stride.max(1)), ..self }
+    }
+
+    /// Adds keypoints, which must be those of this skeleton. A mirror swaps their left and right.
+    pub fn keypoints(self, skeleton: &Skeleton) -> Self {
+        Self { keypoints: skeleton.count, keypoint_names: skeleton.names.clone(), ..self }
+    }
+
+    /// The pipeline, without flips if these objects' keypoints could not follow them.
+    pub(in crate::dataset) fn suited(&self, scenes: &Scenes, pipeline: &ImagePipeline) -> ImagePipeline {
+        let mut pipeline = pipeline.clone();
+        let augment = &mut pipeline.augment;
+        if self.keypoints > 0 && !scenes.skeleton.has_pairs && (augment.flip || augment.flip_vertical) {
+            tracing::warn!("images are not mirrored, since the data does not say which keypoints a mirror swaps");
+            (augment.flip, augment.flip_vertical) = (false, false);
+        }
+        pipeline
+    }
+
+    /// Refuses keypoints that are not those that are asked for.
+    fn check_skeleton(&self, scenes: &Scenes) -> Result<()> {
+        let (Skeleton { count, names, .. }, wanted) = (&scenes.skeleton, &self.keypoint_names);
+        let Some(first) = scenes.scenes.first().filter(|_| self.keypoints > 0) else { return Ok(()) };
+        let is_shuffled = names != wanted && !names.is_empty() && names.iter().all(|name| wanted.contains(name));
+        let cause = match () {
+            () if *count > 0 && *count != self.keypoints => {
+                format!("its objects have {count} keypoints, but the model's have {}", self.keypoints)
+            }
+            () if is_shuffled => format!("its keypoints are in another order than the model's, {}", wanted.join(", ")),
+            () => return scenes.skeleton_fault.clone().map_or(Ok(()), Err),
+        };
+        Err(first.origin.clone().error(cause))
+    }
+
+    fn check_keypoints(&self, scene: &Scene) -> Result<()> {
+        scene.keypoint_fault.clone().filter(|_| self.keypoints > 0).map_or(Ok(()), Err)
     }
 
     /// Rounds the axis of objects up to a multiple of this, so that batches come in few shapes.
@@ -76,6 +120,7 @@ pub(in crate::dataset) struct Placed {
     label: usize,
     corners: [f32; 4],
     mask: Vec<u8>,
+    keypoints: Vec<[f32; 3]>,
 }
 
 /// The cells of a mask.
@@ -124,6 +169,7 @@ pub(in crate::dataset) struct ObjectEncoder {
     labels: Vec<Result<usize, String>>,
     target: ObjectTarget,
     grid: Option<Grid>,
+    twins: Vec<Option<Vec<usize>>>,
 }
 
 impl ObjectEncoder {
@@ -131,14 +177,17 @@ impl ObjectEncoder {
         let ImagePipeline { height, width, .. } = *pipeline;
         let grid =
             |stride| Grid { stride: stride as f64, rows: height.div_ceil(stride), columns: width.div_ceil(stride) };
-        Self { labels: labels(scenes, &target.classes), target: target.clone(), grid: target.mask_stride.map(grid) }
+        let (labels, grid) = (labels(scenes, &target.classes), target.mask_stride.map(grid));
+        Self { labels, target: target.clone(), grid, twins: scenes.twins.clone() }
     }
 
     /// Finds what is wrong with any of these scenes, short of decoding their images.
     pub fn check(scenes: &Scenes, mut indices: impl Iterator<Item = usize>, target: &ObjectTarget) -> Result<()> {
         let labels = labels(scenes, &target.classes);
+        target.check_skeleton(scenes)?;
         indices.try_for_each(|index| {
             let scene = &scenes.scenes[index];
+            target.check_keypoints(scene)?;
             scene.usable()?.iter().try_for_each(|object| {
                 labels[object.category].as_ref().map_err(|cause| scene.origin.clone().error(cause))?;
                 let is_rle = object.geometry.segmentation.as_ref().is_some_and(|mask| mask.size().is_some());
@@ -153,6 +202,7 @@ impl ObjectEncoder {
     /// The objects of an image that fills the part `window` of the input.
     pub fn place(&self, scene: &Scene, placement: &Placement, window: [f64; 4]) -> Result<Vec<Placed>> {
         let objects = scene.usable()?;
+        self.target.check_keypoints(scene)?;
         if let Some(grid) = self.grid {
             let bytes = objects.len() as u64 * (grid.rows * grid.columns) as u64;
             check_sample_bytes(bytes)
@@ -202,7 +252,20 @@ impl ObjectEncoder {
         let corners @ [x1, y1, x2, y2] = seen.map(|value| value as f32);
         let side = f64::from((x2 - x1).min(y2 - y1));
         let is_kept = if is_cut { side >= LEAST_SIDE && area(seen) >= LEAST_PART * area(whole) } else { side > 0.0 };
-        Ok(is_kept.then_some(Placed { label, corners, mask }))
+        Ok(is_kept.then(|| Placed { label, corners, mask, keypoints: self.keypoints(object, placement, window) }))
+    }
+
+    fn keypoints(&self, object: &Annotation, placement: &Placement, window: [f64; 4]) -> Vec<[f32; 3]> {
+        let Placement { scale, offset, .. } = placement;
+        let twins = self.twins.get(object.category).and_then(Option::as_ref).filter(|_| scale[0] * scale[1] < 0.0);
+        let point = |number: usize| {
+            let source = twins.and_then(|twins| twins.get(number)).unwrap_or(&number);
+            let &[x, y, visibility] = object.geometry.keypoints.as_chunks().0.get(*source)?;
+            let place = [x * scale[0] + offset[0], y * scale[1] + offset[1]];
+            let is_inside = (0..2).all(|axis| (window[axis] - EDGE..=window[axis + 2] + EDGE).contains(&place[axis]));
+            (visibility > 0.0 && is_inside).then_some([place[0] as f32, place[1] as f32, 1.0])
+        };
+        (0..self.target.keypoints).map(|number| point(number).unwrap_or_default()).collect()
     }
 
     pub fn finish(&self, samples: &[Vec<Placed>]) -> Result<NamedTensors> {
@@ -221,6 +284,13 @@ impl ObjectEncoder {
                 object.into_iter().for_each(|object| place.copy_from_slice(&object.mask));
             }
             tensors.push((MASKS.into(), Tensor::new([samples.len(), most, rows, columns], masks)?));
+        }
+        if let count @ 1.. = self.target.keypoints {
+            let mut points = vec![[0.0; 3]; samples.len() * most * count];
+            for (place, object) in points.chunks_exact_mut(count).zip(slots()) {
+                object.into_iter().for_each(|object| place.copy_from_slice(&object.keypoints));
+            }
+            tensors.push((KEYPOINTS.into(), Tensor::new([samples.len(), most, count, 3], points.into_flattened())?));
         }
         Ok(tensors)
     }

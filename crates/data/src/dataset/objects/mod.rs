@@ -1,4 +1,4 @@
-//! Images with boxes and masks: COCO, Pascal VOC, YOLO, and the labelling tools' own files.
+//! Images with boxes, masks and keypoints: COCO, Pascal VOC, YOLO, and the labelling tools' own files.
 //!
 //! Annotations are read whole when the data is opened. The images then stream like those of a folder.
 
@@ -8,8 +8,10 @@ mod cvat;
 mod encode;
 mod label_studio;
 mod labelme;
+mod pose;
 mod scene;
 mod sheet;
+mod skeleton;
 mod summary;
 mod voc;
 mod yaml;
@@ -19,9 +21,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-pub use encode::{BOXES, COUNTS, MASKS, ObjectTarget};
+pub use encode::{BOXES, COUNTS, KEYPOINTS, MASKS, ObjectTarget};
 pub(super) use encode::{ObjectEncoder, Placed};
 pub(super) use scene::{Scene, Scenes};
+pub use skeleton::Skeleton;
 use summary::Faults;
 pub use summary::{Fault, ObjectSummary};
 

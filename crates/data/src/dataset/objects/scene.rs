@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use onnxfit_coco::{Annotation, Category, Dataset, Id, Image, Segmentation, Size};
 
+use super::Skeleton;
 use super::encode::{corners, labels};
 use super::summary::{Faults, Kind};
 use crate::dataset::files::stem;
@@ -13,12 +14,17 @@ use crate::limits::{MAX_CLASSES, MAX_OBJECTS};
 use crate::source::Blob;
 use crate::{Error, Form, OpenOptions, Origin, Result};
 
+/// The part of its box that Ultralytics takes an object with keypoints to cover. Their similarity depends on the area.
+const COVERED: f64 = 0.53;
+
 pub(in crate::dataset) struct Scene {
     /// Its size is the stated one, else the image's own.
     pub image: Image,
     pub file: Blob,
     /// Why the image cannot be used, as far as opening found out.
     pub image_fault: Option<Error>,
+    /// Why it cannot be used for keypoints. Those that are at fault have been left out.
+    pub keypoint_fault: Option<Error>,
     /// Where the objects are written.
     pub origin: Origin,
     /// Their categories are positions in [`Scenes::categories`].
@@ -32,7 +38,7 @@ impl Scene {
         let image_fault = file.is_none().then(missing);
         let file = file.unwrap_or_else(|| Blob::local(PathBuf::from(written), None));
         image.file_name.get_or_insert_with(|| file.name().rsplit(['/', '\\']).next().unwrap_or_default().into());
-        Self { image, file, image_fault, origin, objects: Ok(Vec::new()) }
+        Self { image, file, image_fault, keypoint_fault: None, origin, objects: Ok(Vec::new()) }
     }
 
     pub fn file_name(&self) -> &str {
@@ -91,9 +97,6 @@ impl Scene {
                 },
                 _ => Some(Kind::NoArea),
             };
-            let has_keypoints =
-                object.geometry.keypoints.as_chunks().0.iter().any(|&[_, _, visibility]| visibility > 0.0);
-            faults.add_many(Kind::Keypoints, has_keypoints.into(), origin);
             fault.into_iter().for_each(|kind| faults.add(kind, origin));
             if object.geometry.segmentation.as_ref().and_then(Segmentation::size).is_some_and(|own| own != size) {
                 faults.add(Kind::MaskSize, origin);
@@ -123,6 +126,10 @@ fn scale(object: &mut Annotation, width: f64, height: f64) {
     if let Some(Segmentation::Polygons(rings)) = &mut object.geometry.segmentation {
         rings.to_mut().iter_mut().for_each(|ring| scale(ring));
     }
+    if !object.geometry.keypoints.is_empty() {
+        object.geometry.keypoints.to_mut().chunks_mut(3).for_each(|point| scale(&mut point[..2]));
+        object.area = object.geometry.bbox.map(|[_, _, width, height]| COVERED * width * height);
+    }
 }
 
 /// One split of a data set.
@@ -131,6 +138,12 @@ pub(in crate::dataset) struct Scenes {
     /// In the order of the classes. VOC has no ids, so it gives none.
     pub categories: Vec<(String, Option<Id>)>,
     pub scenes: Vec<Scene>,
+    /// Its count is 0 if no object has keypoints.
+    pub skeleton: Skeleton,
+    /// What is wrong with the files' description of the keypoints.
+    pub skeleton_fault: Option<Error>,
+    /// For each category, the point that each of its keypoints becomes in a mirror, if that is known.
+    pub twins: Vec<Option<Vec<usize>>>,
     /// The number of annotation files, and a checksum of them.
     pub files: usize,
     pub checksum: crc32fast::Hasher,
@@ -219,6 +232,14 @@ impl Scenes {
                 *name = format!("{name} ({id})").trim_start().into();
             }
         }
+    }
+
+    /// Whether some keypoint is labelled, or was meant to be.
+    pub(super) fn has_keypoints(&self) -> bool {
+        let is_labelled = |object: &Annotation| object.geometry.keypoints.iter().skip(2).step_by(3).any(|&v| v > 0.0);
+        self.scenes
+            .iter()
+            .any(|scene| scene.keypoint_fault.is_some() || scene.objects.iter().flatten().any(is_labelled))
     }
 
     /// The number of objects of each category, without crowds.

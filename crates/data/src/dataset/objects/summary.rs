@@ -6,7 +6,7 @@ use std::fmt;
 use onnxfit_coco::{Annotation, Segmentation};
 use serde::Serialize;
 
-use super::Scenes;
+use super::{Scenes, Skeleton};
 use crate::dataset::summary::sorted_classes;
 use crate::{Class, Form, TargetKind, TargetSummary};
 
@@ -46,7 +46,9 @@ impl Kind {
             Self::Reversed => "box(es) with their corners the wrong way round, put right",
             Self::MaskSize => "mask(s) of another size than the image, which make bad samples when masks are used",
             Self::NoMask => "object(s) with no mask, which learn their box as one and count as missed in mask AP",
-            Self::Keypoints => "annotation(s) with keypoints, which are left out",
+            Self::Keypoints => {
+                "annotation(s) with keypoints, which only COCO's and YOLO's forms give in order, left out"
+            }
             Self::OtherShape => "line(s), tag(s) or other shape(s) with no area, left out",
             Self::Rotated => "rotated box(es), taken as the upright box around each",
             Self::Repeated => "repeated row(s), taken once",
@@ -108,6 +110,9 @@ pub struct ObjectSummary {
     /// Whether some objects have keypoints.
     #[doc(hidden)]
     pub has_keypoints: bool,
+    /// The keypoints of the training part, if it has any that can be read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub skeleton: Option<Skeleton>,
     /// The images' median height and width.
     pub image_size: [usize; 2],
     /// The images' width over their height: the 5th, 50th and 95th percentile.
@@ -158,13 +163,15 @@ impl ObjectSummary {
         }
         let has_masks = 2 * masks > objects;
         bare.into_iter().filter(|_| has_masks).for_each(|origin| faults.add(Kind::NoMask, origin));
+        let skeleton = parts.first().filter(|part| part.has_keypoints()).map(|part| part.skeleton.clone());
         Self {
             objects,
             most_in_an_image,
             empty_images,
             crowds,
             has_masks,
-            has_keypoints: faults.0.contains_key(&Kind::Keypoints),
+            has_keypoints: skeleton.is_some() || faults.0.contains_key(&Kind::Keypoints),
+            skeleton,
             aspect_ratios: percentiles(widths.iter().zip(&heights).map(|(width, height)| width / height).collect()),
             image_size: [heights, widths].map(|sides| percentiles(sides)[1] as usize),
             box_sizes: percentiles(box_sizes),
@@ -186,6 +193,10 @@ impl fmt::Display for ObjectSummary {
         let ([height, width], [small, median, large]) = (self.image_size, self.box_sizes.map(|size| 100.0 * size));
         write!(f, "\nsizes:   the median image is {height}x{width}; the median box spans {median:.1}% of its image, ")?;
         write!(f, "and nine in ten span {small:.1}% to {large:.1}%")?;
+        if let Some(Skeleton { count, has_pairs, .. }) = self.skeleton {
+            let pairs = if has_pairs { "known" } else { "unknown, so images are not mirrored" };
+            write!(f, "\npoints:  {count} keypoints for each object; their left and right pairs are {pairs}")?;
+        }
         self.faults.iter().try_for_each(|fault| write!(f, "\nfault:   {fault}"))
     }
 }

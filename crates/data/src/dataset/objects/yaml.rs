@@ -13,8 +13,10 @@ use crate::{Origin, Result};
 #[derive(Default)]
 pub(super) struct Setting {
     pub items: Vec<String>,
+    /// The scalars of each list or map within it.
+    pub inner: Vec<Vec<String>>,
     pub is_map: bool,
-    /// Whether it also holds aliases or nested values, which are left out.
+    /// Whether it also holds aliases or nested values, which `items` leaves out.
     pub is_partial: bool,
 }
 
@@ -52,13 +54,18 @@ fn parse(text: &str, file: &str) -> Result<Settings> {
                     (value.is_map, own_anchor) = (is_map, anchor);
                 }
                 value.is_partial |= depth > 1;
+                value.inner.extend((depth == 2).then(Vec::new));
                 depth += 1;
                 continue;
             }
             EventData::MappingEnd | EventData::SequenceEnd => depth -= 1,
             EventData::Scalar { value: text, anchor, .. } => {
                 own_anchor = if depth == 1 { anchor } else { own_anchor };
-                value.items.extend((depth <= 2).then_some(text));
+                match (depth, value.inner.last_mut()) {
+                    (..=2, _) => value.items.push(text),
+                    (3, Some(inner)) => inner.push(text),
+                    _ => {}
+                }
             }
             EventData::Alias { anchor } => {
                 shared = anchors.get(&anchor).filter(|_| key.is_some()).cloned();

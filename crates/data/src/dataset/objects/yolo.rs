@@ -1,10 +1,12 @@
-//! YOLO: a text file of boxes or polygons for each image, and a `data.yaml` or a `classes.txt` that names classes.
+//! YOLO: a text file of boxes, polygons or keypoints for each image, and a `data.yaml` or a `classes.txt` that names
+//! classes.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use onnxfit_coco::{Annotation, Geometry, Id, Image, Segmentation};
 
+use super::pose::{Pose, has_visibilities};
 use super::sheet::extent;
 use super::summary::Kind;
 use super::yaml::{Settings, settings};
@@ -19,7 +21,7 @@ use crate::source::{Blob, Entry};
 use crate::{Error, Origin, Result, Split};
 
 /// Coordinates are parts of the image's sides. One beyond this is in pixels, and no box that merely sticks out.
-const FARTHEST: f64 = 4.0;
+pub(super) const FARTHEST: f64 = 4.0;
 
 const NO_TRAIN: &str = "`train` must name a folder or a list of images, and there must be some";
 
@@ -28,8 +30,8 @@ const PARTS: [(Split, &[&str]); 3] =
 
 struct Labels {
     names: Vec<String>,
-    /// Whether the numbers after a box are keypoints, rather than more of a polygon.
-    has_keypoints: bool,
+    /// What the settings say about keypoints.
+    pose: Pose,
 }
 
 pub(super) fn read_folder(reading: &mut Reading<'_>, entries: &[Entry]) -> Result<Option<Splits>> {
@@ -86,7 +88,7 @@ fn read_without_settings(
     let (labels, source) = match (list, named.cloned().or_else(|| reading.files.get(&above(root).join("data.yaml")))) {
         (Some(Entry { blob, .. }), _) => {
             let names = all_lines(&reading.files.text(blob)?).map(|(_, name)| name.into()).collect();
-            (Labels { names, has_keypoints: false }, blob.clone())
+            (Labels { names, pose: Pose::default() }, blob.clone())
         }
         (None, Some(file)) => (Labels::of(&settings(&reading.files.text(&file)?, file.name())?, &file)?, file),
         (None, None) => {
@@ -238,6 +240,10 @@ fn labels_near(files: &mut Files<'_>, image: &Path) -> Option<Blob> {
     apart.chain([beside.clone()]).find_map(|path| files.get(&path))
 }
 
+fn at_line(file: &Origin, number: usize) -> Origin {
+    file.clone().at(format_args!("line {number}"))
+}
+
 fn numbers_of(line: &str) -> Result<Vec<f64>, String> {
     let number = |word: &str| {
         let number = parse_number(&word.trim_end_matches(',').replace(',', "."));
@@ -246,18 +252,10 @@ fn numbers_of(line: &str) -> Result<Vec<f64>, String> {
     line.split_whitespace().map(number).collect()
 }
 
-/// Whether a box is followed by points that each have a visibility. No polygon has a 2, which marks a visible one.
-fn has_visibilities(numbers: &[f64]) -> bool {
-    let (points, rest) = numbers[5..].as_chunks::<3>();
-    rest.is_empty()
-        && points.iter().all(|point| [0.0, 1.0, 2.0].contains(&point[2]))
-        && points.iter().any(|point| point[2] == 2.0)
-}
-
 impl Labels {
     fn of(settings: &Settings, file: &Blob) -> Result<Self> {
         let names = class_names(settings).map_err(|cause| file.error(cause))?;
-        Ok(Self { names, has_keypoints: settings.contains_key("kpt_shape") })
+        Ok(Self { names, pose: Pose::of(settings, file) })
     }
 
     /// `source` is the file that led to the images, and `root` the data's folder.
@@ -265,34 +263,49 @@ impl Labels {
         let categories = self.names.iter().zip(0..).map(|(name, id)| (name.trim().into(), Some(Id::Integer(id))));
         let mut scenes = Scenes { categories: categories.collect(), ..Scenes::default() };
         scenes.record(self.names.join("\n").as_bytes());
+        let is_current = !reading.options.is_first_edition;
+        // Each image's lines wait until it is known whether they hold keypoints.
+        let mut rows_by_image = Vec::new();
         for (written, image) in images {
             let file = image.as_ref().and_then(|image| label_file(reading, root, image));
             let origin = Origin::file(file.as_ref().or(image.as_ref()).unwrap_or(source).name());
             reading.faults.add_many(Kind::NoLabels, u64::from(image.is_some() && file.is_none()), &origin);
             let mut scene = Scene::new(Image::new(0, None), &written, image, origin);
+            let mut rows = Vec::new();
             if let Some(file) = file {
                 scene.objects = reading.files.text(&file).and_then(|text| {
                     scenes.record(text.as_bytes());
-                    let at_line = |number: usize| Origin::file(file.name()).at(format_args!("line {number}"));
-                    let (mut objects, mut seen) = (Vec::new(), HashSet::new());
+                    let mut seen = HashSet::new();
                     for (number, line) in lines(&text) {
-                        let numbers = numbers_of(line).map_err(|cause| at_line(number).error(cause))?;
-                        let is_current = !reading.options.is_first_edition;
+                        let numbers = numbers_of(line).map_err(|cause| at_line(&scene.origin, number).error(cause))?;
                         if is_current && !seen.insert(Vec::from_iter(numbers.iter().map(|number| number.to_bits()))) {
-                            reading.faults.add(Kind::Repeated, at_line(number));
-                            continue;
+                            reading.faults.add(Kind::Repeated, at_line(&scene.origin, number));
+                        } else {
+                            rows.push((number, numbers));
                         }
-                        let has_keypoints =
-                            numbers.len() > 6 && (self.has_keypoints || (is_current && has_visibilities(&numbers)));
-                        reading.faults.add_many(Kind::Keypoints, has_keypoints.into(), file.name());
-                        objects
-                            .push(self.object(&numbers, has_keypoints).map_err(|cause| at_line(number).error(cause))?);
                     }
-                    Ok(objects)
+                    Ok(Vec::new())
                 });
             }
             scenes.scenes.push(scene);
+            rows_by_image.push(rows);
         }
+        let mut rows = rows_by_image.iter().flatten().map(|(_, numbers)| numbers).filter(|_| is_current);
+        let pose = self.pose.seen_in(rows.find(|numbers| has_visibilities(numbers)).map(Vec::len));
+        for (scene, rows) in scenes.scenes.iter_mut().zip(rows_by_image).filter(|(scene, _)| scene.objects.is_ok()) {
+            let object = |(number, numbers): (usize, Vec<f64>)| -> Result<Annotation> {
+                let (place, has_keypoints) = (|| at_line(&scene.origin, number), pose.claims(&numbers));
+                let mut object = self.object(&numbers, has_keypoints).map_err(|cause| place().error(cause))?;
+                match has_keypoints.then(|| pose.keypoints(&numbers[5..])) {
+                    Some(Ok(keypoints)) => object.geometry.keypoints = keypoints.into(),
+                    Some(Err(cause)) => _ = scene.keypoint_fault.get_or_insert(place().error(cause)),
+                    None => {}
+                }
+                Ok(object)
+            };
+            scene.objects = rows.into_iter().map(object).collect();
+        }
+        pose.describe(&mut scenes);
         scenes
     }
 
