@@ -20,6 +20,7 @@ from torch.nn.functional import interpolate
 from torchvision.ops import batched_nms, box_convert
 
 NAMES = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"]
+KEYPOINT_NAMES = [kind + part for kind in ("AP", "AR") for part in ("", "50", "75", "m", "l")]
 
 
 def open_model(path):
@@ -58,6 +59,15 @@ def from_yolo(outputs, classes, size):
     return found
 
 
+def from_anchors(outputs):
+    rows = outputs[0][0]
+    scores = rows[:, 4:5] * rows[:, 5:]
+    row, labels = (scores > 0.001).nonzero().T
+    boxes, scores = box_convert(rows[row, :4], "cxcywh", "xyxy"), scores[row, labels]
+    kept = batched_nms(boxes, scores, labels, 0.6)[:300]
+    return boxes[kept], scores[kept], labels[kept]
+
+
 def from_queries(outputs, form, size):
     logits, boxes = outputs[0][0], box_convert(outputs[1][0], "cxcywh", "xyxy") * torch.tensor(size[::-1] * 2)
     if form == "detr":
@@ -77,13 +87,20 @@ def detect(session, notes, original):
             boxes, labels, scores, *masks = outputs
         case "yolo":
             boxes, scores, labels, *masks = from_yolo(outputs, len(notes["labels"]), values.shape[2:])
+        case "yolo-anchors":
+            boxes, scores, labels, *masks = from_anchors(outputs)
         case _:
             boxes, scores, labels, *masks = from_queries(outputs, form, values.shape[2:])
     shares = (boxes.double() - torch.tensor([left, top] * 2)) / torch.tensor([width, height] * 2)
     boxes = box_convert(shares.clamp(0, 1) * torch.tensor(original.size * 2), "xyxy", "xywh")
     for row in scores.nonzero()[:, 0]:
         result = {"bbox": boxes[row].tolist(), "score": scores[row].item()}
-        if masks:
+        if notes.get("task") == "keypoints":
+            points = masks[0][row].double()
+            shares = (points[:, :2] - torch.tensor([left, top])) / torch.tensor([width, height])
+            points[:, :2] = shares.clamp(0, 1) * torch.tensor(original.size)
+            result["keypoints"] = points.flatten().tolist()
+        elif masks:
             own = masks[0][row].squeeze()[None, None, top : top + height, left : left + width]
             mask = interpolate(own, original.size[::-1], mode="bilinear")[0, 0] > 0.5
             result["segmentation"] = rle.encode(np.asfortranarray(mask.numpy(), np.uint8))
@@ -106,16 +123,23 @@ def results_of(session, notes, truth):
 def score(truth, results):
     """COCO's metrics under onnxfit's names."""
     metrics = {}
-    for kind, unused in [("bbox", "segmentation"), ("segm", "bbox")][: 1 + ("segmentation" in results[0])]:
+    kinds = {"bbox": ("bbox", "segmentation"), "segmentation": ("segm", "bbox"), "keypoints": ("keypoints", "")}
+    for kind, unused in [pair for key, pair in kinds.items() if key in results[0]]:
         with contextlib.redirect_stdout(io.StringIO()):
             coco = COCO(truth)
             coco.dataset.setdefault("info", {})
             own = [{key: value for key, value in result.items() if key != unused} for result in results]
             evaluation = COCOeval(coco, coco.loadRes(own), kind)
+            if kind == "keypoints":
+                count = len(results[0]["keypoints"]) // 3
+                evaluation.params.kpt_oks_sigmas = np.array(
+                    coco.dataset["categories"][0].get("sigmas", [1 / count] * count)
+                )
             evaluation.evaluate()
             evaluation.accumulate()
             evaluation.summarize()
-        metrics |= {f"{kind}/{name}": float(value) for name, value in zip(NAMES, evaluation.stats, strict=True)}
+        names = KEYPOINT_NAMES if kind == "keypoints" else NAMES
+        metrics |= {f"{kind}/{name}": float(value) for name, value in zip(names, evaluation.stats, strict=True)}
     return metrics
 
 

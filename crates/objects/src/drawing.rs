@@ -1,4 +1,4 @@
-//! Boxes, masks and captions on an image.
+//! Boxes, masks, keypoints and captions on an image.
 
 use std::ops::Range;
 
@@ -77,6 +77,15 @@ impl Canvas {
         self.fill(top..bottom, right.saturating_sub(dot)..right, colour);
 
         self.caption(caption, [top, left], colour);
+    }
+
+    /// Draws an object's keypoint, in a colour that goes by its number.
+    pub fn mark(&mut self, number: usize, [x, y]: [f32; 2]) {
+        let dot = self.height.max(self.width).div_ceil(SIDE_PER_DOT);
+        let [x, y] = [(x, self.width), (y, self.height)].map(|(at, length)| (at as usize).min(length));
+        for (reach, colour) in [(dot + dot.div_ceil(2), [0; 3]), (dot, COLOURS[number % COLOURS.len()])] {
+            self.fill(y.saturating_sub(reach)..y + reach + 1, x.saturating_sub(reach)..x + reach + 1, colour);
+        }
     }
 
     /// Writes above a box's corner, or inside it where there is no room.

@@ -43,3 +43,14 @@ pub fn generalized_iou(a: Corners, b: Corners) -> f32 {
     let hull = area([a[0].min(b[0]), a[1].min(b[1]), a[2].max(b[2]), a[3].max(b[3])]);
     shared / union - (hull - union) / hull
 }
+
+/// [`iou`], less terms for the distance of the centres and the difference in shape (Zheng et al., 2020).
+pub fn complete_iou(a: Corners, b: Corners) -> f32 {
+    const EPSILON: f32 = 1e-7;
+    let ([x, y, width, height], [other_x, other_y, other_width, other_height]) = (centred(a), centred(b));
+    let (height, other_height, shared) = (height + EPSILON, other_height + EPSILON, shared_area(a, b));
+    let iou = shared / (width * height + other_width * other_height - shared + EPSILON);
+    let diagonal = (a[2].max(b[2]) - a[0].min(b[0])).powi(2) + (a[3].max(b[3]) - a[1].min(b[1])).powi(2) + EPSILON;
+    let shape = (std::f32::consts::FRAC_2_PI * ((other_width / other_height).atan() - (width / height).atan())).powi(2);
+    iou - ((other_x - x).powi(2) + (other_y - y).powi(2)) / diagonal - shape * shape / (1.0 - iou + shape + EPSILON)
+}

@@ -47,15 +47,31 @@ impl Grid {
         })
     }
 
+    /// The maps, finest first.
+    pub fn levels(&self) -> &[Level] {
+        &self.0
+    }
+
     /// The cells whose centres lie in a box. A small box is widened first, so that it has some.
     pub(crate) fn cells_in(&self, corners: Corners) -> Vec<usize> {
+        self.cells_between(corners, |low, high| low.ceil() as usize..(high + 1.0) as usize)
+    }
+
+    /// The same, without those whose centres are on its edges.
+    pub(crate) fn cells_strictly_in(&self, corners: Corners) -> Vec<usize> {
+        self.cells_between(corners, |low, high| (low + 1.0) as usize..high.ceil() as usize)
+    }
+
+    /// `between` gives the whole numbers between two positions.
+    fn cells_between(&self, corners: Corners, between: impl Fn(f32, f32) -> Range<usize>) -> Vec<usize> {
         let [x, y, width, height] = centred(corners);
         let least = self.0.first().map_or(0.0, |finest| 2.0 * finest.stride as f32);
         let (mut cells, mut first) = (Vec::new(), 0);
         for &Level { stride, rows, columns } in &self.0 {
             let span = |middle: f32, length: f32, count: usize| -> Range<usize> {
                 let [low, high] = [-0.5, 0.5].map(|side| (middle + side * length.max(least)) / stride as f32 - 0.5);
-                low.ceil() as usize..((high + 1.0) as usize).min(count)
+                let Range { start, end } = between(low, high);
+                start..end.min(count)
             };
             for row in span(y, height, rows) {
                 cells.extend(span(x, width, columns).map(|column| first + row * columns + column));

@@ -1,8 +1,8 @@
 //! The arithmetic of boxes and masks. It knows slices, not graphs.
 //!
-//! Training pairs a detector's predictions with true objects: by [`assign`] on a [`Grid`] of cells, or by
-//! [`match_queries`]. Inference picks among the predictions with [`Selection`], and brings masks back to the image
-//! through a [`Patch`]. A [`Canvas`] shows the result.
+//! Training pairs a detector's predictions with true objects: by [`assign`], [`assign_as_yolo`] or [`match_anchors`] on
+//! a [`Grid`] of cells, or by [`match_queries`]. Inference picks among the predictions with [`Selection`], and brings
+//! masks back to the image through a [`Patch`]. A [`Canvas`] shows the result.
 
 #![forbid(unsafe_code)]
 
@@ -10,6 +10,7 @@ mod aligned;
 mod anchor_matching;
 mod anchors;
 mod coding;
+mod anchor_assignment;
 mod drawing;
 mod geometry;
 mod grid;
@@ -17,6 +18,7 @@ mod matching;
 mod patch;
 mod region_masks;
 mod selection;
+mod yolo_assignment;
 
 pub use aligned::{Positive, assign};
 pub use anchor_matching::{
@@ -24,10 +26,12 @@ pub use anchor_matching::{
 };
 pub use anchors::{Anchors, Candidate, Decoder};
 pub use coding::{BoxCoding, MOST_LOG_GROWTH};
+pub use anchor_assignment::{AnchorMatch, CELLS_PER_ANCHOR, match_anchors};
 pub use drawing::Canvas;
-pub use geometry::{Corners, Object, centred, generalized_iou, iou, sigmoid};
+pub use geometry::{Corners, Object, centred, complete_iou, generalized_iou, iou, sigmoid};
 pub use grid::{Grid, Level};
 pub use matching::{GIOU_WEIGHT, L1_WEIGHT, Scoring, match_queries};
 pub use patch::{Patch, Prototypes};
 pub use region_masks::{mask_frame, mask_target, paste_mask};
 pub use selection::{Pick, Selection};
+pub use yolo_assignment::{Overlap, assign_as_yolo, yolo_crop};

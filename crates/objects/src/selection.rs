@@ -56,6 +56,20 @@ impl Selection {
         }
         kept
     }
+
+    /// As [`apply`](Self::apply) for sigmoid scores, but a prediction stands for its likeliest class alone. If
+    /// `is_agnostic`, it also suppresses those of other classes.
+    pub fn apply_to_likeliest(&self, logits: &[f32], boxes: &[Corners], is_agnostic: bool) -> Vec<Pick> {
+        let classes = logits.len() / boxes.len().max(1);
+        let likeliest = |row: &[f32]| (0..classes).fold(0, |best, at| if row[at] > row[best] { at } else { best });
+        let chosen = Vec::from_iter(logits.chunks(classes).map(likeliest));
+        let width = if is_agnostic { 1 } else { classes };
+        let mut only = vec![f32::NEG_INFINITY; chosen.len() * width];
+        for (prediction, &class) in chosen.iter().enumerate() {
+            only[prediction * width + class % width] = logits[prediction * classes + class];
+        }
+        self.apply(&only, boxes).into_iter().map(|pick| Pick { class: chosen[pick.prediction], ..pick }).collect()
+    }
 }
 
 #[cfg(test)]

@@ -4,12 +4,14 @@ use std::collections::HashSet;
 
 use onnxfit_coco::{Category, Id};
 use onnxfit_data::Rng;
-use onnxfit_onnx::Model;
+use onnxfit_onnx::{Editor, Model};
 use onnxfit_tensor::Tensor;
 
+use super::anchored::LEADING;
+use super::dense::Coding;
 use super::{Parts, yolo};
 use crate::Result;
-use crate::shared::head::Slot;
+use crate::shared::head::{Layer, Slot};
 
 /// The weights of a new output layer start within this of zero.
 pub(super) const OUTPUT_BOUND: f64 = 0.01;
@@ -76,12 +78,42 @@ pub(super) fn prior_logit(classes: usize) -> f64 {
 /// whose weights it takes over, if any.
 pub(super) fn renew(model: &Model, parts: &Parts, kept: &[Option<usize>], seed: u64) -> Result<(Model, Vec<String>)> {
     let (classes, old) = (kept.len(), parts.classes().unwrap_or_default());
-    let (mut rows, mut priors) = (kept.to_vec(), vec![prior_logit(classes); classes]);
+    let mut rows = Vec::from_iter(kept.iter().map(|&old| (old, prior_logit(classes))));
     if parts.has_background_class() {
-        rows.push(Some(old).filter(|_| kept.iter().any(Option::is_some)));
-        priors = [vec![(QUERY_PRIOR / classes as f64).ln(); classes], vec![0.0]].concat();
+        rows.iter_mut().for_each(|(_, prior)| *prior = (QUERY_PRIOR / classes as f64).ln());
+        rows.push((Some(old).filter(|_| kept.iter().any(Option::is_some)), 0.0));
+    } else if let Parts::Anchored(head) = parts {
+        // Each anchor keeps its box and its objectness, given which the classes share most of the probability.
+        let prior = (0.6 / (classes as f64 - 0.99999)).ln();
+        let own = || (0..LEADING).map(Some).chain(kept.iter().map(|class| class.map(|class| LEADING + class)));
+        let of_anchor = |anchor: usize| own().map(move |row| (row.map(|row| anchor * (LEADING + old) + row), prior));
+        rows = (0..head.per_cell()).flat_map(of_anchor).collect();
     }
-    let (mut editor, mut rng, mut names) = (model.edit(), Rng::keyed(&[seed, classes as u64]), Vec::new());
+    let (mut editor, mut rng) = (model.edit(), Rng::keyed(&[seed, classes as u64]));
+    let names = renew_layers(model, &mut editor, parts.class_layers(), &rows, &mut rng)?;
+    match parts {
+        Parts::Dense(head) if head.coding != Coding::Offsets => {
+            yolo::set_class_count(model, &mut editor, head, [old, classes]);
+        }
+        Parts::Anchored(head) => editor = head.set_class_count(model, editor, classes),
+        Parts::Queries(queries) => queries.set_logit_count(model, &mut editor, rows.len())?,
+        _ => {}
+    }
+    editor.forget_inner_shapes();
+    editor.prune();
+    Ok((editor.finish()?, names))
+}
+
+/// Gives layers new outputs, and returns the names of their weights. `rows` has, for each new output, the old one whose
+/// weights it takes over, if any, and otherwise its bias.
+pub(super) fn renew_layers(
+    model: &Model,
+    editor: &mut Editor,
+    layers: &[Layer],
+    rows: &[(Option<usize>, f64)],
+    rng: &mut Rng,
+) -> Result<Vec<String>> {
+    let mut names = Vec::new();
     let mut replace = |slot: &Slot, axis: usize, fresh: &mut dyn FnMut(usize) -> f64| -> Result<()> {
         let (values, mut shape) = (model.tensor(&slot.name)?.to_vec::<f64>(), slot.ty.shape.clone());
         shape.resize(shape.len().max(1), 1);
@@ -89,27 +121,18 @@ pub(super) fn renew(model: &Model, parts: &Parts, kept: &[Option<usize>], seed: 
             (std::mem::replace(&mut shape[axis], rows.len()), shape[axis + 1..].iter().product::<usize>());
         let element = |at: usize| {
             let (outer, row) = (at / inner / rows.len(), at / inner % rows.len());
-            rows[row].map_or_else(|| fresh(row), |old| values[(outer * before + old) * inner + at % inner])
+            rows[row].0.map_or_else(|| fresh(row), |old| values[(outer * before + old) * inner + at % inner])
         };
         editor.set_initializer(&slot.name, &Tensor::from_fn(shape, element).cast(slot.ty.dtype));
         names.push(slot.name.clone());
         Ok(())
     };
-    for layer in parts.class_layers() {
+    for layer in layers {
         replace(&layer.weight, layer.output_axis, &mut |_| rng.uniform(-OUTPUT_BOUND, OUTPUT_BOUND))?;
         if let Some(bias) = &layer.bias {
             let axis = bias.ty.shape.iter().rposition(|&size| size == layer.outputs()).unwrap_or(0);
-            replace(bias, axis, &mut |row| priors[row])?;
+            replace(bias, axis, &mut |row| rows[row].1)?;
         }
     }
-    match parts {
-        Parts::Dense(head) if head.coding == super::dense::Coding::Bins => {
-            yolo::set_class_count(model, &mut editor, head, [old, classes]);
-        }
-        Parts::Queries(queries) => queries.set_logit_count(model, &mut editor, rows.len())?,
-        _ => {}
-    }
-    editor.forget_inner_shapes();
-    editor.prune();
-    Ok((editor.finish()?, names))
+    Ok(names)
 }

@@ -1,4 +1,4 @@
-//! The end of a saved pyramid: from its maps to final boxes, scores, labels and masks, in standard operators.
+//! The end of a saved pyramid: from its maps to boxes, scores, labels, masks and keypoints, in standard operators.
 //!
 //! Each image gets the same number of rows, best first, and those that hold no detection have a score of 0.
 
@@ -9,7 +9,7 @@ use onnxfit_onnx::{Dim, Model, ValueSpec};
 use onnxfit_tensor::{DType, Tensor};
 
 use super::backbone::{probe, side_axes};
-use super::dense::{Dense, MOST_GROWTH, MaskMaps, PRIOR_SIDE, sides, tables};
+use super::dense::{Dense, KeypointMaps, MOST_GROWTH, MaskMaps, PRIOR_SIDE, sides, tables};
 use super::pyramid;
 use super::surgery::{Nodes, keep_only};
 use crate::{Network, Result};
@@ -22,13 +22,17 @@ pub fn without_decoding(model: &Model) -> Result<Model> {
     pyramid::find(model).map_or(Ok(model.clone()), |head| keep_only(model.edit(), head.maps(true)))
 }
 
-/// The sizes of a pyramid's maps.
+/// The sizes of a dense head's maps.
 pub(super) struct Maps {
     grid: Grid,
     prototype: Option<[usize; 2]>,
 }
 
 impl Maps {
+    pub fn cells(&self) -> usize {
+        self.grid.cells().count()
+    }
+
     pub fn measure(network: &Network, head: &Dense, pipeline: &ImagePipeline) -> Result<Self> {
         probe(network, pipeline, |b, trace| {
             let prototypes = head.masks.as_ref().map(|masks| trace.value(&masks.prototypes)).transpose()?;
@@ -46,7 +50,7 @@ pub(super) fn append(
     selection: Selection,
 ) -> Result<Model> {
     let (mut n, size) = (Nodes::new(model.edit(), "decoding"), [pipeline.height, pipeline.width]);
-    let cells = maps.grid.cells().count();
+    let cells = maps.cells();
     let rows = selection.limit.min(cells * head.class_layers[0].outputs());
     let corners = corners(&mut n, head, &maps.grid);
     let logits = joined(&mut n, &head.classes);
@@ -54,7 +58,7 @@ pub(super) fn append(
     let [labels, cell] = ["Div", "Mod"].map(|op_type| n.with(op_type, &places, Tensor::scalar(cells as i64)));
     let cell = n.reshape(&cell, &[0, 0, 1]);
 
-    let picked = pick(&mut n, &corners, &cell, 4);
+    let picked = n.pick(&corners, &cell, 4);
     let inside = n.op("Relu", &[&picked]);
     let inside = n.with("Min", &inside, Tensor::from_fn([4], |side| size[1 - side % 2] as f32));
     let is_found = n.op("Sign", &[&scores]);
@@ -68,6 +72,10 @@ pub(super) fn append(
     if let Some((names, prototype)) = head.masks.as_ref().zip(maps.prototype) {
         let whole = masks(&mut n, names, &cell, prototype, size);
         outputs.push(("masks", cropped(&mut n, whole, &boxes, size), DType::F32, vec![rows, size[0], size[1]]));
+    }
+    if let Some(names) = &head.keypoints {
+        let (points, is_found) = (keypoints(&mut n, names, &cell, &maps.grid), n.reshape(&is_found, &[0, 0, 1, 1]));
+        outputs.push(("keypoints", n.op("Mul", &[&points, &is_found]), DType::F32, vec![rows, names.count(), 3]));
     }
 
     let (mut editor, mut input) = (n.editor, model.inputs().swap_remove(0));
@@ -93,13 +101,7 @@ fn joined(n: &mut Nodes, maps: &[String]) -> String {
 /// The same as `[N, A, channels]`.
 fn by_cell(n: &mut Nodes, maps: &[String]) -> String {
     let joined = joined(n, maps);
-    n.add(NodeProto::new("Transpose", &[&joined], &[]).with("perm", vec![0i64, 2, 1]))
-}
-
-/// The rows of `[N, A, width]` for the cells in `[N, K, 1]`.
-fn pick(n: &mut Nodes, table: &str, cells: &str, width: usize) -> String {
-    let places = n.with("Expand", cells, Tensor::vector(vec![1, 1, width as i64]));
-    n.along("GatherElements", &[table, &places], 1)
+    n.transposed(&joined)
 }
 
 fn corners(n: &mut Nodes, head: &Dense, grid: &Grid) -> String {
@@ -119,23 +121,31 @@ fn corners(n: &mut Nodes, head: &Dense, grid: &Grid) -> String {
 /// The highest scores that outlast suppression, and their places among the flattened classes and cells.
 fn best(n: &mut Nodes, corners: &str, logits: &str, selection: Selection, rows: usize) -> [String; 2] {
     let scores = n.op("Sigmoid", &[logits]);
-    let count = n.constant(&Tensor::vector(vec![rows as i64]));
-    let [overlap, least] =
-        [selection.most_overlap, selection.least_score].map(|x| n.constant(&Tensor::vector(vec![x])));
-    let kept = n.op("NonMaxSuppression", &[corners, &scores, &count, &overlap, &least]);
-    let kept_scores = n.op("GatherND", &[&scores, &kept]);
-    let zeros = n.with("Mul", &scores, Tensor::scalar(0f32));
-    let scores = n.op("ScatterND", &[&zeros, &kept, &kept_scores]);
+    let scores = n.suppressed(corners, &scores, rows, [selection.most_overlap, selection.least_score]);
     let scores = n.reshape(&scores, &[0, -1]);
-    let names = ["decoding/scores", "decoding/places"].map(|hint| n.editor.fresh_name(hint));
-    n.editor.add_node(NodeProto::new("TopK", &[&scores, &count], &[&names[0], &names[1]]));
-    names
+    let count = n.constant(&Tensor::vector(vec![rows as i64]));
+    n.top_k(&scores, &count)
+}
+
+/// The x, y and score of each keypoint of some cells.
+fn keypoints(n: &mut Nodes, maps: &KeypointMaps, cells: &str, grid: &Grid) -> String {
+    let raw = by_cell(n, &maps.maps);
+    let raw = n.pick(&raw, cells, 3 * maps.count());
+    let raw = n.reshape(&raw, &[0, 0, -1, 3]);
+    let [centres, strides] = tables(grid).map(|table| {
+        let table = n.constant(&table);
+        n.op("Gather", &[&table, cells])
+    });
+    let [shifts, logits] = [(0, 2), (2, 3)].map(|(start, end)| n.slice(&raw, 3, start, end));
+    let shifts = n.op("Mul", &[&shifts, &strides]);
+    let (places, scores) = (n.op("Add", &[&shifts, &centres]), n.op("Sigmoid", &[&logits]));
+    n.along("Concat", &[&places, &scores], 3)
 }
 
 /// The probabilities of the masks of some cells, over the whole input.
 fn masks(n: &mut Nodes, names: &MaskMaps, cells: &str, prototype: [usize; 2], size: [usize; 2]) -> String {
     let coefficients = by_cell(n, &names.coefficients);
-    let coefficients = pick(n, &coefficients, cells, pyramid::PROTOTYPES);
+    let coefficients = n.pick(&coefficients, cells, pyramid::PROTOTYPES);
     let prototypes = n.reshape(&names.prototypes, &[0, 0, -1]);
     let logits = n.op("MatMul", &[&coefficients, &prototypes]);
     let logits = n.reshape(&logits, &[0, 0, prototype[0] as i64, prototype[1] as i64]);

@@ -1,6 +1,6 @@
 //! What a run on boxes and masks chooses for itself. Nothing here depends on the machine.
 
-use onnxfit_data::ObjectSummary;
+use onnxfit_data::{ObjectSummary, Skeleton};
 use onnxfit_train::Schedule;
 
 use super::Form;
@@ -26,6 +26,16 @@ pub(super) fn transforms(objects: Option<&ObjectSummary>) -> Transforms {
     use Transform::{Colour, Mirror, Mosaic, Scale, UpsideDown};
     let are_small = objects.is_some_and(|objects| objects.box_sizes[1] < LARGE_OBJECT);
     [Scale, Mirror, UpsideDown, Colour].into_iter().chain(are_small.then_some(Mosaic)).collect()
+}
+
+/// Those of them that keypoints can follow. Names such as `top_left` make a flip from top to bottom unsafe.
+pub(super) fn with_keypoints(usual: Transforms, skeleton: &Skeleton) -> Transforms {
+    let upright = usual.without(Transform::UpsideDown);
+    if skeleton.has_pairs {
+        return upright;
+    }
+    tracing::info!("images: not mirrored in training, since the data does not say which keypoints a mirror swaps");
+    upright.without(Transform::Mirror)
 }
 
 /// The settings in which detection differs from other tasks, for data in which so many `classes` have objects.

@@ -21,6 +21,8 @@ pub(super) enum Coding {
     Offsets,
     /// For each side, the logits of its distance being 0, 1, 2... cells.
     Bins,
+    /// For each side, its distance in cells.
+    Distances,
 }
 
 /// The names of a dense head's maps, with one of each kind for each level.
@@ -29,6 +31,7 @@ pub(super) struct Dense {
     pub classes: Vec<String>,
     pub boxes: Vec<String>,
     pub masks: Option<MaskMaps>,
+    pub keypoints: Option<KeypointMaps>,
     pub coding: Coding,
     pub class_layers: Vec<Layer>,
 }
@@ -37,6 +40,33 @@ pub(super) struct Dense {
 pub(super) struct MaskMaps {
     pub coefficients: Vec<String>,
     pub prototypes: String,
+}
+
+/// Each map has the `numbers` of its first point, then those of the second, and so on.
+#[derive(Clone, Debug)]
+pub(super) struct KeypointMaps {
+    pub maps: Vec<String>,
+    pub layers: Vec<Layer>,
+    /// 2 for x and y, or 3 with the logit of a score.
+    pub numbers: usize,
+    /// The cells by which a point moves for each unit. At 0, it is half a cell before the centre for each beyond 1.
+    pub gain: f32,
+}
+
+impl KeypointMaps {
+    pub fn count(&self) -> usize {
+        self.layers[0].outputs() / self.numbers
+    }
+
+    /// From rows of `[N, A, channels]` to [`RawPredictions::keypoints`].
+    fn placed(&self, b: &Builder, raw: Value, [centres, strides]: [Value; 2]) -> Result<Value> {
+        let (shape, numbers) = (b.shape(raw), self.numbers);
+        let pattern = |each: [f32; 3]| b.constant(Tensor::from_fn([shape[2]], |channel| each[channel % numbers]));
+        let factors = b.add(b.mul(strides, pattern([self.gain, self.gain, 0.0]))?, pattern([0.0, 0.0, 1.0]))?;
+        let [x, y] = halves(b, b.sub(centres, b.mul_scalar(strides, f64::from(self.gain - 1.0) / 2.0)?)?)?;
+        let origins = b.add(b.mul(x, pattern([1.0, 0.0, 0.0]))?, b.mul(y, pattern([0.0, 1.0, 0.0]))?)?;
+        Ok(b.reshape(b.add(b.mul(raw, factors)?, origins)?, [shape[0], shape[1], self.count(), numbers])?)
+    }
 }
 
 /// A dense head's predictions, with what its loss needs besides.
@@ -64,7 +94,7 @@ impl Dense {
     pub fn maps(&self, masks: bool) -> impl Iterator<Item = &String> {
         let masks = self.masks.iter().filter(move |_| masks);
         let masks = masks.flat_map(|masks| masks.coefficients.iter().chain([&masks.prototypes]));
-        self.classes.iter().chain(&self.boxes).chain(masks)
+        self.classes.iter().chain(&self.boxes).chain(masks).chain(self.keypoints.iter().flat_map(|points| &points.maps))
     }
 
     pub fn grid(&self, b: &Builder, value: &dyn Fn(&str) -> Result<Value>, size: [usize; 2]) -> Result<Grid> {
@@ -92,6 +122,10 @@ impl Dense {
         let grid = self.grid(b, value, size)?;
         let [centres, strides] = tables(&grid).map(|table| b.constant(table));
         let (logits, raw) = (joined(&self.classes)?, joined(&self.boxes)?);
+        let reaching = |distances: Value| {
+            let [before, after] = halves(b, b.mul(distances, strides)?)?;
+            b.concat(&[b.sub(centres, before)?, b.add(centres, after)?], 2)
+        };
         let (boxes, bins) = match self.coding {
             Coding::Offsets => {
                 let [shift, growth] = halves(b, raw)?;
@@ -103,15 +137,17 @@ impl Dense {
                 let shape = b.shape(raw);
                 let bins = b.log_softmax(b.reshape(raw, [shape[0], shape[1], 4, shape[2] / 4])?, 3)?;
                 let expected = b.squeeze(b.sum(b.mul(b.exp(bins)?, bin_places(b, bins))?, &[3])?, &[3])?;
-                let [before, after] = halves(b, b.mul(expected, strides)?)?;
-                (b.concat(&[b.sub(centres, before)?, b.add(centres, after)?], 2)?, Some(bins))
+                (reaching(expected)?, Some(bins))
             }
+            Coding::Distances => (reaching(raw)?, None),
         };
         let masks = self.masks.as_ref().filter(|_| with_masks).map(|maps| -> Result<_> {
             Ok(MaskPredictions { coefficients: joined(&maps.coefficients)?, prototypes: value(&maps.prototypes)? })
         });
+        let keypoints =
+            self.keypoints.as_ref().map(|points| points.placed(b, joined(&points.maps)?, [centres, strides]));
         Ok(Cells {
-            predictions: RawPredictions { logits, boxes, masks: masks.transpose()? },
+            predictions: RawPredictions { logits, boxes, masks: masks.transpose()?, keypoints: keypoints.transpose()? },
             grid,
             centres,
             strides,

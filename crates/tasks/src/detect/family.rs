@@ -7,7 +7,7 @@ use onnxfit_onnx::proto::NodeProto;
 use onnxfit_onnx::{Dim, Model, ValueSpec};
 use onnxfit_tensor::{DType, TensorType};
 
-use super::Form;
+use super::{Form, yolo};
 use crate::shared::hidden::last_layers;
 use crate::shared::ultralytics;
 use crate::{Error, Network, Result};
@@ -46,7 +46,7 @@ pub fn refuse_unknown_detector(network: &Network, architecture: Option<&str>) ->
         return Ok(());
     }
     let declared = architecture.filter(|name| name.ends_with("ObjectDetection")).map(|name| format!("a {name}"));
-    match ultralytics_family(model).or(declared).or_else(|| shown_family(network)) {
+    match rotated_family(model).or_else(|| ultralytics_family(model)).or(declared).or_else(|| shown_family(network)) {
         Some(family) => Err(unsupported(model, &family)),
         None => Ok(()),
     }
@@ -71,15 +71,22 @@ pub fn refuse_as_backbone(network: &Network) -> Result<()> {
 }
 
 fn unsupported(model: &Model, family: &str) -> Error {
-    let known =
-        "YOLOv8, YOLO11 and YOLOv10 with their raw output, DETR and RT-DETR from transformers, and any classifier";
+    let known = "Ultralytics' YOLOs from YOLOv5 to YOLO26, DETR and RT-DETR from transformers, and any classifier";
     model.refusal(format!("it is {family}, which onnxfit cannot train or score yet. For boxes it takes {known}"))
+}
+
+/// Such a model turns each box by an angle that it predicts.
+fn rotated_family(model: &Model) -> Option<String> {
+    let boxes = yolo::joining(model).and_then(|joining| joining.input.first());
+    let is_turned = boxes.is_some_and(|boxes| yolo::decoding(model, boxes).passed.iter().any(|node| node.is("Cos")));
+    (is_turned || (model.metadata("task") == Some("obb") && ultralytics::is_export(model)))
+        .then(|| "a YOLO for rotated boxes (Ultralytics' task `obb`)".into())
 }
 
 fn ultralytics_family(model: &Model) -> Option<String> {
     let task = model
         .metadata("task")
-        .filter(|task| ["detect", "segment", "pose", "obb"].contains(task) && ultralytics::is_export(model))?;
+        .filter(|task| ["detect", "segment", "pose"].contains(task) && ultralytics::is_export(model))?;
     let words = model.metadata("description").unwrap_or_default().split_whitespace();
     let name = words.take(3).find(|word| ["yolo", "rt"].iter().any(|start| word.to_lowercase().starts_with(start)));
     let has_nms = model.graph().node.iter().any(|node| node.is("NonMaxSuppression"));
@@ -122,8 +129,11 @@ fn shown_family(network: &Network) -> Option<String> {
     let rank = |map: &Map| outputs[map.output].shape.as_ref().map_or(3, Vec::len);
     let levels = BTreeSet::from_iter(maps.iter().filter(|map| rank(map) != 4 && map.cells > 1).map(|map| map.cells));
     let is_yolo = !ultralytics::labels(model).is_empty() || maps.iter().any(|map| rank(map) == 5);
-    let family =
-        if is_yolo { "a YOLO with anchors, such as YOLOv5" } else { "a detector such as SSD, YOLOX or YOLOv5" };
+    let family = if is_yolo {
+        "a YOLO with anchors, in another form than YOLOv5's export for boxes"
+    } else {
+        "a detector such as SSD or YOLOX"
+    };
     (levels.len() > 1).then(|| format!("{family}, with predictions at {} scales", levels.len()))
 }
 

@@ -1,20 +1,24 @@
-//! Fitting a model to a data set of boxes: its size, its head, its classes and its masks.
+//! Fitting a model to a data set of boxes: its size, its head, its classes, its masks and its keypoints.
 
 use std::collections::HashSet;
 
 use std::sync::Arc;
 
 use onnxfit_coco::Category;
-use onnxfit_data::{ImagePipeline, ObjectSummary, ObjectTarget, Target};
+use onnxfit_data::{ImagePipeline, ObjectSummary, ObjectTarget, Skeleton, Target};
 use onnxfit_onnx::Model;
 use onnxfit_repair::with_input_shape;
 use serde::Deserialize;
 
+use super::anchored::Anchored;
 use super::backbone::feature_maps;
+use super::dense::{Coding, Dense};
 use super::detector::Detector;
+use super::ending::Ending;
 use super::model::DetectionModel;
 use super::surgery::keep_only;
-use super::{Classes, Convention, Criterion, Form, Parts, classes, decoding, finished, images, pyramid, yolo};
+use super::{Classes, Convention, Criterion, Form, Parts, classes, decoding, finished, images};
+use super::{one_to_many, points, pyramid, yolo};
 use crate::segment::MASK_STRIDE;
 use crate::shared::labels::{numbered, respelt};
 use crate::shared::network::Scored;
@@ -32,7 +36,9 @@ pub fn head_weights(model: &Model) -> Vec<String> {
     let own =
         model.graph().initializer.iter().map(|stored| &stored.name).filter(|name| name.starts_with(pyramid::WEIGHTS));
     let head = yolo::find(model);
-    let outputs = head.iter().flat_map(|head| head.maps(true)).filter_map(|map| model.producer(map)?.input.get(1));
+    let anchored = Anchored::find(model).map_or(Vec::new(), |head| head.maps);
+    let maps = head.iter().flat_map(|head| head.maps(true)).chain(&anchored);
+    let outputs = maps.filter_map(|map| model.producer(map)?.input.get(1));
     own.chain(outputs).cloned().collect()
 }
 
@@ -100,7 +106,17 @@ impl Known {
         match &self.parts {
             Parts::Queries(queries) => queries.count(model).unwrap_or(HIGH_LIMIT),
             _ if self.form == Form::Pyramid => USUAL_LIMIT,
-            _ => HIGH_LIMIT,
+            _ => Ending::of(model).map_or(HIGH_LIMIT, |ending| ending.limit),
+        }
+    }
+
+    /// Whether the first edition knew its family. Its runs took the others for backbones.
+    fn is_of_first_edition(&self, model: &Model) -> bool {
+        match &self.parts {
+            Parts::Dense(head) if self.form == Form::Yolo => {
+                head.coding == Coding::Bins && head.keypoints.is_none() && Ending::of(model).is_none()
+            }
+            _ => self.form != Form::YoloAnchors,
         }
     }
 }
@@ -113,23 +129,36 @@ struct Fitted {
     new_weights: Vec<String>,
 }
 
-/// A detector for the job's images, with or without `masks`.
+/// A detector for the job's images, with or without `masks`, and with keypoints if that is the task.
 pub(crate) fn adapt(job: &Job, task: Task, masks: bool) -> Result<Adapted> {
     let Job { opened, request, purpose, .. } = *job;
     let objects = job.description().objects.as_ref().filter(|_| purpose != Purpose::Predict);
     if purpose == Purpose::Train && objects.is_none_or(|objects| objects.objects == 0) {
         return Err(Error::input("the data has no objects to learn from; crowds and `difficult` objects do not count"));
     }
-    let pipeline = images::pipeline(&opened.network, opened.stored.as_ref(), request, objects)?;
+    let has_points = task == Task::Keypoints;
+    let skeleton = objects.and_then(|objects| objects.skeleton.as_ref());
+    if skeleton.is_some() && !has_points {
+        tracing::warn!("the data's keypoints are left out, since the task is {task}");
+    }
+    let skeleton = skeleton.filter(|_| has_points);
+    let pipeline = images::pipeline(&opened.network, opened.stored.as_ref(), request, objects, has_points)?;
     let classes = objects.map(|_| data_classes(job)).transpose()?;
     let Fitted { model, convention, labels, new_weights } = match classes.as_ref().zip(objects) {
-        Some(data) if purpose == Purpose::Train => for_training(job, data, &pipeline, masks)?,
+        Some(data) if purpose == Purpose::Train => for_training(job, data, &pipeline, masks, skeleton)?,
         _ => as_it_is(job, classes.as_ref(), &pipeline, masks)?,
     };
     let network = Network::new(model, &Scored::FirstOutput, request.session.clone())?;
-    let output = if convention.form == Form::Pyramid { decoding::BOXES } else { network.output() };
+    let detector = Detector::new(network.model(), convention, pipeline.clone(), labels.clone())?;
+    let skeleton = match detector.parts.keypoints().filter(|_| has_points) {
+        Some(maps) if purpose != Purpose::Train => Some(points::as_they_are(job, maps, skeleton)?),
+        _ => skeleton.cloned(),
+    };
+    let output = detector.ending.as_ref().map_or(network.output(), |ending| &ending.output);
+    let output = if convention.form == Form::Pyramid { decoding::BOXES } else { output };
     let mut metadata = Metadata::new(task, output, Criterion::Detection(convention));
     metadata.labels.clone_from(&labels);
+    skeleton.iter().for_each(|skeleton| points::record(&mut metadata, skeleton));
 
     let present = job.description().target.iter().flat_map(|target| &target.classes).filter(|class| class.count > 0);
     let present = Vec::from_iter(present.map(|class| class.name.clone()));
@@ -137,14 +166,14 @@ pub(crate) fn adapt(job: &Job, task: Task, masks: bool) -> Result<Adapted> {
     let has_loss = unknown_classes.is_empty() && convention.form != Form::Finished;
     let target = objects.filter(|_| has_loss).map_or(Target::None, |objects| {
         let padding = objects.most_in_an_image.next_power_of_two().min(MOST_PADDING);
-        let target = ObjectTarget::new(labels.clone()).pad_to(padding);
+        let target = skeleton.iter().fold(ObjectTarget::new(labels.clone()).pad_to(padding), ObjectTarget::keypoints);
         Target::Objects(if masks { target.masks(MASK_STRIDE) } else { target })
     });
-    let preprocessing = Preprocessing::of_images(pipeline.clone());
+    let preprocessing = Preprocessing::of_images(pipeline);
     let encoding = preprocessing.encoding(target.clone());
     let encoding = if purpose == Purpose::Train { encoding } else { encoding.placements() };
     let model = Arc::new(DetectionModel {
-        detector: Detector::new(network.model(), convention, pipeline, labels)?.into(),
+        detector: detector.with(skeleton, request.edition).into(),
         purpose,
         present_classes: present.len(),
         unknown_classes,
@@ -193,6 +222,12 @@ fn with_pyramid(network: &Network, pipeline: &ImagePipeline, classes: usize, see
     pyramid::attach(&with_input_shape(&backbone, &pipeline.shape())?, &maps, classes, seed)
 }
 
+/// A detector that takes the pipeline's images.
+fn resized(model: &Model, pipeline: &ImagePipeline) -> Result<Model> {
+    let shape = pipeline.shape();
+    with_input_shape(model, &shape).or_else(|_| with_input_shape(&yolo::flattening_any_size(model)?, &shape))
+}
+
 /// A detector as it is. `classes` are those of the data that it will be scored on, if any.
 fn as_it_is(job: &Job, classes: Option<&Classes>, pipeline: &ImagePipeline, masks: bool) -> Result<Fitted> {
     let model = job.opened.network.model();
@@ -200,7 +235,7 @@ fn as_it_is(job: &Job, classes: Option<&Classes>, pipeline: &ImagePipeline, mask
     let known = known.named(classes, job);
     let convention = Convention { form: known.form, masks, limit: known.limit.unwrap_or(known.usual_limit(model)) };
     let labels = known.forced(model, classes, job.request)?;
-    Ok(Fitted { model: with_input_shape(model, &pipeline.shape())?, convention, labels, new_weights: Vec::new() })
+    Ok(Fitted { model: resized(model, pipeline)?, convention, labels, new_weights: Vec::new() })
 }
 
 /// A detector that can learn a data set's objects, made from a classifier or from another detector.
@@ -209,15 +244,17 @@ fn for_training(
     (classes, objects): (&Classes, &ObjectSummary),
     pipeline: &ImagePipeline,
     masks: bool,
+    skeleton: Option<&Skeleton>,
 ) -> Result<Fitted> {
     let (network, request) = (&job.opened.network, job.request);
     let original = network.model();
     let mut labels = request.labels.clone().unwrap_or_else(|| classes.for_new_layer());
-    let (mut model, mut new_weights) = match Known::of(original, job.opened.stored.as_ref()) {
+    let known = Known::of(original, job.opened.stored.as_ref());
+    let known = known.filter(|known| request.edition > Edition::First || known.is_of_first_edition(original));
+    let (mut model, mut new_weights) = match known {
         Some(Known { form: Form::Finished, .. }) => return Err(finished::cannot_train(original)),
         Some(known) => {
-            let resized = with_input_shape(original, &pipeline.shape())?;
-            with_classes(resized, &known.named(Some(classes), job), classes, request, &mut labels)?
+            with_classes(resized(original, pipeline)?, &known.named(Some(classes), job), classes, request, &mut labels)?
         }
         None if request.head == HeadChoice::Keep => {
             return Err(original.refusal("it is not a detector of a known form, so it has no head to keep"));
@@ -233,10 +270,24 @@ fn for_training(
             let maps =
                 feature_maps(&Network::new(model.clone(), &Scored::FirstOutput, request.session.clone())?, pipeline)?;
             pyramid::add_masks(&model, head, maps.iter().rfind(|map| map.stride <= MASK_STRIDE), request.seed)?
+        } else if let (Some(skeleton), None) = (skeleton, &head.keypoints) {
+            pyramid::add_keypoints(&model, head, skeleton.count, request.seed)?
         } else {
-            keep_only(model.edit(), head.maps(masks))?
+            let keypoints = head.keypoints.clone().filter(|_| skeleton.is_some());
+            keep_only(model.edit(), Dense { keypoints, ..head.clone() }.maps(masks))?
         };
         new_weights.extend(head_weights(&model).into_iter().filter(|name| original.stored(name).is_none()));
+    }
+    if let (Some(skeleton), Parts::Dense(head)) = (skeleton, &known.parts) {
+        let (fitted, names) = points::for_training(job, model, (known.form, head), skeleton)?;
+        model = fitted;
+        new_weights.extend(names);
+    }
+    if known.form == Form::Yolo && request.edition >= Edition::Third {
+        if let (Parts::Dense(head), false) = (&known.parts, job.is_trained || new_weights.is_empty()) {
+            model = yolo::starting_from_small_boxes(&model, head)?;
+        }
+        model = with_heads_that_train(model, masks || skeleton.is_some(), &mut new_weights)?;
     }
     if let Parts::Queries(queries) = &known.parts {
         model = queries.exposing_proposals(&model)?;
@@ -244,6 +295,23 @@ fn for_training(
     let is_crowded = known.form == Form::Pyramid && objects.most_in_an_image > USUAL_LIMIT;
     let limit = if is_crowded { HIGH_LIMIT } else { known.usual_limit(&model) };
     Ok(Fitted { model, convention: Convention { form: known.form, masks, limit }, labels, new_weights })
+}
+
+/// A YOLO without a head that the task would leave untrained, and with the second head that an end-to-end one needs.
+fn with_heads_that_train(mut model: Model, is_beyond_boxes: bool, new_weights: &mut Vec<String>) -> Result<Model> {
+    let head_of = |model: &Model| yolo::find(model).ok_or_else(|| model.refusal("it is no longer a YOLO"));
+    let head = head_of(&model)?;
+    if !is_beyond_boxes && (head.masks.is_some() || head.keypoints.is_some()) {
+        let what = if head.masks.is_some() { "masks" } else { "keypoints" };
+        tracing::warn!("head: nothing trains the model's {what}, so their head is removed and it gives boxes alone");
+        model = yolo::with_boxes_alone(&model, &head)?;
+    }
+    if Ending::of(&model).is_some_and(|ending| ending.suppression.is_none()) {
+        model = one_to_many::added(&model, &head_of(&model)?)?;
+        let copies = Vec::from_iter(new_weights.iter().map(|name| one_to_many::name_of(name)));
+        new_weights.extend(copies);
+    }
+    Ok(model)
 }
 
 /// A detector for the data's classes, and the names of any new weights. `labels` are those for new layers, and become

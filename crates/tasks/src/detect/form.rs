@@ -6,7 +6,8 @@ use onnxfit_objects::{Scoring, Selection};
 use onnxfit_onnx::Model;
 use serde::{Deserialize, Serialize};
 
-use super::dense::Dense;
+use super::anchored::Anchored;
+use super::dense::{Dense, KeypointMaps};
 use super::queries::Queries;
 use super::{finished, pyramid, yolo};
 use crate::shared::head::Layer;
@@ -17,8 +18,10 @@ use crate::shared::head::Layer;
 pub(crate) enum Form {
     /// The feature pyramid and the head that onnxfit puts on a classifier.
     Pyramid,
-    /// A box and a score for each class at each cell, as YOLOv8 and YOLO11 give.
+    /// A box and a score for each class at each cell, as Ultralytics' models give from YOLOv8 on.
     Yolo,
+    /// A box, an objectness and a score for each class at each anchor, as the first YOLOv5 gives.
+    YoloAnchors,
     /// Queries, each with a box and a softmax over the classes and "no object".
     Detr,
     /// Queries, each with a box and a score for each class.
@@ -44,6 +47,7 @@ impl fmt::Display for Form {
         f.write_str(match self {
             Self::Pyramid => "task-aligned assignment with a feature pyramid",
             Self::Yolo => "task-aligned assignment in YOLO's convention",
+            Self::YoloAnchors => "anchors in YOLOv5's convention",
             Self::Detr => "Hungarian matching in DETR's convention",
             Self::RtDetr => "Hungarian matching in RT-DETR's convention",
             Self::Finished => "the model's own choice of detections",
@@ -68,6 +72,7 @@ impl Convention {
         let (scoring, least_score, most_overlap) = match self.form {
             Form::Pyramid => (Scoring::Sigmoid, 0.005, 0.6),
             Form::Yolo => (Scoring::Sigmoid, 0.001, 0.7),
+            Form::YoloAnchors => (Scoring::Sigmoid, 0.001, 0.6),
             Form::Detr => (Scoring::Softmax, 0.0, f32::INFINITY),
             Form::RtDetr | Form::Finished => (Scoring::Sigmoid, 0.0, f32::INFINITY),
         };
@@ -79,6 +84,7 @@ impl Convention {
 #[derive(Clone, Debug)]
 pub(super) enum Parts {
     Dense(Dense),
+    Anchored(Anchored),
     Queries(Queries),
     Finished { has_masks: bool },
 }
@@ -88,6 +94,7 @@ impl Parts {
         let dense = |form, dense: Option<Dense>| Some((form, Self::Dense(dense?)));
         dense(Form::Pyramid, pyramid::find(model))
             .or_else(|| dense(Form::Yolo, yolo::find(model)))
+            .or_else(|| Some((Form::YoloAnchors, Self::Anchored(Anchored::find(model)?))))
             .or_else(|| Some((Form::Finished, Self::Finished { has_masks: finished::find(model)? })))
             .or_else(|| {
                 let queries = Queries::find(model)?;
@@ -99,15 +106,20 @@ impl Parts {
     pub fn has_masks(&self) -> bool {
         match self {
             Self::Dense(dense) => dense.masks.is_some(),
-            Self::Queries(_) => false,
+            Self::Anchored(_) | Self::Queries(_) => false,
             Self::Finished { has_masks } => *has_masks,
         }
+    }
+
+    pub fn keypoints(&self) -> Option<&KeypointMaps> {
+        if let Self::Dense(dense) = self { dense.keypoints.as_ref() } else { None }
     }
 
     /// The layers that have an output for each class.
     pub fn class_layers(&self) -> &[Layer] {
         match self {
             Self::Dense(dense) => &dense.class_layers,
+            Self::Anchored(head) => &head.layers,
             Self::Queries(queries) => &queries.class_layers,
             Self::Finished { .. } => &[],
         }
@@ -119,6 +131,9 @@ impl Parts {
 
     /// The number of classes of objects, if the graph shows it.
     pub fn classes(&self) -> Option<usize> {
+        if let Self::Anchored(head) = self {
+            return Some(head.classes());
+        }
         Some(self.class_layers().first()?.outputs() - usize::from(self.has_background_class()))
     }
 }

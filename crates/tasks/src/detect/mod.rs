@@ -3,6 +3,8 @@
 //! Whatever its [`Form`], a detector that can train is traced to the same [`RawPredictions`]. Non-maximum suppression
 //! happens outside the graph, so one plan serves every image.
 
+mod anchored;
+mod anchored_loss;
 mod backbone;
 mod boxes;
 mod classes;
@@ -12,6 +14,7 @@ mod dense;
 mod dense_loss;
 mod detection;
 mod detector;
+mod ending;
 mod family;
 mod finished;
 mod fitting;
@@ -19,7 +22,9 @@ mod form;
 mod images;
 mod metric;
 mod model;
+mod one_to_many;
 mod opset;
+mod points;
 mod pyramid;
 mod queries;
 mod query_loss;
@@ -27,6 +32,7 @@ mod surgery;
 mod tensors;
 mod torchvision;
 mod yolo;
+mod yolo_loss;
 
 use onnxfit_onnx::Model;
 use serde::Deserialize;
@@ -34,14 +40,16 @@ use serde::Deserialize;
 pub(crate) use backbone::{FeatureMap, feature_maps, stem_weights};
 pub use detection::Detection;
 pub(crate) use surgery::{Nodes, keep_only};
-pub(crate) use {dense::sides, detection::draw, tensors::MaskPredictions, torchvision::adapt};
+pub(crate) use {
+    boxes::halves, dense::sides, detection::draw, tensors::MaskPredictions, tensors::floats, torchvision::adapt,
+};
 
 use crate::shared::facts;
 use crate::shared::opened::Opened;
 use crate::{Adapted, Edition, Family, Fit, Job, Purpose, Request, Result, Task, TaskKind, word_of};
 use classes::Classes;
 use form::{Convention, Criterion, Form, Parts};
-use tensors::{RawPredictions, Targets, floats, objects_of, rows, shaped};
+use tensors::{RawPredictions, Targets, objects_of, rows, shaped};
 
 pub(crate) struct Detect;
 
@@ -87,14 +95,14 @@ impl TaskKind for Detect {
             name: word_of(form),
             description: form.to_string(),
             takes_one_image: form == Form::Finished,
-            takes_unit_range: matches!(form, Form::Yolo | Form::Finished),
+            takes_unit_range: matches!(form, Form::Yolo | Form::YoloAnchors | Form::Finished),
             head_weights: fitting::head_weights(model),
             backbone: (form == Form::Pyramid).then(|| backbone::body(model).ok()).flatten(),
         })
     }
 
     fn undo_export(&self, model: Model) -> Result<Model> {
-        decoding::without_decoding(&model)
+        ending::removed(&decoding::without_decoding(&model)?)
     }
 
     fn check(&self, opened: &Opened, request: &Request, as_backbone: bool) -> Result<()> {
@@ -117,4 +125,11 @@ pub(crate) fn can_give_masks(job: &Job) -> bool {
     let is_trained = job.purpose == Purpose::Train;
     Parts::find(job.opened.network.model())
         .map_or(is_trained, |(form, parts)| parts.has_masks() || (is_trained && form == Form::Pyramid))
+}
+
+/// The same for keypoints.
+pub(crate) fn can_give_keypoints(job: &Job) -> bool {
+    let is_trained = job.purpose == Purpose::Train;
+    Parts::find(job.opened.network.model())
+        .map_or(is_trained, |(form, parts)| parts.keypoints().is_some() || (is_trained && form == Form::Pyramid))
 }

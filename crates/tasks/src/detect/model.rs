@@ -11,7 +11,7 @@ use onnxfit_train::Goal;
 use super::detector::{Detector, placement};
 use super::metric::DetectionMetric;
 use super::queries::Queries;
-use super::{Form, Parts, backbone, decoding, defaults};
+use super::{Form, Parts, backbone, decoding, defaults, one_to_many};
 use crate::augmentation::Transforms;
 use crate::defaults::{Choices, Facts};
 use crate::metrics::AnyMetric;
@@ -50,12 +50,17 @@ impl TaskModel for DetectionModel {
             tracing::warn!("the images of `{name}` have no objects, so each of its APs will be -1");
         }
         let is_written = truth.categories().iter().map(|class| self.written_classes.contains(&class.name)).collect();
-        let truth = AveragePrecision::new(truth, self.detector.convention.masks)?;
+        let truth = match &self.detector.skeleton {
+            Some(skeleton) => AveragePrecision::of_keypoints(truth, skeleton.sigmas_or_usual())?,
+            None => AveragePrecision::new(truth, self.detector.convention.masks)?,
+        };
         Ok(DetectionMetric { detector: self.detector.clone(), truth, is_written, results: Default::default() }.into())
     }
 
     fn goals(&self) -> Vec<(String, Goal)> {
-        AveragePrecision::goals(self.detector.convention.masks).chain([("loss".to_owned(), Goal::Lower)]).collect()
+        let keypoints = self.detector.skeleton.iter().flat_map(|_| AveragePrecision::keypoint_goals());
+        let others = AveragePrecision::goals(self.detector.convention.masks);
+        keypoints.chain(others).chain([("loss".to_owned(), Goal::Lower)]).collect()
     }
 
     fn answers(&self, inference: &Inference, min_score: f64) -> Result<Vec<Answer>> {
@@ -67,13 +72,28 @@ impl TaskModel for DetectionModel {
     }
 
     fn export(&self, network: &Network, trained: Model, _: &Metadata) -> Result<Model> {
-        let Detector { parts, convention, pipeline, .. } = &*self.detector;
+        let Detector { parts, convention, pipeline, labels, skeleton, ending, .. } = &*self.detector;
         let model = match (parts, convention.form) {
             (Parts::Dense(dense), Form::Pyramid) => {
                 let layout = decoding::Maps::measure(network, dense, pipeline)?;
                 decoding::append(&trained, dense, &layout, pipeline, convention.selection())?
             }
-            (_, Form::Yolo) => trained,
+            (Parts::Dense(dense), Form::Yolo) => {
+                let model = match ending {
+                    Some(ending) => {
+                        let cells = decoding::Maps::measure(network, dense, pipeline)?.cells();
+                        ending.append(&one_to_many::removed(&trained)?, dense, cells)?
+                    }
+                    None => trained,
+                };
+                match skeleton.as_ref().zip(dense.keypoints.as_ref()) {
+                    Some((skeleton, maps)) => {
+                        ultralytics::with_keypoints(&model, skeleton, maps.numbers, labels.len())?
+                    }
+                    None => model,
+                }
+            }
+            (_, Form::YoloAnchors) => trained,
             _ => Queries::hiding_proposals(&trained)?,
         };
         // Ultralytics' predictor would read the boxes of our own head as a YOLO's raw output.
@@ -102,7 +122,8 @@ impl TaskModel for DetectionModel {
     }
 
     fn transforms(&self, job: &Job, _: &ImagePipeline) -> Transforms {
-        defaults::transforms(job.description().objects.as_ref())
+        let usual = defaults::transforms(job.description().objects.as_ref());
+        self.detector.skeleton.as_ref().map_or(usual, |skeleton| defaults::with_keypoints(usual, skeleton))
     }
 
     fn augmentation(&self, _: &ImagePipeline) -> Augment {

@@ -10,7 +10,7 @@ use onnxfit_tensor::{DType, Tensor};
 
 use super::backbone::FeatureMap;
 use super::classes::{OUTPUT_BOUND, prior_logit};
-use super::dense::{Coding, Dense, MaskMaps};
+use super::dense::{Coding, Dense, KeypointMaps, MaskMaps};
 use super::opset;
 use super::surgery::{Nodes, keep_only};
 use crate::Result;
@@ -41,7 +41,19 @@ pub(super) fn find(model: &Model) -> Option<Dense> {
     let class_layers = vec![Layer::of(model, model.producer(classes.first()?)?)?];
     let prototypes = per_level(model, "prototypes").pop().filter(|_| coefficients.len() == classes.len());
     let masks = prototypes.map(|prototypes| MaskMaps { coefficients, prototypes });
-    (boxes.len() == classes.len()).then_some(Dense { classes, boxes, masks, coding: Coding::Offsets, class_layers })
+    let points = Some(per_level(model, "keypoints")).filter(|maps| maps.len() == classes.len());
+    let keypoints = points.and_then(|maps| {
+        let layer = Layer::of(model, model.producer(&maps[0])?).filter(|layer| layer.outputs().is_multiple_of(3))?;
+        Some(KeypointMaps { maps, layers: vec![layer], numbers: 3, gain: 1.0 })
+    });
+    (boxes.len() == classes.len()).then_some(Dense {
+        classes,
+        boxes,
+        masks,
+        keypoints,
+        coding: Coding::Offsets,
+        class_layers,
+    })
 }
 
 /// The maps that a model's pyramid reads, if it has one.
@@ -193,13 +205,29 @@ pub(super) fn attach(backbone: &Model, maps: &[FeatureMap], classes: usize, seed
     keep_only(layers.nodes.editor, outputs)
 }
 
+fn input_of<'a>(model: &'a Model, name: &str) -> Result<&'a String> {
+    let input = model.producer(name).and_then(|node| node.input.first());
+    input.ok_or_else(|| model.refusal(format!("its pyramid has no value `{name}`")))
+}
+
+/// Adds a third tower to a pyramid's head, which gives each point's shift from the cell's centre and its score.
+pub(super) fn add_keypoints(model: &Model, head: &Dense, count: usize, seed: u64) -> Result<Model> {
+    let (mut layers, width) = (Layers::new(model, [seed, 2])?, head.class_layers[0].inputs());
+    let tower = layers.inner("keypoint-tower", [width, width, 3]);
+    let last = layers.kernel("keypoints", [3 * count, width, 1], OUTPUT_BOUND, Some(0.0));
+    let mut outputs = [&head.classes[..], &head.boxes].concat();
+    for level in 0..head.boxes.len() {
+        let shared = input_of(model, &value_name("box-tower", level))?;
+        let features = layers.block(("keypoint-tower", level), shared, &tower, LAST_SCALE);
+        outputs.push(layers.conv(&value_name("keypoints", level), &features, &last, 1));
+    }
+    keep_only(layers.nodes.editor, outputs)
+}
+
 /// Adds masks to a pyramid: prototypes from its finest level and a `fine` map, and coefficients at each cell.
 pub(super) fn add_masks(model: &Model, head: &Dense, fine: Option<&FeatureMap>, seed: u64) -> Result<Model> {
     let mut layers = Layers::new(model, [seed, 1])?;
-    let input_of = |name: &str| {
-        let input = model.producer(name).and_then(|node| node.input.first());
-        input.ok_or_else(|| model.refusal(format!("its pyramid has no value `{name}`")))
-    };
+    let input_of = |name: &str| input_of(model, name);
     let wide = head.class_layers[0].inputs();
     let narrow = (wide / 2).max(WIDTHS.0);
     let mut x = layers.projected(("mask-lateral", 1), input_of(&value_name("box-tower", 0))?, [narrow, wide]);

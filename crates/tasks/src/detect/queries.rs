@@ -56,7 +56,7 @@ impl Stage {
     pub fn predictions(self, b: &Builder, size: [usize; 2]) -> Result<RawPredictions> {
         let pixels = b.constant(Tensor::from_fn([4], |side| size[1 - side % 2] as f32));
         let [centres, sides] = halves(b, b.mul(self.boxes, pixels)?)?;
-        Ok(RawPredictions { logits: self.logits, boxes: around(b, centres, sides)?, masks: None })
+        Ok(RawPredictions { logits: self.logits, boxes: around(b, centres, sides)?, masks: None, keypoints: None })
     }
 }
 

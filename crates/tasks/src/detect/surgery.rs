@@ -64,6 +64,19 @@ pub(super) fn set_sizes(editor: &mut Editor, reshape: &NodeProto, sizes: Vec<i64
     }
 }
 
+/// Gives a Split node parts of these sizes.
+pub(super) fn set_split(editor: &mut Editor, split: &NodeProto, sizes: Vec<i64>) {
+    let stored = (editor.opset() >= 13).then(|| editor.add_initializer("split", &Tensor::vector(sizes.clone())));
+    if let Some(split) = editor.producer_mut(&split.output[0]) {
+        split.attribute.retain(|attribute| attribute.name == "axis");
+        split.input.truncate(1);
+        match stored {
+            Some(stored) => split.input.push(stored),
+            None => split.set("split", sizes),
+        }
+    }
+}
+
 /// Adds nodes that mean the same in every operator set from 11 on, under names that start alike.
 pub(crate) struct Nodes {
     pub editor: Editor,
@@ -116,6 +129,43 @@ impl Nodes {
 
     pub fn cast(&mut self, x: &str) -> String {
         self.add(NodeProto::new("Cast", &[x], &[]).with("to", i64::from(onnxfit_onnx::dtype_code(DType::F32))))
+    }
+
+    /// Swaps the last two of three axes.
+    pub fn transposed(&mut self, x: &str) -> String {
+        self.add(NodeProto::new("Transpose", &[x], &[]).with("perm", vec![0i64, 2, 1]))
+    }
+
+    /// The rows of `[N, A, width]` for the cells in `[N, K, 1]`.
+    pub fn pick(&mut self, table: &str, cells: &str, width: usize) -> String {
+        let places = self.with("Expand", cells, Tensor::vector(vec![1, 1, width as i64]));
+        self.along("GatherElements", &[table, &places], 1)
+    }
+
+    /// The maximum along an axis, which goes.
+    pub fn largest(&mut self, x: &str, axis: i64) -> String {
+        let node = match self.editor.opset() {
+            ..18 => NodeProto::new("ReduceMax", &[x], &[]).with("axes", vec![axis]),
+            _ => NodeProto::new("ReduceMax", &[x, &self.constant(&Tensor::vector(vec![axis]))], &[]),
+        };
+        self.add(node.with("keepdims", 0))
+    }
+
+    /// The highest values along the last axis, and their places.
+    pub fn top_k(&mut self, x: &str, count: &str) -> [String; 2] {
+        let names = ["scores", "places"].map(|role| self.editor.fresh_name(&format!("{}/{role}", self.prefix)));
+        self.editor.add_node(NodeProto::new("TopK", &[x, count], &[&names[0], &names[1]]));
+        names
+    }
+
+    /// `scores` of `[N, classes, A]`, with zeros for all but the best `limit` of each class that outlast suppression.
+    pub fn suppressed(&mut self, corners: &str, scores: &str, limit: usize, overlap_and_score: [f32; 2]) -> String {
+        let count = self.constant(&Tensor::vector(vec![limit as i64]));
+        let [overlap, least] = overlap_and_score.map(|x| self.constant(&Tensor::vector(vec![x])));
+        let kept = self.op("NonMaxSuppression", &[corners, scores, &count, &overlap, &least]);
+        let kept_scores = self.op("GatherND", &[scores, &kept]);
+        let zeros = self.with("Mul", scores, Tensor::scalar(0f32));
+        self.op("ScatterND", &[&zeros, &kept, &kept_scores])
     }
 
     /// A Resize node, yet to be added, whose output has the shape `sizes`.

@@ -12,6 +12,8 @@ pub(super) struct RawPredictions {
     /// `[N, A, 4]`: corners, in input pixels.
     pub boxes: Value,
     pub masks: Option<MaskPredictions>,
+    /// `[N, A, points, 2 or 3]`: x and y in input pixels, and perhaps the logit of a score.
+    pub keypoints: Option<Value>,
 }
 
 /// A mask's logits are the sum of the prototypes, weighted by a cell's coefficients.
@@ -29,9 +31,10 @@ pub(super) struct Targets {
     pub classes: Value,
     pub boxes: Value,
     pub masks: Option<Value>,
+    pub keypoints: Option<Value>,
 }
 
-pub(super) fn floats(tensor: &Tensor) -> &[f32] {
+pub(crate) fn floats(tensor: &Tensor) -> &[f32] {
     tensor.values().expect("detectors are traced in float32")
 }
 

@@ -1,7 +1,7 @@
 //! The loss on masks that are weighted sums of prototypes (Bolya et al., YOLACT, 2019).
 
 use onnxfit_graph::{Builder, Result, Value};
-use onnxfit_objects::{Object, Positive};
+use onnxfit_objects::{Object, Positive, yolo_crop};
 use onnxfit_tensor::{DType, Tensor, TensorType};
 
 use super::MASK_STRIDE;
@@ -11,13 +11,17 @@ const ENTROPY_WEIGHT: f64 = 3.0;
 const DICE_WEIGHT: f64 = 2.0;
 /// An image's masks are learnt by two cells for each object that it may have, within these bounds.
 const SLOTS: (usize, usize) = (24, 128);
+/// Ultralytics learns the mask of every assigned cell, and an object asks for this many.
+const YOLO_CELLS: usize = 10;
 
 /// The places for the cells whose masks are learnt. Their number is fixed, so that a plan serves every batch.
 #[derive(Clone, Copy)]
 pub(crate) struct Slots {
     images: usize,
     cells: usize,
+    objects: usize,
     per_image: usize,
+    is_yolo: bool,
     /// The height and width of a prototype, and those of the input.
     map: [usize; 2],
     input: [usize; 2],
@@ -27,7 +31,15 @@ impl Slots {
     pub fn new(b: &Builder, predictions: MaskPredictions, true_masks: Value, input: [usize; 2]) -> Self {
         let (shape, objects) = (b.shape(predictions.coefficients), b.shape(true_masks)[1]);
         let per_image = (2 * objects).clamp(SLOTS.0, SLOTS.1);
-        Self { images: shape[0], cells: shape[1], per_image, map: sides(b, predictions.prototypes), input }
+        let map = sides(b, predictions.prototypes);
+        Self { images: shape[0], cells: shape[1], objects, per_image, is_yolo: false, map, input }
+    }
+
+    /// Slots for [`cross_entropy_sum`], whose weights make it Ultralytics' loss. Where an image has more assigned cells
+    /// than slots, an object's best cells stand for its others.
+    pub fn as_yolo(self, is_one_to_one: bool) -> Self {
+        let per_image = self.objects * if is_one_to_one { 1 } else { YOLO_CELLS };
+        Self { per_image: per_image.min(SLOTS.1).min(self.cells), is_yolo: true, ..self }
     }
 
     /// For each slot: its cell in the batch, its weight, its true mask, and where that counts.
@@ -40,7 +52,7 @@ impl Slots {
     /// Gives each object's best cell a slot, then each one's second best, and so on.
     pub fn fill(self, true_masks: &Tensor, objects: &[Vec<Object>], positives: &[Vec<Positive>]) -> [Tensor; 4] {
         let ([rows, columns], slots) = (self.map, self.images * self.per_image);
-        let coverage: &[u8] = true_masks.values().expect("the loader gives masks as bytes");
+        let (coverage, assigned) = (coverage(true_masks), positives.iter().map(Vec::len).sum::<usize>());
         let [most_objects, true_rows, true_columns] = [1, 2, 3].map(|axis| true_masks.shape()[axis]);
         let nearest = [self.nearest(0, true_rows), self.nearest(1, true_columns)];
         let (mut cells, mut weights) = (vec![0; slots], vec![0.0f32; slots]);
@@ -51,8 +63,13 @@ impl Slots {
             chosen.truncate(self.per_image);
             for (slot, &Positive { cell, object, .. }) in (image * self.per_image..).zip(&chosen) {
                 cells[slot] = (image * self.cells + cell) as i64;
-                weights[slot] = (chosen.iter().filter(|other| other.object == object).count() as f32).recip();
+                let count = |all: &[Positive]| all.iter().filter(|other| other.object == object).count() as f32;
+                weights[slot] = count(&chosen).recip();
                 let [left, top, right, bottom] = objects[image][object].corners;
+                if self.is_yolo {
+                    let part = (right - left) * (bottom - top) / (self.input[0] * self.input[1]) as f32;
+                    weights[slot] *= count(positives) / (assigned as f32 * part * (rows * columns) as f32);
+                }
                 let across = self.span(left, right, 1);
                 let mask = &coverage[(image * most_objects + object) * true_rows * true_columns..];
                 for row in self.span(top, bottom, 0) {
@@ -88,17 +105,37 @@ impl Slots {
 
     /// The part of a prototype's axis that a box covers, and one more cell on each side, since enlarging reads it.
     fn span(&self, low: f32, high: f32, axis: usize) -> std::ops::Range<usize> {
+        if self.is_yolo {
+            return yolo_crop(low, high, self.map[axis], self.input[axis]);
+        }
         let scale = self.map[axis] as f32 / self.input[axis] as f32;
         (low * scale - 1.0) as usize..((high * scale + 1.0).ceil() as usize).min(self.map[axis])
     }
 }
 
+/// The covered part of each cell of the true masks, of 255.
+pub(crate) fn coverage(true_masks: &Tensor) -> &[u8] {
+    true_masks.values().expect("the loader gives masks as bytes")
+}
+
+/// The logits of the masks of some `cells`, as `[N, slots, area]`.
+fn logits(b: &Builder, predictions: MaskPredictions, cells: Value) -> Result<Value> {
+    let (all, [rows, columns]) = (b.shape(predictions.coefficients), sides(b, predictions.prototypes));
+    let coefficients = b.gather(b.reshape(predictions.coefficients, [all[0] * all[1], all[2]])?, cells, 0)?;
+    b.matmul(coefficients, b.reshape(predictions.prototypes, [all[0], all[2], rows * columns])?)
+}
+
+/// The weighted sum of the cross-entropy within each object's box. `slots` are what [`Slots::fill`] gives.
+pub(crate) fn cross_entropy_sum(b: &Builder, predictions: MaskPredictions, slots: &[Value]) -> Result<Value> {
+    let [cells, weights, wanted, counted] = std::array::from_fn(|index| slots[index]);
+    let entropies = b.binary_cross_entropy(logits(b, predictions, cells)?, wanted)?;
+    b.sum_all(b.mul(b.sum(b.mul(entropies, counted)?, &[2])?, weights)?)
+}
+
 /// The mean cross-entropy around each object, and the Dice loss there. `slots` are what [`Slots::fill`] gives.
 pub(crate) fn sum(b: &Builder, predictions: MaskPredictions, slots: &[Value]) -> Result<Value> {
     let [cells, weights, wanted, counted] = std::array::from_fn(|index| slots[index]);
-    let (all, area) = (b.shape(predictions.coefficients), b.shape(wanted)[2]);
-    let coefficients = b.gather(b.reshape(predictions.coefficients, [all[0] * all[1], all[2]])?, cells, 0)?;
-    let logits = b.matmul(coefficients, b.reshape(predictions.prototypes, [all[0], all[2], area])?)?;
+    let logits = logits(b, predictions, cells)?;
     // The added 1 keeps the loss of an empty slot finite.
     let total = |x: Value| b.add_scalar(b.sum(x, &[2])?, 1.0);
     let entropy = b.div(b.sum(b.mul(b.binary_cross_entropy(logits, wanted)?, counted)?, &[2])?, total(counted)?)?;

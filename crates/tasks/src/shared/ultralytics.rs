@@ -1,5 +1,6 @@
 //! The metadata of Ultralytics' exports, which its predictor reads back.
 
+use onnxfit_data::Skeleton;
 use onnxfit_onnx::{Dim, Model, ValueSpec};
 
 use crate::shared::labels::numbered;
@@ -9,6 +10,9 @@ use crate::{Metadata, Result};
 const NAMES: &str = "names";
 /// The input's height and width.
 const SIZE: &str = "imgsz";
+/// A pose model's number of points and of numbers for each, and for each class the points' names.
+const KEYPOINT_SHAPE: &str = "kpt_shape";
+const KEYPOINT_NAMES: &str = "kpt_names";
 /// What the predictor scales images to if it takes their size to be free.
 const USUAL_SIDE: usize = 640;
 /// All that the predictor reads.
@@ -43,6 +47,40 @@ pub fn labels(model: &Model) -> Vec<String> {
     labels.sort();
     let is_whole = labels.iter().enumerate().all(|(class, (key, _))| class == *key);
     labels.into_iter().filter(|_| is_whole).map(|(_, label)| label).collect()
+}
+
+/// The names of the keypoints of its first class, or none.
+pub(crate) fn keypoint_names(model: &Model) -> Vec<String> {
+    let list = model.metadata(KEYPOINT_NAMES).and_then(|text| text.split_once('[')).unwrap_or_default().1;
+    let (mut characters, mut names) = (list.chars(), Vec::new());
+    while let Some(character) = characters.next().filter(|&character| character != ']') {
+        names.extend(matches!(character, '\'' | '"').then(|| quoted(&mut characters, character)));
+    }
+    names
+}
+
+/// A pose model with these points in that metadata, if it has any.
+pub(crate) fn with_keypoints(model: &Model, skeleton: &Skeleton, numbers: usize, classes: usize) -> Result<Model> {
+    let mut editor = model.edit();
+    if model.metadata(KEYPOINT_SHAPE).is_some() {
+        editor.set_metadata(KEYPOINT_SHAPE, &format!("{:?}", [skeleton.count, numbers]));
+        let names = if skeleton.names.is_empty() { numbered(skeleton.count) } else { skeleton.names.clone() };
+        let entries = Vec::from_iter((0..classes).map(|class| format!("{class}: {}", serde_json::json!(names))));
+        editor.set_metadata(KEYPOINT_NAMES, &format!("{{{}}}", entries.join(", ")));
+    }
+    Ok(editor.finish()?)
+}
+
+/// A model that has lost its masks or its keypoints, with metadata that says so.
+pub(crate) fn as_plain_detector(model: &Model) -> Result<Model> {
+    let mut editor = model.edit();
+    for (key, value) in
+        [("task", "detect"), ("head", "Detect")].into_iter().filter(|(key, _)| model.metadata(key).is_some())
+    {
+        editor.set_metadata(key, value);
+    }
+    editor.proto_mut().metadata_props.retain(|entry| ![KEYPOINT_SHAPE, KEYPOINT_NAMES].contains(&entry.key.as_str()));
+    Ok(editor.finish()?)
 }
 
 /// The rest of a Python string.
