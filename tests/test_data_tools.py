@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import test_data_objects as known
 import yaml
-from conftest import refused
+from conftest import onnxfit, refused
 from data_support import class_names, load, refusal
-from detection_support import classifier, export
+from detection_support import Yolo, export
 from onnx import TensorProto
 from onnx_support import evaluate, node, write_model
 from test_data_objects import AS_IS, HEIGHT, NAMES, SCENES, WIDTH, assert_clean, faults, objects_of, write, write_images
@@ -138,8 +138,8 @@ def test_names_spelt_another_way(tmp_path, respell):
 def test_keypoints_are_not_dropped_unasked(tmp_path):
     data = known.yolo_label_studio(tmp_path / "set")
     write(data / "labels/c.txt", "0 .5 .5 .4 .4 .4 .4 2 .6 .6 1\n")
-    assert "1 annotation(s) with keypoints" in faults(load(data, pipeline=AS_IS))[-1]
-    export(classifier(), tmp_path / "model.onnx")
+    assert "2 keypoints for each object" in onnxfit("inspect", data)
+    export(Yolo(3), tmp_path / "model.onnx")
     assert "--task detect asks for it" in refused("train", tmp_path / "model.onnx", data, out=tmp_path / "run")
 
 

@@ -48,6 +48,7 @@ pub use dataset::{
 pub use dataset::{Consumer, Feature, Features, HoldOut, InGraph, LeftOut, MaskCoding, Term, read_labels_as};
 #[doc(hidden)]
 pub use dataset::{DRAWING_SUFFIX, PICTURE_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
+pub use dataset::{KEYPOINTS, Skeleton};
 pub use error::{Error, Origin, Result};
 pub use fingerprint::Fingerprint;
 pub use format::composed;

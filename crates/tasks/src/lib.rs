@@ -12,6 +12,7 @@ mod detect;
 mod evaluator;
 mod image_to_image;
 mod job;
+mod keypoints;
 mod learner;
 pub mod measure;
 mod metadata;

@@ -4,6 +4,7 @@ use std::sync::{PoisonError, RwLock};
 
 use onnxfit_onnx::Model;
 
+use crate::keypoints::Keypoints;
 use crate::shared::opened::Opened;
 use crate::{Error, Family, Fit, Job, Purpose, Request, Result, Task, TaskKind, classify, detect, regress, segment};
 
@@ -12,6 +13,7 @@ const BUILT_IN: &[&dyn TaskKind] = &[
     &regress::Regress,
     &detect::Detect,
     &segment::Segment,
+    &Keypoints,
     &crate::semantic::Semantic,
     &crate::image_to_image::ImageToImage,
 ];

@@ -33,6 +33,8 @@ pub enum Task {
     Semantic,
     /// Give an image for an image, as a denoiser or an upscaler does.
     ImageToImage,
+    /// Give a box, a class, a score and a list of points for each object.
+    Keypoints,
     /// One that was [registered](registry::register) under this name.
     #[doc(hidden)]
     Registered(&'static str),
@@ -47,6 +49,7 @@ impl fmt::Display for Task {
             Self::Segment => "segment",
             Self::Semantic => "semantic",
             Self::ImageToImage => "image-to-image",
+            Self::Keypoints => "keypoints",
             Self::Registered(name) => name,
         })
     }

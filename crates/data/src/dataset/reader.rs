@@ -154,7 +154,8 @@ impl PartReader {
                 if objects.is_some() && pipeline.augment.rotate > 0.0 {
                     return Err(Error::Options("boxes and masks cannot follow the augmentation `rotate`".into()));
                 }
-                fields.push(Arc::new(ImageField(pipeline.clone(), part.schema.image_rules)));
+                let suited = objects.zip(part.scenes().ok()).map(|(objects, scenes)| objects.suited(scenes, pipeline));
+                fields.push(Arc::new(ImageField(suited.unwrap_or_else(|| pipeline.clone()), part.schema.image_rules)));
                 if let Some(objects) = objects {
                     fields.push(Arc::new(ObjectsField(ObjectEncoder::new(part.scenes()?, objects, pipeline))));
                 }

@@ -161,8 +161,13 @@ fn marks_beside_the_classes_are_labels_out_of_range() {
 fn with_no_task_that_fits_each_gives_its_reason() {
     let workspace = workspace();
     workspace.arrays("bare.npz", &[("x", blobs(9, 3).0)]);
-    let reasons =
-        ["no task fits model.onnx and bare.npz", "classify, regress: ", "--target", "detect, segment: ", "no boxes"];
+    let reasons = [
+        "no task fits model.onnx and bare.npz",
+        "classify, regress: ",
+        "--target",
+        "detect, segment, keypoints: ",
+        "no boxes",
+    ];
     workspace.refuses("train model.onnx bare.npz", &reasons);
     workspace.refuses("train model.onnx data.npz --task segment", &["has no boxes", "try --task classify"]);
 }

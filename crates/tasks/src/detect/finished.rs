@@ -71,7 +71,13 @@ pub(super) fn read(model: &Model, outputs: &[Tensor], size: [usize; 2], with_mas
     let detection = |(row, label): (usize, i64)| {
         let (class, area) = (label.try_into().ok().filter(|_| scores[row] > 0.0)?, size[0] * size[1]);
         let patch = masks.as_ref().map(|masks| Patch::whole(masks[row * area..][..area].to_vec(), size));
-        Some(RawDetection { class, score: scores[row], corners: boxes.as_chunks().0[row], patch })
+        Some(RawDetection {
+            class,
+            score: scores[row],
+            corners: boxes.as_chunks().0[row],
+            patch,
+            keypoints: Vec::new(),
+        })
     };
     Ok(outputs[roles.labels].to_vec::<i64>().into_iter().enumerate().filter_map(detection).collect())
 }
