@@ -145,7 +145,8 @@ impl Walk<'_> {
             && [height, width] != [new_height, new_width]
             && height * width > 1
         {
-            self.maps.insert([*height, *width], [*new_height, *new_width]);
+            // A later matrix of attention may happen to have a map's size.
+            self.maps.entry([*height, *width]).or_insert([*new_height, *new_width]);
         }
     }
 
@@ -193,7 +194,16 @@ impl Walk<'_> {
                 .or((1..output.len()).rfind(|&axis| output[axis].is_multiple_of(was)))?;
             Some([&output[..axis], &[output[axis].checked_div(was)? * is], &output[axis + 1..]].concat())
         };
-        self.with_known_map(output, Some(outer)).filter(|shape| count(shape) == count(new)).or_else(flattened)
+        // YOLO12's attention cuts the positions into a fixed number of areas, and joins them again.
+        let by_area = || {
+            let inner =
+                old.iter().zip(new).rev().take_while(|(old, new)| old == new).map(|(old, _)| old).product::<usize>();
+            let &[areas, positions, ref channels @ ..] = output else { return None };
+            (inner > 1 && count(channels) == inner && areas != old[0] && (positions * is).is_multiple_of(was))
+                .then(|| [&[areas, positions * is / was], channels].concat())
+        };
+        let known = || self.with_known_map(output, Some(outer)).filter(|shape| count(shape) == count(new));
+        by_area().or_else(known).or_else(flattened)
     }
 
     /// Changes the input that lists the output's sizes, where it names them and does not follow the image.
