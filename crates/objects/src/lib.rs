@@ -7,10 +7,10 @@
 #![forbid(unsafe_code)]
 
 mod aligned;
+mod anchor_assignment;
 mod anchor_matching;
 mod anchors;
 mod coding;
-mod anchor_assignment;
 mod drawing;
 mod geometry;
 mod grid;
@@ -18,15 +18,16 @@ mod matching;
 mod patch;
 mod region_masks;
 mod selection;
+mod voting;
 mod yolo_assignment;
 
 pub use aligned::{Positive, assign};
+pub use anchor_assignment::{AnchorMatch, CELLS_PER_ANCHOR, match_anchors};
 pub use anchor_matching::{
     Fallback, Match, Matcher, balanced_sample, ignore_easy_negatives, keep_random, match_centres,
 };
 pub use anchors::{Anchors, Candidate, Decoder};
 pub use coding::{BoxCoding, MOST_LOG_GROWTH};
-pub use anchor_assignment::{AnchorMatch, CELLS_PER_ANCHOR, match_anchors};
 pub use drawing::Canvas;
 pub use geometry::{Corners, Object, centred, complete_iou, generalized_iou, iou, sigmoid};
 pub use grid::{Grid, Level};
@@ -34,4 +35,5 @@ pub use matching::{GIOU_WEIGHT, L1_WEIGHT, Scoring, match_queries};
 pub use patch::{Patch, Prototypes};
 pub use region_masks::{mask_frame, mask_target, paste_mask};
 pub use selection::{Pick, Selection};
+pub use voting::{VOTING_OVERLAP, VOTING_VARIANCE, vote};
 pub use yolo_assignment::{Overlap, assign_as_yolo, yolo_crop};

@@ -9,9 +9,10 @@ use onnxfit_onnx::{Dim, Model, ValueSpec};
 use onnxfit_tensor::{DType, Tensor};
 
 use super::backbone::{probe, side_axes};
-use super::dense::{Dense, KeypointMaps, MOST_GROWTH, MaskMaps, PRIOR_SIDE, sides, tables};
+use super::dense::{Dense, MOST_GROWTH, MaskMaps, PRIOR_SIDE, sides, tables};
 use super::pyramid;
 use super::surgery::{Nodes, keep_only};
+use super::voting::{Voters, vote};
 use crate::{Network, Result};
 
 /// The name of the first output.
@@ -54,9 +55,23 @@ pub(super) fn append(
     let rows = selection.limit.min(cells * head.class_layers[0].outputs());
     let corners = corners(&mut n, head, &maps.grid);
     let logits = joined(&mut n, &head.classes);
-    let [scores, places] = best(&mut n, &corners, &logits, selection, rows);
-    let [labels, cell] = ["Div", "Mod"].map(|op_type| n.with(op_type, &places, Tensor::scalar(cells as i64)));
-    let cell = n.reshape(&cell, &[0, 0, 1]);
+    let [mut scores, mut places] = best(&mut n, &corners, &logits, selection, rows);
+    let split = |n: &mut Nodes, places: &str| {
+        let [labels, cell] = ["Div", "Mod"].map(|op_type| n.with(op_type, places, Tensor::scalar(cells as i64)));
+        [labels, n.reshape(&cell, &[0, 0, 1])]
+    };
+    let keypoints = head.keypoints.as_ref().map(|names| {
+        let ([labels, cell], shifts, points) = (split(&mut n, &places), by_cell(&mut n, &names.maps), names.count());
+        let voters = Voters { grid: &maps.grid, corners: &corners, logits: &logits, shifts: &shifts, points };
+        let labels = n.reshape(&labels, &[0, 0, 1]);
+        let [voted, agreement] = vote(&mut n, &voters, &cell, &labels);
+        let (lowered, count) = (n.op("Mul", &[&scores, &agreement]), n.constant(&Tensor::vector(vec![rows as i64])));
+        let [sorted, order] = n.top_k(&lowered, &count);
+        (scores, places) = (sorted, n.along("GatherElements", &[&places, &order], 1));
+        let order = n.reshape(&order, &[0, 0, 1]);
+        (n.pick(&voted, &order, 3 * points), points)
+    });
+    let [labels, cell] = split(&mut n, &places);
 
     let picked = n.pick(&corners, &cell, 4);
     let inside = n.op("Relu", &[&picked]);
@@ -73,9 +88,9 @@ pub(super) fn append(
         let whole = masks(&mut n, names, &cell, prototype, size);
         outputs.push(("masks", cropped(&mut n, whole, &boxes, size), DType::F32, vec![rows, size[0], size[1]]));
     }
-    if let Some(names) = &head.keypoints {
-        let (points, is_found) = (keypoints(&mut n, names, &cell, &maps.grid), n.reshape(&is_found, &[0, 0, 1, 1]));
-        outputs.push(("keypoints", n.op("Mul", &[&points, &is_found]), DType::F32, vec![rows, names.count(), 3]));
+    if let Some((voted, points)) = keypoints {
+        let voted = n.op("Mul", &[&voted, &is_found]);
+        outputs.push(("keypoints", n.reshape(&voted, &[0, 0, -1, 3]), DType::F32, vec![rows, points, 3]));
     }
 
     let (mut editor, mut input) = (n.editor, model.inputs().swap_remove(0));
@@ -125,21 +140,6 @@ fn best(n: &mut Nodes, corners: &str, logits: &str, selection: Selection, rows: 
     let scores = n.reshape(&scores, &[0, -1]);
     let count = n.constant(&Tensor::vector(vec![rows as i64]));
     n.top_k(&scores, &count)
-}
-
-/// The x, y and score of each keypoint of some cells.
-fn keypoints(n: &mut Nodes, maps: &KeypointMaps, cells: &str, grid: &Grid) -> String {
-    let raw = by_cell(n, &maps.maps);
-    let raw = n.pick(&raw, cells, 3 * maps.count());
-    let raw = n.reshape(&raw, &[0, 0, -1, 3]);
-    let [centres, strides] = tables(grid).map(|table| {
-        let table = n.constant(&table);
-        n.op("Gather", &[&table, cells])
-    });
-    let [shifts, logits] = [(0, 2), (2, 3)].map(|(start, end)| n.slice(&raw, 3, start, end));
-    let shifts = n.op("Mul", &[&shifts, &strides]);
-    let (places, scores) = (n.op("Add", &[&shifts, &centres]), n.op("Sigmoid", &[&logits]));
-    n.along("Concat", &[&places, &scores], 3)
 }
 
 /// The probabilities of the masks of some cells, over the whole input.

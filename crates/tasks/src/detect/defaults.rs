@@ -5,6 +5,7 @@ use onnxfit_train::Schedule;
 
 use super::Form;
 use super::backbone::body;
+use super::detector::Detector;
 use crate::augmentation::{Transform, Transforms};
 use crate::defaults::{Choices, Facts, Length};
 use crate::{Error, Network, Result};
@@ -39,13 +40,25 @@ pub(super) fn with_keypoints(usual: Transforms, skeleton: &Skeleton) -> Transfor
 }
 
 /// The settings in which detection differs from other tasks, for data in which so many `classes` have objects.
-pub(super) fn choose(network: &Network, form: Form, classes: usize, facts: &Facts, given: &Choices) -> Result<Choices> {
+pub(super) fn choose(
+    network: &Network,
+    detector: &Detector,
+    classes: usize,
+    facts: &Facts,
+    given: &Choices,
+) -> Result<Choices> {
     if given.label_smoothing.is_some_and(|share| share > 0.0) {
         return Err(Error::input("--label-smoothing does not go with boxes and masks"));
     }
+    let form = detector.convention.form;
     let steps_per_epoch = (facts.samples / given.batch_size.unwrap_or(BATCH_SIZE) as u64).max(1);
     let length = given.length.unwrap_or_else(|| {
-        let (steps, least) = if facts.is_trained && !form.has_queries() { (850, 5) } else { (1500, 15) };
+        let (steps, least) = match (facts.is_trained && !form.has_queries(), &detector.skeleton) {
+            (true, None) => (850, 5),
+            // Points are learnt more slowly than boxes.
+            (true, Some(_)) => (1300, 5),
+            (false, _) => (1500, 15),
+        };
         Length::Epochs((steps + STEPS_PER_CLASS * classes as u64).div_ceil(steps_per_epoch).max(least))
     });
     let steps = length.steps(steps_per_epoch);

@@ -3,7 +3,7 @@
 use onnxfit_data::{BOXES, Batch, IMAGE, ImagePipeline, KEYPOINTS, MASKS, NamedTensors, Placement, Skeleton, TARGET};
 use onnxfit_engine::Scope;
 use onnxfit_graph::{Builder, Value};
-use onnxfit_objects::{Corners, Patch, Pick, Prototypes, Selection, sigmoid};
+use onnxfit_objects::{Corners, Patch, Pick, Prototypes, Selection, sigmoid, vote};
 use onnxfit_onnx::{Model, Trace, TraceOptions};
 use onnxfit_tensor::DType;
 
@@ -208,17 +208,26 @@ impl Detector {
         let boxes = boxes.as_chunks().0;
         let size = outputs.get(OUTPUTS[3]).and_then(|maps| maps.shape().last_chunk().copied());
         let prototypes = size.map(|size| Prototypes { values: prototypes, size, input: self.size() });
-        let detection = |Pick { prediction, class, score }| {
+        let detection = |pick @ Pick { prediction, class, score }| {
             let (corners, width) = (boxes[prediction], coefficients.len() / boxes.len());
             let patch =
                 prototypes.map(|maps| Patch::blended(maps, &coefficients[prediction * width..][..width], corners));
-            let keypoints = self.parts.keypoints().map_or(Vec::new(), |maps| {
-                let own = points.chunks(maps.numbers).skip(prediction * maps.count()).take(maps.count());
-                own.map(|point| [point[0], point[1], point.get(2).map_or(1.0, |&logit| sigmoid(logit))]).collect()
-            });
-            RawDetection { class, score, corners, patch, keypoints }
+            let (keypoints, agreement) = match self.parts.keypoints() {
+                None => (Vec::new(), 1.0),
+                Some(_) if self.convention.form == Form::Pyramid => vote(pick, logits, boxes, points.as_chunks().0),
+                Some(maps) => {
+                    let own = points.chunks(maps.numbers).skip(prediction * maps.count()).take(maps.count());
+                    let scored =
+                        |point: &[f32]| [point[0], point[1], point.get(2).map_or(1.0, |&logit| sigmoid(logit))];
+                    (own.map(scored).collect(), 1.0)
+                }
+            };
+            RawDetection { class, score: score * agreement, corners, patch, keypoints }
         };
-        Ok(self.picks(logits, boxes).into_iter().filter(|pick| pick.score >= min_score).map(detection).collect())
+        let picks = self.picks(logits, boxes).into_iter().filter(|pick| pick.score >= min_score);
+        let mut found = Vec::from_iter(picks.map(detection).filter(|one| one.score >= min_score && one.score > 0.0));
+        found.sort_by(|a, b| b.score.total_cmp(&a.score));
+        Ok(found)
     }
 
     /// What the saved model chooses, or else the tools that it comes from.

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use onnxfit_coco::Category;
-use onnxfit_data::{ImagePipeline, ObjectSummary, ObjectTarget, Skeleton, Target};
+use onnxfit_data::{ImagePipeline, ObjectSummary, ObjectTarget, Skeleton, Target, composed};
 use onnxfit_onnx::Model;
 use onnxfit_repair::with_input_shape;
 use serde::Deserialize;
@@ -142,7 +142,7 @@ pub(crate) fn adapt(job: &Job, task: Task, masks: bool) -> Result<Adapted> {
         tracing::warn!("the data's keypoints are left out, since the task is {task}");
     }
     let skeleton = skeleton.filter(|_| has_points);
-    let pipeline = images::pipeline(&opened.network, opened.stored.as_ref(), request, objects, has_points)?;
+    let pipeline = images::pipeline(&opened.network, opened.stored.as_ref(), request, objects)?;
     let classes = objects.map(|_| data_classes(job)).transpose()?;
     let Fitted { model, convention, labels, new_weights } = match classes.as_ref().zip(objects) {
         Some(data) if purpose == Purpose::Train => for_training(job, data, &pipeline, masks, skeleton)?,
@@ -195,7 +195,8 @@ fn data_classes(job: &Job) -> Result<Classes> {
 
 /// Those of the classes `present` in the data that the model lacks. It is an error if it has none of them.
 fn unknown_classes(present: &[String], labels: &[String]) -> Result<Vec<String>> {
-    let unknown = Vec::from_iter(present.iter().filter(|name| !labels.contains(name)).cloned());
+    let known: HashSet<_> = labels.iter().map(|label| composed(label)).collect();
+    let unknown = Vec::from_iter(present.iter().filter(|name| !known.contains(&composed(name))).cloned());
     let listed = |names: &[String]| {
         let more = if names.len() > 5 { ", ..." } else { "" };
         format!("`{}`{more}", names[..names.len().min(5)].join("`, `"))

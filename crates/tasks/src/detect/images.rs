@@ -18,7 +18,6 @@ pub(super) fn pipeline(
     stored: Option<&Metadata>,
     request: &Request,
     objects: Option<&ObjectSummary>,
-    has_keypoints: bool,
 ) -> Result<ImagePipeline> {
     let model = network.model();
     let (form, stored) = (Form::of(model), stored.and_then(|stored| stored.image.as_ref()));
@@ -36,8 +35,7 @@ pub(super) fn pipeline(
         }
         (given, _) => {
             let exported = ultralytics::image_size(model).map_or(DETECTOR_SIDE, |[height, width]| height.max(width));
-            let chosen =
-                objects.filter(|_| form.is_none()).map_or(exported, |objects| side_for(objects, has_keypoints));
+            let chosen = objects.filter(|_| form.is_none()).map_or(exported, side_for);
             let own_ratios = own.map_or([1.0; 3], |(height, width)| [width as f64 / height as f64; 3]);
             let ratios = objects.map_or(own_ratios, |objects| objects.aspect_ratios);
             // Other detectors join maps that must be exactly twice one another's size.
@@ -49,10 +47,10 @@ pub(super) fn pipeline(
     overruled(pipeline, source, Some(size), request)
 }
 
-/// A longer side at which most objects have 32 pixels across, and nearly all have 12. Keypoints need more.
-fn side_for(objects: &ObjectSummary, has_keypoints: bool) -> usize {
+/// A longer side at which most objects have 32 pixels across, and nearly all have 12.
+fn side_for(objects: &ObjectSummary) -> usize {
     let ([small, usual, _], [height, width]) = (objects.box_sizes, objects.image_size);
-    let needed = (12.0 / small).max(if has_keypoints { 40.0 } else { 32.0 } / usual) as usize;
+    let needed = (12.0 / small).max(32.0 / usual) as usize;
     needed.clamp(NEW_DETECTOR_SIDES.0, NEW_DETECTOR_SIDES.1).next_multiple_of(32).min(height.max(width).max(32))
 }
 

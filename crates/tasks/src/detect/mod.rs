@@ -31,6 +31,7 @@ mod query_loss;
 mod surgery;
 mod tensors;
 mod torchvision;
+mod voting;
 mod yolo;
 mod yolo_loss;
 

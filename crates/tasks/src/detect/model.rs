@@ -1,8 +1,9 @@
 //! A detector as a task: its loss, its answers and its export.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use onnxfit_data::{Augment, Batch, ImagePipeline, NamedTensors, Part};
+use onnxfit_data::{Augment, Batch, ImagePipeline, NamedTensors, Part, composed};
 use onnxfit_engine::Scope;
 use onnxfit_graph::Value;
 use onnxfit_onnx::{Model, TraceOptions};
@@ -49,7 +50,8 @@ impl TaskModel for DetectionModel {
         if truth.annotations().is_empty() && self.purpose == Purpose::Train {
             tracing::warn!("the images of `{name}` have no objects, so each of its APs will be -1");
         }
-        let is_written = truth.categories().iter().map(|class| self.written_classes.contains(&class.name)).collect();
+        let written: HashSet<_> = self.written_classes.iter().map(|name| composed(name)).collect();
+        let is_written = truth.categories().iter().map(|class| written.contains(&composed(&class.name))).collect();
         let truth = match &self.detector.skeleton {
             Some(skeleton) => AveragePrecision::of_keypoints(truth, skeleton.sigmas_or_usual())?,
             None => AveragePrecision::new(truth, self.detector.convention.masks)?,
@@ -101,7 +103,7 @@ impl TaskModel for DetectionModel {
     }
 
     fn defaults(&self, network: &Network, facts: &Facts, given: &Choices) -> Result<Choices> {
-        defaults::choose(network, self.detector.convention.form, self.present_classes, facts, given)
+        defaults::choose(network, &self.detector, self.present_classes, facts, given)
     }
 
     fn batch_size(&self) -> Option<usize> {
