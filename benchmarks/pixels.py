@@ -1,4 +1,4 @@
-"""Scores and CPU time of runs with no option, on masks or on pairs that are made from photographs.
+"""Scores and CPU time of runs on masks, or on pairs that are made from photographs. Other options go to `train`.
 
 python benchmarks/pixels.py masks resnet18.onnx CamVid/
 python benchmarks/pixels.py noise photos/
@@ -43,14 +43,14 @@ def main() -> None:
     parser.add_argument("kind", choices=["masks", "noise", "upscale"])
     parser.add_argument("paths", nargs="+", type=Path, help="[MODEL] DATA for masks, or else a folder of photographs")
     parser.add_argument("--out", type=Path, help="keep the run folder here")
-    arguments = parser.parse_args()
+    arguments, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         paths = arguments.paths
         if arguments.kind != "masks":
             paths = [Path(folder, "pairs")]
             make_pairs(arguments.paths[0], arguments.kind, paths[0])
         run = arguments.out or Path(folder, "run")
-        subprocess.run([BINARY, "train", *paths, "--out", run, "--threads", "1"], check=True)
+        subprocess.run([BINARY, "train", *paths, "--out", run, "--threads", "1", *options], check=True)
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     print(f"CPU seconds: {usage.ru_utime + usage.ru_stime:.0f}")
 

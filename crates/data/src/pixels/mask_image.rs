@@ -11,6 +11,8 @@ use crate::images::{
     DeepImage, Encoded, Rules, STEP_OF_16_BITS, check_size, damaged, decode_upright, png_orientation, tiff,
 };
 
+type Palette = Vec<[u8; 3]>;
+
 /// An upright mask.
 pub(crate) struct MaskImage {
     pub height: usize,
@@ -87,7 +89,7 @@ impl MaskImage {
         Ok(Self::new(height, width, pixels.iter().map(value).collect()))
     }
 
-    fn of_tiff(file: &[u8]) -> Result<(Self, Option<Vec<[u8; 3]>>), String> {
+    fn of_tiff(file: &[u8]) -> Result<(Self, Option<Palette>), String> {
         let (image, is_shallow) = tiff::decode(file)?;
         let mut tags = ::tiff::decoder::Decoder::new(Cursor::new(file)).ok();
         let mut tag = |tag| tags.as_mut().and_then(|tags| tags.get_tag_u16_vec(tag).ok()).unwrap_or_default();
