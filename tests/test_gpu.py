@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 import test_text
+import torch
 import torchvision
 from conftest import checked_output, cnn, command, logged, mlp, onnxfit, refused, weights
 from detection_support import Yolo, write_shapes
@@ -277,6 +278,42 @@ def test_a_driver_that_computes_wrongly_is_refused(make_case, tmp_path, grid, ca
     done = attempt("train", case.model, case.data, out=tmp_path / "run", device="gpu", env=env, **THREE_STEPS)
     assert done.returncode == 1 and GPUS[0]["name"] in done.stderr and cause in done.stderr, done.stderr
     assert not (tmp_path / "run").exists()
+
+
+@needs_gpu
+@pytest.mark.parametrize("margin", [16, 18, 20, 22])
+def test_a_gradient_that_is_all_rounding_does_not_refuse_the_gpu(tmp_path, margin):
+    random, layer = np.random.default_rng(margin), nn.Linear(30, 30)
+    layer.weight.data = margin * torch.eye(30) + torch.from_numpy(random.standard_normal((30, 30), np.float32))
+    torch.onnx.export(layer, torch.eye(30), tmp_path / "sure.onnx", dynamo=False)
+    np.savez(tmp_path / "sure.npz", x=np.eye(30, dtype=np.float32), target=np.arange(30))
+    succeed("train", tmp_path / "sure.onnx", tmp_path / "sure.npz", out=tmp_path / "run", device="gpu", **THREE_STEPS)
+
+
+FORKING = """
+import os, signal, onnxfit
+def relu():
+    b = onnxfit.Builder()
+    b.output(b.relu(b.input_with_default("x", [1.0])))
+    return onnxfit.Session(b, device="gpu", threads=1)
+session = relu()
+session.run()
+if not os.fork():
+    signal.alarm(60)
+    try:
+        relu()
+    except onnxfit.InputError as error:
+        del session
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@needs_gpu
+def test_a_forked_process_is_told_to_spawn():
+    done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True, timeout=120)
+    assert "spawn the process instead" in done.stdout, done.stderr
 
 
 def test_a_device_that_is_not_there_is_refused(make_case, tmp_path):

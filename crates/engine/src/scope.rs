@@ -9,7 +9,7 @@ use onnxfit_runtime::{Inputs, Parameters};
 use onnxfit_tensor::Tensor;
 
 /// Starts the name of each input that is not a model's own.
-const RESERVED: &str = "onnxfit::";
+pub(crate) const RESERVED: &str = "onnxfit::";
 const RANDOM_KEY: &str = "onnxfit::random-key";
 const FIRST_SAMPLE: &str = "onnxfit::first-sample";
 

@@ -19,6 +19,15 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// A forked process lacks the threads of its parent's driver, and would wait for them for ever.
+pub(crate) fn refuse_forked() -> Result<()> {
+    static OPENER: OnceLock<u32> = OnceLock::new();
+    if *OPENER.get_or_init(std::process::id) == std::process::id() {
+        return Ok(());
+    }
+    Err(Error::input("a process that was forked after a GPU was opened cannot use one; spawn the process instead"))
+}
+
 /// The cause of an error after which less may still fit.
 #[derive(Debug)]
 pub(crate) struct Exhausted;
@@ -69,6 +78,7 @@ impl Context {
 
     /// The error, if the device has failed.
     pub fn check(&self) -> Result<()> {
+        refuse_forked()?;
         self.fault.get().map_or(Ok(()), |fault| {
             Err(Error::new(ErrorKind::System, format!("the GPU {} {}", self.info, fault.trim_end())))
         })
@@ -129,6 +139,7 @@ impl Context {
 
     /// Waits for all that has been asked of the queue.
     pub fn finish(&self) -> Result<()> {
+        refuse_forked()?;
         let (sender, receiver) = mpsc::channel();
         self.queue.submit([]);
         self.queue.on_submitted_work_done(move || _ = sender.send(()));

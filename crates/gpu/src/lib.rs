@@ -101,6 +101,7 @@ impl GpuDevice {
     pub fn new(number: usize, memory: MemoryBudget, options: GpuOptions) -> Result<Self> {
         // A process opens each GPU once, so its sessions share their pipelines.
         static OPEN: Mutex<BTreeMap<usize, Arc<Context>>> = Mutex::new(BTreeMap::new());
+        context::refuse_forked()?;
         let mut open = lock(&OPEN);
         if open.get(&number).is_none_or(|context| context.check().is_err()) {
             let adapter = adapters::adapters().get(number).ok_or_else(|| missing(number))?;

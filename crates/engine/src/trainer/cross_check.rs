@@ -5,11 +5,12 @@ use std::collections::HashSet;
 use onnxfit_error::{Error, ErrorKind, Result};
 use onnxfit_graph::RandomStream;
 use onnxfit_runtime::{Parameters, Session, SessionOptions};
-use onnxfit_tensor::Tensor;
+use onnxfit_tensor::{DType, Tensor};
 
 use super::Trainer;
 use super::step_graphs::{StepGraphs, StepSpec};
 use crate::computation::Given;
+use crate::scope::RESERVED;
 
 /// On a few samples, one ReLU that rounding flips can move a gradient by a few hundredths.
 const TOLERANCE: f64 = 0.05;
@@ -33,53 +34,77 @@ fn norm(values: impl Iterator<Item = f32>) -> f64 {
     values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt()
 }
 
+type Gap = (f64, f64, String);
+
+/// What `change` makes of each element and a random number from -1 to 1.
+fn changed(tensor: &Tensor, (seed, salt): (i64, u64), change: impl Fn(f32, f32) -> f32) -> Result<Tensor> {
+    let (values, stream) = (tensor.values::<f32>()?, RandomStream::new(seed, salt as _));
+    Ok(Tensor::from_fn(tensor.shape(), |at| change(values[at], 2.0 * stream.uniform(at as u64) - 1.0)))
+}
+
 impl Trainer {
     /// Fails, with the device's name, unless its loss and gradients for these inputs are the CPU's. Trains nothing.
     pub fn check_against(&self, cpu: &SessionOptions, inputs: &Given) -> Result<()> {
+        tracing::info!("compiling the GPU's shaders, and checking its first step against the CPU's");
+        let Some(Some((error, allowed, place))) = self.compare(cpu, self.parameters(), inputs)? else { return Ok(()) };
+        // A gradient may be all rounding: where the model is very sure, or where a norm meets a constant sample. A bug
+        // also shows with smaller weights and noisy inputs, and those do not.
+        let mut weights = self.parameters().clone();
+        for (name, salt) in self.trained().zip(0..) {
+            weights.insert(name, &changed(&weights.get(name)?, (-1, salt), |x, noise| x * (0.5 + 0.25 * noise))?)?;
+        }
+        let noisy = |(&(name, input), salt): (&(&str, &Tensor), u64)| match input.dtype() {
+            DType::F32 if !name.starts_with(RESERVED) => changed(input, (-2, salt), |x, noise| x + 0.25 * noise),
+            _ => Ok(input.clone()),
+        };
+        let noisy = inputs.iter().zip(0..).map(noisy).collect::<Result<Vec<_>>>()?;
+        let noisy = Vec::from_iter(inputs.iter().map(|(name, _)| *name).zip(&noisy));
+        if self.compare(cpu, &weights, &noisy)? == Some(None) {
+            return Ok(());
+        }
+        let device = self.session.options().device().describe();
+        Err(Error::new(
+            ErrorKind::System,
+            format!(
+                "the GPU {device} and the CPU disagree on the first step, most in {place}, by {error:.1e} where \
+                 {allowed:.1e} is allowed; update its driver, or use --device cpu"
+            ),
+        ))
+    }
+
+    /// `None` if the CPU has no finite result, and else any disagreement: its size, what is allowed, and its place.
+    fn compare(&self, cpu: &SessionOptions, weights: &Parameters, inputs: &Given) -> Result<Option<Option<Gap>>> {
         // What is wrong with the data is for the first step to report.
-        let Ok(expected) = self.pass(cpu, inputs, None) else { return Ok(()) };
+        let Ok(expected) = self.pass(cpu, weights, inputs, None) else { return Ok(None) };
         let total = self.sums.iter().map(|name| Ok(norm(expected.sums.get(name)?.into_floats().into_iter()).powi(2)));
         let total = total.sum::<Result<f64>>()?.sqrt();
         if !(expected.loss + total).is_finite() {
-            return Ok(());
+            return Ok(None);
         }
-        let options = self.session.options();
-        let (error, place) = self.difference(&self.pass(options, inputs, None)?, &expected, total)?;
+        let (error, place) =
+            self.difference(&self.pass(self.session.options(), weights, inputs, None)?, &expected, total)?;
         let mut allowed = TOLERANCE;
         for seed in 0..NUDGED_PASSES {
             if error <= allowed {
                 break;
             }
-            let (noise, _) = self.difference(&self.pass(cpu, inputs, Some(seed))?, &expected, total)?;
+            let (noise, _) = self.difference(&self.pass(cpu, weights, inputs, Some(seed))?, &expected, total)?;
             allowed = allowed.max(MARGIN * noise);
         }
         tracing::debug!("the first step differs from the CPU's by {error:.1e}, in {place}");
-        if error <= allowed {
-            return Ok(());
-        }
-        let device = options.device().describe();
-        Err(Error::new(
-            ErrorKind::System,
-            format!(
-                "the GPU {device} and the CPU disagree on the first step, most in {place}; update its driver, or use \
-                 --device cpu"
-            ),
-        ))
+        Ok(Some((error > allowed).then_some((error, allowed, place))))
     }
 
     /// The gradients on a device, in a session of their own. A `seed` nudges the weights.
-    fn pass(&self, options: &SessionOptions, inputs: &Given, seed: Option<i64>) -> Result<Pass> {
-        let (mut session, own) = (Session::new(options.clone()), self.parameters());
+    fn pass(&self, options: &SessionOptions, own: &Parameters, inputs: &Given, seed: Option<i64>) -> Result<Pass> {
+        let mut session = Session::new(options.clone());
         let (store, state) = (session.parameters_mut(), HashSet::<String>::from_iter(self.state_names()));
         own.names().filter(|name| !state.contains(*name)).try_for_each(|name| store.import(name, own))?;
         self.graphs.spec.sums().try_for_each(|(name, ty)| store.insert_zeros(&name, ty))?;
         for (seed, (name, salt)) in
             seed.into_iter().flat_map(|seed| std::iter::repeat(seed).zip(self.trained().zip(0..)))
         {
-            let (weight, stream) = (own.get(name)?, RandomStream::new(seed, salt));
-            let values = weight.values::<f32>()?;
-            let nudged = |at: usize| values[at] * (1.0 + NUDGE * (2.0 * stream.uniform(at as u64) - 1.0));
-            store.insert(name, &Tensor::from_fn(weight.shape(), nudged))?;
+            store.insert(name, &changed(&own.get(name)?, (seed, salt), |x, noise| x * (1.0 + NUDGE * noise))?)?;
         }
         let outputs = StepGraphs::new(StepSpec::clone(&self.graphs.spec)).store.run(&mut session, inputs)?;
         let sums = session.parameters().snapshot(self.sums.iter().map(|name| (name.as_str(), name.as_str())))?;

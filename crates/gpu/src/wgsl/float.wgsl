@@ -146,13 +146,32 @@ fn float_gelugrad(dy: f32, x: f32) -> f32 {
     return dy * (normal_probability(x) + x * float_exp(-0.5 * x * x) * 0.39894228040);
 }
 
+// A large x as the nearest number of quarter turns, modulo 4, and the angle that is left. This is Payne and Hanek's
+// reduction: only 64 bits of 2/pi matter, and x's exponent says which.
+fn quarter_turns(x: f32) -> vec2f {
+    var digits = array(0u, 0u, 0xa2f9836eu, 0x4e441529u, 0xfc2757d1u, 0xf534ddc0u, 0xdb629599u, 0x3c439041u);
+    let start = clamp(magnitude_bits(x) >> 23u, 140u, 254u) - 88u;
+    let word = start / 32u;
+    let high = long_shiftleft(vec2u(digits[word + 1u], digits[word]), vec2u(start % 32u, 0u)).y;
+    let low = long_shiftleft(vec2u(digits[word + 2u], digits[word + 1u]), vec2u(start % 32u, 0u)).y;
+    let mantissa = vec2u((magnitude_bits(x) & 0x7fffffu) | 0x800000u, 0u);
+    let turns = long_add(long_mul(mantissa, vec2u(low, high)), vec2u(0u, 0x20000000u));
+    let rest = f32(i32(turns.y & 0x3fffffffu) - 0x20000000) + f32(turns.x) * 2.3283064365e-10;
+    return vec2f(f32(turns.y >> 30u), rest * 1.4629180793e-9) * select(1.0, -1.0, has_sign(x));
+}
+
 // The sine of x plus so many quarter turns. A quarter turn is taken off in parts whose multiples are exact.
 fn turned_sine(x: f32, quarters: u32) -> f32 {
-    let turns = round(x * 0.63661977237);
+    var turns = round(x * 0.63661977237);
     var r = fma(turns, -1.5703125, x);
     r = fma(turns, -4.8351287841796875e-4, r);
     r = fma(turns, -3.1385570764541626e-7, r);
     r = clamp(fma(turns, -6.0771006282767104e-11, r), -1.0, 1.0);
+    if abs(x) >= 8192.0 {
+        let reduced = quarter_turns(x);
+        turns = reduced.x;
+        r = reduced.y;
+    }
     let q = r * r;
     let sine = r + r * q * (-1.0 / 6.0 + q * (1.0 / 120.0 + q * (-1.0 / 5040.0 + q / 362880.0)));
     let cosine = 1.0 + q * (-0.5 + q * (1.0 / 24.0 + q * (-1.0 / 720.0 + q * (1.0 / 40320.0 - q / 3628800.0))));
@@ -184,9 +203,16 @@ fn float_asin(x: f32) -> f32 { return within_one(x, copy_sign(angle(abs(x), sqrt
 
 fn float_acos(x: f32) -> f32 { return within_one(x, 2.0 * angle(sqrt(1.0 - x), sqrt(1.0 + x))); }
 
-fn float_sinh(x: f32) -> f32 { return 0.5 * float_expm1(x) - 0.5 * float_expm1(-x); }
+// Half of e^|x|, which is finite a little further than e^|x| is.
+fn half_growth(x: f32) -> f32 { return float_exp(abs(x) - 1.0) * 1.35914091423; }
 
-fn float_cosh(x: f32) -> f32 { return 0.5 * float_exp(x) + 0.5 * float_exp(-x); }
+fn float_sinh(x: f32) -> f32 {
+    return select(0.5 * float_expm1(x) - 0.5 * float_expm1(-x), copy_sign(half_growth(x), x), float_less(80.0, abs(x)));
+}
+
+fn float_cosh(x: f32) -> f32 {
+    return select(0.5 * float_exp(x) + 0.5 * float_exp(-x), half_growth(x), float_less(80.0, abs(x)));
+}
 
 fn float_asinh(x: f32) -> f32 {
     let a = float_abs(x);
@@ -229,7 +255,8 @@ fn float_fmod(x: f32, y: f32) -> f32 {
     let divisor = magnitude_bits(y);
     if !is_finite(x) | is_nan(y) | (divisor < 0x800000u) { return not_a_number(); }
     var rest = magnitude_bits(x);
-    while rest >= divisor {
+    // Two rounds at least halve the rest. The bound is for drivers that optimise the test for infinity away.
+    for (var rounds = 0; (rounds < 600) & (rest >= divisor); rounds++) {
         let multiple = divisor + ((rest - divisor) & 0x7f800000u);
         rest = magnitude_bits(from_bits(rest) - from_bits(multiple));
     }

@@ -125,7 +125,8 @@ fn functions_are_accurate_at_every_scale() {
             Tensor::from_fn([count], |at| size(at) * [1.0, -1.0][at % 2])
         };
         let small = [Asin, Acos, Atanh, Log1p, Sin, Cos, Tan, Gelu].map(|kind| (kind, 0.99));
-        let wide = [Exp, Expm1, Sigmoid, Silu, Softplus, Sinh, Cosh].map(|kind| (kind, 30.0));
+        let wide = [Exp, Expm1, Sigmoid, Silu, Softplus].map(|kind| (kind, 30.0));
+        let wide = wide.into_iter().chain([(Sinh, 85.0), (Cosh, 85.0)]);
         for (kind, top) in
             small.into_iter().chain(wide).chain([Log, Sqrt, Tanh, Erf, Atan, Asinh].map(|kind| (kind, 1e12)))
         {
@@ -141,6 +142,8 @@ fn functions_are_accurate_at_every_scale() {
         }
         // Rotary embeddings take the sines of large positions.
         b.output("turns", b.unary(Sin, given(case, spread(8000.0))?)?)?;
+        b.output("far sines", b.unary(Sin, given(case, spread(1e30))?)?)?;
+        b.output("far cosines", b.unary(Cos, given(case, spread(1e10))?)?)?;
         case.input(&[1])
     });
 }
