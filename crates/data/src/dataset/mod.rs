@@ -8,6 +8,7 @@ mod evidence;
 mod features;
 pub(crate) mod fields;
 mod files;
+mod given;
 mod holdout;
 mod identity;
 mod label_sets;
@@ -37,6 +38,7 @@ pub use describe::{Column, ColumnKind, Description, Form, Input, LeftOut, Split}
 pub(crate) use discover::split_of_word;
 pub use features::{Feature, Features, InGraph, Term};
 pub use fields::{FEATURES, IMAGE};
+pub(crate) use given::Given;
 pub use holdout::HoldOut;
 use holdout::TablesBeside;
 use label_sets::LabelSets;
@@ -255,9 +257,19 @@ impl Dataset {
 
 /// Opens a file, a folder, a glob or a URL. The files are indexed and the targets are counted; inputs are not decoded.
 pub fn open(data: impl AsRef<Path>, options: &OpenOptions) -> Result<Dataset> {
-    let data = open_path(&data.as_ref().into(), options)?;
-    data.description.target.iter().for_each(TargetSummary::warn_of_respellings);
-    Ok(data)
+    Location::from(data.as_ref()).open(options)
+}
+
+impl Location {
+    /// As [`open`], also for data that is not in files.
+    pub fn open(&self, options: &OpenOptions) -> Result<Dataset> {
+        let data = match self.in_program() {
+            Some(given) => given.open(&self.to_string(), options)?,
+            None => open_path(self, options)?,
+        };
+        data.description.target.iter().for_each(TargetSummary::warn_of_respellings);
+        Ok(data)
+    }
 }
 
 fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {

@@ -10,6 +10,7 @@ use super::roles::Finder;
 use super::summary::{name_of, shape_of};
 use super::target::{TargetEncoder, Targets, cell_error};
 use super::{Column, Encoding, Input, PartReader, Target, ordered_map};
+use crate::format::own::OwnTable;
 use crate::format::{Block, Table, Value};
 use crate::images::Rules;
 use crate::{Error, Fingerprint, Origin, Result, Rng};
@@ -117,6 +118,8 @@ pub struct Part {
     pub(super) scenes: Option<Arc<Scenes>>,
     /// What the pairs of the whole split hold.
     pub(super) survey: Option<Arc<Survey>>,
+    /// Its one table, if that is a user's own reader.
+    pub(super) own: Option<Arc<OwnTable>>,
     pub(super) fingerprint: Fingerprint,
 }
 
@@ -138,6 +141,7 @@ impl Part {
             lists_files: false,
             scenes: None,
             survey: None,
+            own: None,
             fingerprint,
         }
     }
@@ -326,8 +330,17 @@ impl Part {
     }
 
     pub(super) fn read(&self, piece: &Piece, with_target: bool) -> Result<Box<dyn Block>> {
-        let Bound { table, wanted } = &self.files[piece.file];
-        table.read(piece.block, if with_target { wanted } else { &wanted[..self.schema.input_names.len()] })
+        let wanted = self.wanted(piece, with_target);
+        match &self.own {
+            Some(own) => Ok(Box::new(own.undecoded(piece.block, wanted)?)),
+            None => self.files[piece.file].table.read(piece.block, wanted),
+        }
+    }
+
+    /// Where the input's columns lie in a piece's file, and then the target's.
+    pub(super) fn wanted(&self, piece: &Piece, with_target: bool) -> &[usize] {
+        let wanted = &self.files[piece.file].wanted;
+        if with_target { wanted } else { &wanted[..self.schema.input_names.len()] }
     }
 
     /// The rows of the piece's block that are in this part.

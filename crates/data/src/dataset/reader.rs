@@ -9,8 +9,12 @@ use super::fields::{
 use super::objects::ObjectEncoder;
 use super::target::{TargetEncoder, Targets};
 use super::{Features, Input, Part, Target};
+use crate::format::own::OwnTable;
 use crate::format::{Block, Value};
-use crate::{Chunk, ChunkReader, Error, Fingerprint, ImagePipeline, NamedTensors, Origin, Result, SampleId, Samples};
+use crate::loader::cache::DecodedCache;
+use crate::{
+    Chunk, ChunkReader, Error, Fingerprint, ImagePipeline, NamedTensors, Origin, Result, Sample, SampleId, Samples,
+};
 
 /// A window holds about this much, in at least `MIN_WINDOW_CHUNKS` chunks.
 const WINDOW_BYTES: u64 = 16 << 20;
@@ -189,6 +193,42 @@ impl PartReader {
         let reads_target = target.is_some() || encoding.pixels.is_some() || !encoding.fields.is_empty();
         Ok(Self { fields, reads_target, target, text, class_weights: encoding.class_weights.clone(), part })
     }
+
+    fn encode(&self, fields: &[Arc<dyn Field>], samples: &Samples<'_, Rows>) -> Result<NamedTensors> {
+        let mut collators = fields.iter().map(|field| field.start(samples)).collect::<Result<Vec<_>>>()?;
+        let (mut cells, mut tensors) = (Vec::new(), Vec::new());
+        for (index, sample) in samples.iter().enumerate() {
+            let mut context = SampleContext::new(&self.part, sample, index, &mut cells);
+            collators.iter_mut().try_for_each(|collator| collator.push(&mut context))?;
+        }
+        collators.into_iter().try_for_each(|collator| collator.finish(&mut tensors))?;
+        Ok(tensors)
+    }
+
+    /// The reader decodes the batch, and the fields then read that as they would a file's rows.
+    fn decode_own(&self, own: &OwnTable, samples: &Samples<'_, Rows>) -> Result<NamedTensors> {
+        let records = samples.iter().map(|&Sample { chunk: rows, id, key, cache }| {
+            let chunk = rows.block.records().expect("a part reads an own table's blocks undecoded");
+            Sample { chunk, id: chunk.id(rows.row(id.record)), key, cache }
+        });
+        let wanted = self.part.wanted(&self.part.pieces[0], self.reads_target);
+        let block = own.batch(&Samples { samples: records.collect(), buffers: samples.buffers }, wanted)?;
+        let mut fields = self.fields.clone();
+        if let Input::Arrays { .. } = self.part.schema.input {
+            // The reader may pad each batch to another length.
+            fields[0] = Arc::new(ArraysField::like(&self.part.schema.input_names, &block.row(0)?));
+        }
+        let rows = Rows { block: Box::new(block), rows: (0..samples.len() as u32).collect() };
+        // What the reader gives may be random, so nothing that follows from it is kept.
+        let cache = &DecodedCache::new(0, None);
+        let decoded = samples.iter().enumerate().map(|(record, sample)| Sample {
+            chunk: &rows,
+            id: SampleId { record, ..sample.id },
+            key: sample.key,
+            cache,
+        });
+        self.encode(&fields, &Samples { samples: decoded.collect(), buffers: samples.buffers })
+    }
 }
 
 impl ChunkReader for PartReader {
@@ -204,14 +244,14 @@ impl ChunkReader for PartReader {
 
     fn decode(&self, samples: &Samples<'_, Rows>) -> Result<NamedTensors> {
         fetch_ahead(samples);
-        let mut collators = self.fields.iter().map(|field| field.start(samples)).collect::<Result<Vec<_>>>()?;
-        let (mut cells, mut tensors) = (Vec::new(), Vec::new());
-        for (index, sample) in samples.iter().enumerate() {
-            let mut context = SampleContext::new(&self.part, sample, index, &mut cells);
-            collators.iter_mut().try_for_each(|collator| collator.push(&mut context))?;
+        match &self.part.own {
+            Some(own) => self.decode_own(own, samples),
+            None => self.encode(&self.fields, samples),
         }
-        collators.into_iter().try_for_each(|collator| collator.finish(&mut tensors))?;
-        Ok(tensors)
+    }
+
+    fn reset(&self, epoch: u64) -> Result<()> {
+        self.part.own.iter().try_for_each(|own| own.reader.reset(epoch))
     }
 
     fn chunk_len(&self, index: usize) -> Option<usize> {
@@ -223,13 +263,17 @@ impl ChunkReader for PartReader {
     }
 
     fn shuffle_chunks(&self) -> usize {
+        if let Some(own) = &self.part.own {
+            return own.reader.shuffle_chunks();
+        }
         WINDOW_BYTES
             .checked_div(self.part.mean_block_bytes())
             .map_or(usize::MAX, |chunks| chunks.max(MIN_WINDOW_CHUNKS) as usize)
     }
 
     fn total_bytes(&self) -> Option<u64> {
-        Some(self.part.mean_block_bytes() * self.part.pieces.len() as u64)
+        let in_files = || Some(self.part.mean_block_bytes() * self.part.pieces.len() as u64);
+        self.part.own.as_ref().map_or_else(in_files, |own| own.reader.total_bytes())
     }
 
     fn origin(&self, chunk: &Rows, id: SampleId) -> Origin {

@@ -29,6 +29,27 @@ pub(super) fn open(
 ) -> Result<Dataset> {
     let (form, files) = (found.form, found.files());
     let (splits, unused_folders) = open_splits(name, found, archive, options, opening)?;
+    assemble(name, (form, files), splits, unused_folders, options)
+}
+
+/// A data set of one table that is not in a file.
+pub(super) fn of_one(
+    name: &str,
+    form: Form,
+    (table, fingerprint): (Box<dyn Table>, Fingerprint),
+    options: &OpenOptions,
+) -> Result<Dataset> {
+    let tables = Vec::from_iter((!table.blocks().is_empty()).then_some(table));
+    assemble(name, (form, 0), Splits::from([(Split::Train, (tables, fingerprint))]), Vec::new(), options)
+}
+
+fn assemble(
+    name: &str,
+    (form, files): (Form, usize),
+    splits: Splits,
+    unused_folders: Vec<LeftOut>,
+    options: &OpenOptions,
+) -> Result<Dataset> {
     let no_samples = || Error::input(name, "it holds no samples");
     let first = splits.get(&Split::Train).and_then(|(tables, _)| tables.first()).ok_or_else(no_samples)?;
     let roles::Roles { columns, input, mut targets, features, left_out } = roles::assign(&**first, form, options)?;

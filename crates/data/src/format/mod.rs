@@ -10,6 +10,7 @@ pub(crate) mod json;
 pub(crate) mod mapped;
 mod npy;
 pub(crate) mod npz;
+pub(crate) mod own;
 #[cfg(feature = "parquet")]
 pub(crate) mod parquet;
 #[cfg(feature = "parquet")]
@@ -19,6 +20,7 @@ pub(crate) mod records;
 pub(crate) mod shard;
 mod shard_keys;
 mod text;
+pub(crate) mod texts;
 mod value;
 pub(crate) mod xlsx;
 
@@ -96,6 +98,11 @@ pub(crate) trait Block: Send + Sync {
     /// The bytes that a row's cells are made from, or some of them. They are only fetched ahead.
     fn stored(&self, _row: usize) -> &[u8] {
         &[]
+    }
+
+    /// The chunk of a user's own reader, if the rows are its undecoded records.
+    fn records(&self) -> Option<&own::AnyChunk> {
+        None
     }
 
     fn row(&self, row: usize) -> Result<Vec<Value<'_>>> {

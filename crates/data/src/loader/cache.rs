@@ -31,7 +31,7 @@ struct Held {
 }
 
 impl DecodedCache {
-    pub(super) fn new(budget: usize, samples: Option<u64>) -> Self {
+    pub(crate) fn new(budget: usize, samples: Option<u64>) -> Self {
         Self { open: AtomicBool::new(budget > 0), budget, samples, held: Mutex::default() }
     }
 
@@ -81,7 +81,7 @@ struct Spare {
 impl BufferPool {
     const WORTH_KEEPING: usize = 128 << 10;
 
-    pub(super) fn new(capacity: usize) -> Self {
+    pub(crate) fn new(capacity: usize) -> Self {
         Self { spare: Mutex::default(), capacity }
     }
 

@@ -3,9 +3,14 @@
 use std::fmt;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use onnxfit_error::url::{MASK, Parts, redact};
 use serde::{Serialize, Serializer};
+
+use crate::ChunkReader;
+use crate::dataset::Given;
+use crate::format::own::Erasing;
 
 pub(crate) fn is_url(path: &Path) -> bool {
     let scheme = path.to_str().and_then(|text| text.split_once("://")).map(|(scheme, _)| scheme);
@@ -25,9 +30,30 @@ pub(crate) fn is_url(path: &Path) -> bool {
 pub struct Location {
     given: PathBuf,
     public: PathBuf,
+    /// What stands behind the name, if that is not a file's.
+    in_program: Option<Arc<Given>>,
 }
 
 impl Location {
+    /// The samples of a reader, under a name for messages.
+    pub fn of_reader(name: &str, reader: impl ChunkReader) -> Self {
+        Self { in_program: Some(Given::Reader(Arc::new(Erasing(reader)), OnceLock::new()).into()), ..name.into() }
+    }
+
+    /// Texts with no targets, under a name for messages.
+    pub fn of_texts(name: &str, texts: Arc<[String]>) -> Self {
+        Self { in_program: Some(Given::Texts(texts).into()), ..name.into() }
+    }
+
+    pub(crate) fn in_program(&self) -> Option<&Given> {
+        self.in_program.as_deref()
+    }
+
+    /// Whether it names files, rather than data that a program gave.
+    pub fn is_stored(&self) -> bool {
+        self.in_program.is_none()
+    }
+
     /// The text as it was given, for [`open`](crate::open) and [`OpenOptions::images`](crate::OpenOptions::images).
     pub fn expose_secret(&self) -> &Path {
         &self.given
@@ -52,7 +78,8 @@ impl<T: Into<PathBuf>> From<T> for Location {
     fn from(given: T) -> Self {
         let given = given.into();
         let url = given.to_str().filter(|_| is_url(&given)).map(Parts::of);
-        Self { public: url.map_or_else(|| given.clone(), |url| [url.scheme, url.address].concat().into()), given }
+        let public = url.map_or_else(|| given.clone(), |url| [url.scheme, url.address].concat().into());
+        Self { public, given, in_program: None }
     }
 }
 

@@ -16,6 +16,15 @@ impl ArraysField {
         };
         Self(arrays.iter().filter_map(typed).collect())
     }
+
+    /// For arrays of the types of these cells.
+    pub fn like(names: &[String], cells: &[Value<'_>]) -> Self {
+        let typed = |(name, cell): (&String, &Value<'_>)| match cell {
+            Value::Array(ty, _) => Some((name.clone(), TensorType::clone(ty))),
+            _ => None,
+        };
+        Self(names.iter().zip(cells).filter_map(typed).collect())
+    }
 }
 
 enum Stack {

@@ -1,0 +1,37 @@
+//! Data that a program gives, where a command would give a path.
+
+use std::sync::{Arc, OnceLock};
+
+use super::{Dataset, Form, OpenOptions, tables};
+use crate::format::own::{AnyReader, OwnTable};
+use crate::format::texts::Texts;
+use crate::{Fingerprint, Result};
+
+pub(crate) enum Given {
+    /// A run may open its data several times, and the reader is looked through only once.
+    Reader(AnyReader, OnceLock<Arc<OwnTable>>),
+    Texts(Arc<[String]>),
+}
+
+impl Given {
+    pub(super) fn open(&self, name: &str, options: &OpenOptions) -> Result<Dataset> {
+        match self {
+            Self::Reader(reader, opened) => {
+                let table = match opened.get() {
+                    Some(table) => table.clone(),
+                    None => OwnTable::open(name, reader.clone())?.into(),
+                };
+                let table = opened.get_or_init(|| table);
+                let mut data =
+                    tables::of_one(name, Form::Npz, (Box::new(table.clone()), table.fingerprint()), options)?;
+                data.parts.values_mut().for_each(|part| part.own = Some(table.clone()));
+                Ok(data)
+            }
+            Self::Texts(texts) => {
+                let column = options.text.as_deref().unwrap_or("text");
+                let table = Box::new(Texts::new(name, column, texts.clone()));
+                tables::of_one(name, Form::JsonLines, (table, Fingerprint::default()), &options.clone().text(column))
+            }
+        }
+    }
+}
