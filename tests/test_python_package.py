@@ -14,7 +14,7 @@ from conftest import ROOT
 
 EXAMPLES = {
     f"{page}-{number}": code
-    for page in ("README.md", "docs/python.md")
+    for page in ("README.md", "docs/python.md", "docs/library.md")
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL), 1)
 }
 

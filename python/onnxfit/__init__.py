@@ -17,10 +17,15 @@ from ._learner import Learner, Step
 from ._loader import Loader
 from ._native import __version__
 from ._optimizers import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
+from ._options import EvalOptions, TrainOptions
+from ._own import Metric
+from ._pool import Pool
+from ._predictor import Predictor, predict
 from ._reader import ChunkReader
 from ._result import Result
+from ._samplers import Sampler, WeightedSampler
 from ._session import Session, gradient_of
-from ._tasks import devices, evaluate, inspect, predict, train
+from ._tasks import devices, evaluate, inspect, train
 
 __all__ = [
     "SGD",
@@ -31,18 +36,25 @@ __all__ = [
     "Builder",
     "ChunkReader",
     "Error",
+    "EvalOptions",
     "Evaluation",
     "Harness",
     "Hook",
     "InputError",
     "Learner",
     "Loader",
+    "Metric",
     "Optimizer",
+    "Pool",
+    "Predictor",
     "RMSprop",
     "Result",
     "Run",
+    "Sampler",
     "Session",
     "Step",
+    "TrainOptions",
+    "WeightedSampler",
     "__version__",
     "coco",
     "devices",

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from . import _native
-from ._arrays import Array, as_array
+from ._arrays import Array, Arrays, as_array
 from ._errors import InputError
 from ._models import Model, Path, path_or_bytes
 
@@ -74,6 +74,20 @@ class Builder:
     def outputs(self) -> list[str]:
         """The names of the outputs."""
         return self._native.outputs()
+
+    def dtype(self, value: str) -> np.dtype[Any]:
+        """A value's element type."""
+        return self._native.type_of(value)[0].dtype
+
+    def shape(self, value: str) -> tuple[int | None, ...]:
+        """A value's shape. An axis is `None` if its size follows from an input's free axis, or from the data."""
+        return tuple(self._native.type_of(value)[1])
+
+    def __getstate__(self) -> tuple[bool, tuple[bytes, str, Arrays]]:
+        return self._has_loss, self._native.to_parts()
+
+    def __setstate__(self, state: tuple[bool, tuple[bytes, str, Arrays]]) -> None:
+        self._has_loss, self._native = state[0], _native.Builder.from_parts(*state[1])
 
     @contextlib.contextmanager
     def prefix(self, prefix: str) -> Iterator[None]:

@@ -6,14 +6,15 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
-from numpy.typing import ArrayLike
-
-from . import _background, _native
+from . import _background, _native, _samplers
 from ._arrays import Arrays
+from ._data import Data, Frame, is_pair, named
 from ._errors import InputError
 from ._location import Location
+from ._map_style import MapStyle, MapStyleReader
 from ._models import Path
 from ._reader import Adapter, ChunkReader
+from ._samplers import Sampler, WeightedSampler
 
 _open: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
@@ -35,12 +36,14 @@ class Loader:
 
     def __init__(
         self,
-        data: Path | Mapping[str, ArrayLike] | ChunkReader,
+        data: Data,
         batch_size: int = 32,
         *,
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
+        sampler: Sampler | WeightedSampler | None = None,
+        chunk_sampler: Sampler | WeightedSampler | None = None,
         worker: tuple[int, int] = (0, 1),
         loader_threads: int | None = None,
         cache_size: int | None = None,
@@ -61,16 +64,23 @@ class Loader:
         layout: Literal["nchw", "nhwc"] = "nchw",
         augment: str | Mapping[str, float] = "none",
     ) -> None:
-        """`data` is anything that the command takes, a dict of arrays or a `ChunkReader`.
+        """`data` is anything that the command takes, a dict of arrays, `(x, y)`, a `ChunkReader` or a map-style data set.
 
+        `sampler` orders the samples, and `chunk_sampler` the chunks that they are read in.
         `worker=(i, n)` gives worker i of n its share of each batch. The options from `split` on apply to files, and
         mean what the command's do. `split="all"` is all of the data, or its training part if it has parts; "train"
         and "val" hold out a seeded tenth if it has none.
         """
+        if isinstance(data, tuple) and is_pair(data):
+            data = named(*data)
+        elif isinstance(data, MapStyle) and not isinstance(data, str | bytes | list | tuple | Mapping | ChunkReader):
+            data = data if hasattr(data, "__array__") or isinstance(data, Frame) else MapStyleReader(data)
         if not isinstance(data, str | os.PathLike | Mapping | ChunkReader):
             raise InputError(f"the data is a path, a dict of arrays or a ChunkReader, not {type(data).__name__}")
         self._data = Location(data) if isinstance(data, str | os.PathLike) else data
         self._settings: dict[str, Any] = {
+            "sampler": sampler,
+            "chunk_sampler": chunk_sampler,
             "batch_size": batch_size,
             "shuffle": shuffle,
             "seed": seed,
@@ -103,13 +113,16 @@ class Loader:
         _open.add(self)
 
     def _new_native(self) -> _native.Loader:
-        data, images = self._data, self._settings["images"]
-        settings = self._settings | {"images": images.expose_secret() if isinstance(images, Location) else images}
+        settings, images = dict(self._settings), self._settings["images"]
+        sampler, chunk_sampler = settings.pop("sampler", None), settings.pop("chunk_sampler", None)
+        samplers = [_samplers.to_native(sampler, of_chunks=False), _samplers.to_native(chunk_sampler, of_chunks=True)]
+        data, settings["class_weights"] = _samplers.weighed(self._data, sampler)
+        settings["images"] = images.expose_secret() if isinstance(images, Location) else images
         if isinstance(data, ChunkReader):
-            return _native.Loader(Adapter(data), settings)
+            return _native.Loader(Adapter(data), settings, samplers)
         if isinstance(data, Mapping):
-            return _native.Loader(dict(data), settings)
-        return _native.Loader(data.expose_secret(), settings)
+            return _native.Loader(dict(data), settings, samplers)
+        return _native.Loader(data.expose_secret(), settings, samplers)
 
     def __iter__(self) -> Iterator[Arrays]:
         """The rest of this epoch's batches. A loop that is left early goes on from there the next time."""

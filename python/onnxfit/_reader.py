@@ -38,6 +38,10 @@ class ChunkReader(abc.ABC):
         """The number of records in a chunk, if it is known without reading. An epoch has a length only with it."""
         return None
 
+    def weight(self, record: Any) -> float:
+        """How often an undecoded record is drawn by a `WeightedSampler`, beside the others."""
+        return 1.0
+
     def fingerprint(self) -> Mapping[str, object]:
         """Named facts that change when the data does. A saved state is refused if they have."""
         return {}
@@ -56,6 +60,10 @@ def _size(value: object) -> int:
     return int(getattr(value, "nbytes", 0)) or sys.getsizeof(value)
 
 
+def _record(chunk: Any, row: int) -> Any:
+    return {name: column[row] for name, column in chunk.items()} if isinstance(chunk, Mapping) else chunk[row]
+
+
 class Adapter:
     """What the native loader calls."""
 
@@ -69,18 +77,18 @@ class Adapter:
     def lengths(self) -> list[int | None]:
         return [self._reader.chunk_len(index) for index in range(self._reader.chunk_count())]
 
-    def read(self, index: int) -> tuple[object, int, int]:
+    def read(self, index: int) -> tuple[object, int, int, list[float]]:
         chunk = self._reader.read_chunk(index)
         counts = {len(column) for column in chunk.values()} if isinstance(chunk, Mapping) else {len(chunk)}
         if len(counts) > 1:
             raise ValueError(f"its arrays have different numbers of rows: {sorted(counts)}")
-        return chunk, max(counts, default=0), _size(chunk)
+        count, has_weights = max(counts, default=0), type(self._reader).weight is not ChunkReader.weight
+        weights = [float(self._reader.weight(_record(chunk, row))) for row in range(count)] if has_weights else []
+        return chunk, count, _size(chunk), weights
 
     def decode(self, picks: list[tuple[Any, int, int]]) -> Mapping[str, ArrayLike]:
         # Making a generator takes longer than taking a row, so only a reader that decodes gets one of its own.
         shared = np.random.default_rng(0) if type(self._reader).decode is ChunkReader.decode else None
-        samples = []
-        for chunk, row, seed in picks:
-            record = {name: column[row] for name, column in chunk.items()} if isinstance(chunk, Mapping) else chunk[row]
-            samples.append(self._reader.decode(record, shared or np.random.default_rng(seed)))
+        decode = self._reader.decode
+        samples = [decode(_record(chunk, row), shared or np.random.default_rng(seed)) for chunk, row, seed in picks]
         return self._reader.collate(samples)

@@ -1,7 +1,7 @@
 """Inference and training sessions."""
 
 from collections.abc import Iterable, Mapping
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from numpy.typing import ArrayLike
 
@@ -25,6 +25,32 @@ def anchor_dict(anchors: Anchors) -> dict[str, Returned]:
     if isinstance(anchors, Mapping):
         return dict(anchors)
     return dict.fromkeys([anchors] if isinstance(anchors, str) else anchors, "all")
+
+
+def settings(
+    anchors: Anchors = (),
+    batches_per_step: int = 1,
+    accumulate: int = 1,
+    clip_norm: float = 0.0,
+    seed: int = 0,
+    device: str = "cpu",
+    precision: str = "f32",
+    threads: int | None = None,
+    passes: str | Mapping[str, bool] = "all",
+) -> dict[str, Any]:
+    """A session's options, as the native library takes them."""
+    return {
+        "anchors": list(anchor_dict(anchors).items()),
+        "batches_per_step": batches_per_step,
+        "accumulate": accumulate,
+        "clip_norm": clip_norm,
+        "seed": seed,
+        "device": device,
+        "precision": precision,
+        "threads": threads,
+        "passes": passes if isinstance(passes, str) else "all",
+        "switched": [] if isinstance(passes, str) else list(passes.items()),
+    }
 
 
 class Session:
@@ -54,18 +80,9 @@ class Session:
         slow "reference".
         """
         builder = graph if isinstance(graph, Builder) else Builder(graph)
-        self._settings = {
-            "anchors": list(anchor_dict(anchors).items()),
-            "batches_per_step": batches_per_step,
-            "accumulate": accumulate,
-            "clip_norm": clip_norm,
-            "seed": seed,
-            "device": device,
-            "precision": precision,
-            "threads": threads,
-            "passes": passes if isinstance(passes, str) else "all",
-            "switched": [] if isinstance(passes, str) else list(passes.items()),
-        }
+        self._settings = settings(
+            anchors, batches_per_step, accumulate, clip_norm, seed, device, precision, threads, passes
+        )
         self._native = _native.Session(builder._native, optimizer._settings() if optimizer else None, self._settings)
 
     def prepare(self, inputs: Mapping[str, ArrayLike] | None = None) -> None:
@@ -92,6 +109,14 @@ class Session:
     def write_weights(self, weights: Mapping[str, ArrayLike]) -> None:
         """Replaces some of the weights, or none if one does not fit. The optimizer keeps its state."""
         self._native.write_weights(weights)
+
+    def optimizer_state(self) -> Arrays:
+        """All but the weights that later updates depend on. With both, another session goes on to the same bytes."""
+        return self._native.optimizer_state()
+
+    def load_optimizer_state(self, state: Mapping[str, ArrayLike]) -> None:
+        """Takes over what `optimizer_state` gave, or nothing if it does not fit. The hyperparameters stay."""
+        self._native.load_optimizer_state(state)
 
     def reset_weights(self) -> None:
         """Goes back to the first weights, and starts the optimizer's state and the random numbers anew."""

@@ -69,6 +69,11 @@ impl Raised {
     /// Keeps an exception, and gives its text.
     pub fn keep(&self, exception: PyErr) -> String {
         let text = redact(&exception.to_string()).into_owned();
+        // Only the text reaches the main worker, which finds the exception again by it.
+        Python::try_attach(|py| {
+            let arguments = (exception.clone_ref(py).into_value(py), &text);
+            py.import("onnxfit._worker").and_then(|worker| worker.call_method1("record", arguments)).map(drop)
+        });
         let mut kept = lock(&self.0);
         let oldest = (kept.len() == KEPT).then(|| kept.remove(0));
         kept.push((text.clone(), exception));

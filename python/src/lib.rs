@@ -3,11 +3,14 @@
 mod arrays;
 mod coco;
 mod error;
+mod given;
 mod hook;
 mod json;
 mod learner;
 mod loader;
+mod predictor;
 mod reader;
+mod sampler;
 mod session;
 mod tasks;
 
@@ -28,6 +31,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     coco::register(module)?;
     loader::register(module)?;
+    module.add_class::<predictor::Predictor>()?;
     session::register(module)?;
     tasks::register(module)
 }

@@ -1,9 +1,11 @@
 //! The loader, over files, arrays in memory or a Python reader.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
+use onnxfit_data::sampler::Weighted;
 use onnxfit_data::{
     self as data, Augment, Channels, Dataset, Encoding, ImagePipeline, InMemory, Input, Layout, LoaderOptions,
     LoaderState, Location, Normalize, ObjectTarget, OnBadSample, OpenOptions, Part, Resize, Split, Target, TargetKind,
@@ -17,6 +19,7 @@ use crate::error::{OrRaise, Raised, bad_input};
 use crate::json::{from_python, to_python};
 use crate::lock;
 use crate::reader::PythonReader;
+use crate::sampler::PythonSampler;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(crate::reader::end_readers, module)?)?;
@@ -56,6 +59,12 @@ impl Order {
     }
 }
 
+#[derive(FromPyObject)]
+enum GivenSampler<'py> {
+    Weighted(Vec<f64>),
+    Own(Bound<'py, PyAny>),
+}
+
 /// How files become batches.
 #[derive(Deserialize)]
 struct Reading {
@@ -66,6 +75,8 @@ struct Reading {
     images: Option<PathBuf>,
     labels: Option<Vec<String>>,
     masks: bool,
+    #[serde(default)]
+    class_weights: BTreeMap<String, f64>,
     image_size: (usize, usize),
     resize: Option<Resize>,
     normalize: Normalize,
@@ -136,7 +147,14 @@ impl Reading {
             Some(TargetKind::PerPosition) => (Target::Indices(i32::MAX as usize), Vec::new()),
             Some(_) => (Target::Real, Vec::new()),
         };
-        let encoding = Encoding::new(target).images(self.pipeline(kind == Some(TargetKind::Objects)));
+        if let Some(name) =
+            self.class_weights.keys().find(|name| !matches!(&target, Target::Classes(own) if own.contains(name)))
+        {
+            return Err(data::Error::Options(format!("the sampler weighs `{name}`, but a sample has no such class")));
+        }
+        let weights = labels.iter().map(|name| self.class_weights.get(name).copied().unwrap_or(1.0)).collect();
+        let encoding =
+            Encoding::new(target).class_weights(weights).images(self.pipeline(kind == Some(TargetKind::Objects)));
         Ok((data::Loader::new(self.part(&data)?.reader(&encoding)?, options)?, labels))
     }
 }
@@ -174,10 +192,25 @@ impl Drop for Loader {
 
 #[pymethods]
 impl Loader {
-    /// `source` is a path, a dict of arrays or an adapter.
+    /// `source` is a path, a dict of arrays or an adapter. The samplers are those of examples and of chunks.
     #[new]
-    fn new(py: Python<'_>, source: &Bound<'_, PyAny>, settings: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let (options, raised) = (from_python::<Order>(settings)?.options(), Raised::default());
+    fn new(
+        py: Python<'_>,
+        source: &Bound<'_, PyAny>,
+        settings: &Bound<'_, PyAny>,
+        samplers: [Option<GivenSampler<'_>>; 2],
+    ) -> PyResult<Self> {
+        let (mut options, raised) = (from_python::<Order>(settings)?.options(), Raised::default());
+        options = match &samplers[0] {
+            Some(GivenSampler::Weighted(_)) => options.example_sampler(Weighted::examples()),
+            Some(GivenSampler::Own(adapter)) => options.example_sampler(PythonSampler::new(adapter, &raised)?),
+            None => options,
+        };
+        options = match &samplers[1] {
+            Some(GivenSampler::Weighted(weights)) => options.chunk_sampler(Weighted::chunks(weights.clone())),
+            Some(GivenSampler::Own(adapter)) => options.chunk_sampler(PythonSampler::new(adapter, &raised)?),
+            None => options,
+        };
         let (loader, labels) = if source.is_instance_of::<PyString>() {
             let (path, reading) = (source.extract()?, from_python::<Reading>(settings)?);
             py.detach(|| reading.open(path, options)).or_raise()?

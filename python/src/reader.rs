@@ -34,6 +34,13 @@ impl Drop for Call {
     }
 }
 
+/// Calls into Python from a loader's thread, unless the interpreter is ending.
+pub fn call_from_loader<T>(call: impl FnOnce(Python<'_>) -> Result<T>) -> Result<T> {
+    let ended = || Error::Reader("the interpreter has ended".into());
+    let _call = Call::begin().ok_or_else(ended)?;
+    Python::try_attach(call).unwrap_or_else(|| Err(ended()))
+}
+
 /// Waits for the calls under way, and allows no more. A closed loader does not wait for its threads, and Python ends a
 /// thread that wants the interpreter after its exit in a way that aborts the process.
 #[pyfunction]
@@ -56,6 +63,8 @@ pub struct PythonChunk {
     records: Py<PyAny>,
     count: usize,
     bytes: usize,
+    /// Empty if each record weighs 1.
+    weights: Vec<f64>,
 }
 
 impl Chunk for PythonChunk {
@@ -79,15 +88,12 @@ impl PythonReader {
 
     /// A `ValueError` is bad data in `place`, which the loader can skip. Anything else is the reader's own fault.
     fn call<T>(&self, place: impl Fn() -> String, call: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> Result<T> {
-        let ended = || Error::Reader("the interpreter has ended".into());
-        let _call = Call::begin().ok_or_else(ended)?;
-        let result = Python::try_attach(|py| {
+        call_from_loader(|py| {
             call(self.adapter.bind(py)).map_err(|exception| match exception.is_instance_of::<PyValueError>(py) {
                 true => Error::input(place(), self.raised.keep(exception)),
                 false => Error::Reader(self.raised.keep(exception)),
             })
-        });
-        result.unwrap_or_else(|| Err(ended()))
+        })
     }
 }
 
@@ -100,8 +106,8 @@ impl ChunkReader for PythonReader {
 
     fn read_chunk(&self, index: usize) -> Result<PythonChunk> {
         let read = |adapter: &Bound<PyAny>| {
-            let (records, count, bytes) = adapter.call_method1("read", (index,))?.extract()?;
-            Ok(PythonChunk { records, count, bytes })
+            let (records, count, bytes, weights) = adapter.call_method1("read", (index,))?.extract()?;
+            Ok(PythonChunk { records, count, bytes, weights })
         };
         self.call(|| format!("chunk {index}"), read)
     }
@@ -118,6 +124,10 @@ impl ChunkReader for PythonReader {
 
     fn chunk_len(&self, index: usize) -> Option<usize> {
         self.lengths[index]
+    }
+
+    fn weight(&self, chunk: &PythonChunk, record: usize) -> f64 {
+        chunk.weights.get(record).copied().unwrap_or(1.0)
     }
 
     fn fingerprint(&self) -> Fingerprint {

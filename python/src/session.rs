@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 use serde::Deserialize;
 
-use crate::arrays::{borrowed, dtype_named, to_dict, to_tensor, to_tensors};
+use crate::arrays::{borrowed, dtype_named, to_array, to_dict, to_tensor, to_tensors};
 use crate::error::{OrRaise, bad_input};
 use crate::json::from_python;
 use crate::lock;
@@ -50,7 +50,7 @@ struct Settings {
     switched: Vec<(String, bool)>,
 }
 
-fn session_options(settings: &Bound<'_, PyAny>) -> PyResult<SessionOptions> {
+pub fn session_options(settings: &Bound<'_, PyAny>) -> PyResult<SessionOptions> {
     const RETURNS: [(&str, Return); 3] = [("all", Return::All), ("final", Return::Final), ("sum", Return::Sum)];
     const LEVELS: [(&str, PassLevel); 3] =
         [("none", PassLevel::None), ("minimal", PassLevel::Minimal), ("all", PassLevel::All)];
@@ -96,7 +96,7 @@ struct OptimizerSettings {
     eps: Option<f64>,
 }
 
-fn optimizer(settings: &Bound<'_, PyAny>) -> PyResult<Optimizer> {
+pub fn optimizer(settings: &Bound<'_, PyAny>) -> PyResult<Optimizer> {
     type Make = fn(f64) -> Optimizer;
     const RULES: [(&str, Make); 5] = [
         ("sgd", Optimizer::sgd),
@@ -137,7 +137,7 @@ impl Attribute {
 }
 
 #[pyclass(module = "onnxfit._native")]
-struct Builder(session::Builder);
+pub struct Builder(pub session::Builder);
 
 #[pymethods]
 impl Builder {
@@ -154,6 +154,24 @@ impl Builder {
     #[staticmethod]
     fn from_bytes(py: Python<'_>, data: &[u8]) -> PyResult<Self> {
         py.detach(|| session::Builder::from_bytes(data)).map(Self).or_raise()
+    }
+
+    #[staticmethod]
+    fn from_parts(graph: &[u8], notes: &str, defaults: &Bound<'_, PyAny>) -> PyResult<Self> {
+        session::Builder::from_parts(graph.into(), notes, to_tensors(defaults)?.into_iter().collect())
+            .map(Self)
+            .or_raise()
+    }
+
+    fn to_parts<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyBytes>, String, Bound<'py, PyDict>)> {
+        let (graph, notes, defaults) = self.0.to_parts().or_raise()?;
+        Ok((PyBytes::new(py, &graph), notes, to_dict(py, defaults)?))
+    }
+
+    /// An array of the value's type, and its shape.
+    fn type_of<'py>(&self, py: Python<'py>, value: &str) -> PyResult<(Bound<'py, PyAny>, Vec<Option<usize>>)> {
+        let (dtype, shape) = self.0.type_of(value).or_raise()?;
+        Ok((to_array(py, onnxfit::Tensor::zeros(dtype, [1]))?, shape))
     }
 
     fn opset(&self) -> u32 {
@@ -312,6 +330,15 @@ impl Session {
     fn write_weights(&self, weights: &Bound<'_, PyAny>) -> PyResult<()> {
         let tensors = to_tensors(weights)?.into_iter().collect();
         self.with(weights.py(), |session| session.write_weights(&tensors))
+    }
+
+    fn optimizer_state<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        to_dict(py, self.with(py, session::Session::optimizer_state)?)
+    }
+
+    fn load_optimizer_state(&self, state: &Bound<'_, PyAny>) -> PyResult<()> {
+        let tensors = to_tensors(state)?.into_iter().collect();
+        self.with(state.py(), |session| session.load_optimizer_state(&tensors))
     }
 
     fn reset_weights(&self, py: Python<'_>) -> PyResult<()> {

@@ -1,22 +1,25 @@
-//! What the commands do: training, scoring, predicting, inspecting and running.
+//! What the commands do: training, scoring, inspecting and running.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use onnxfit::runner::{self, Hook, Launcher, Outcome};
-use onnxfit::{EvalOptions, Predictions, TrainOptions, Training};
+use onnxfit::runner::{self, Hook, Launcher, Learner, Outcome, Replica, Workers};
+use onnxfit::session::GraphLearner;
+use onnxfit::{EvalOptions, TrainOptions, Training};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use serde_json::{Value, json};
 
 use crate::arrays::{to_dict, to_tensors};
 use crate::error::{OrRaise, Raised, bad_input};
+use crate::given::{self, Own};
 use crate::hook::PythonHook;
 use crate::json::{from_python, to_python};
 use crate::learner::PythonLearner;
 use crate::loader::Loader;
 use crate::lock;
+use crate::session::{Builder, optimizer, session_options};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Interrupt>()?;
@@ -26,14 +29,14 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(evaluate, module)?)?;
     module.add_function(wrap_pyfunction!(forward_log, module)?)?;
     module.add_function(wrap_pyfunction!(inspect, module)?)?;
-    module.add_function(wrap_pyfunction!(predict, module)?)?;
     module.add_function(wrap_pyfunction!(train, module)?)?;
+    module.add_function(wrap_pyfunction!(train_graph, module)?)?;
     module.add_function(wrap_pyfunction!(train_learner, module)?)
 }
 
 /// Stops work that runs on another thread.
 #[pyclass(frozen, module = "onnxfit._native")]
-struct Interrupt(runner::Interrupt);
+pub struct Interrupt(pub runner::Interrupt);
 
 #[pymethods]
 impl Interrupt {
@@ -80,6 +83,7 @@ fn devices(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
 struct Surroundings<'py> {
     options: Bound<'py, PyAny>,
     config: Option<PathBuf>,
+    own: Own<'py>,
     hooks: Vec<Bound<'py, PyAny>>,
     interrupt: Bound<'py, Interrupt>,
     progress: bool,
@@ -110,10 +114,16 @@ fn summary<L>(outcome: Outcome<L>) -> Value {
 fn train<'py>(
     py: Python<'py>,
     model: Option<PathBuf>,
-    data: PathBuf,
+    data: &Bound<'py, PyAny>,
+    val: Vec<Bound<'py, PyAny>>,
     run: Surroundings<'py>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let (raised, options, interrupt) = (Raised::default(), run.options()?, run.interrupt.get().0.clone());
+    let (data, val) = (given::data(data, &raised)?, val.iter().map(|data| given::data(data, &raised)));
+    let val = val.collect::<PyResult<Vec<_>>>()?;
+    let options = if val.is_empty() { options } else { options.val(val) };
+    let options = run.own.loss()?.into_iter().fold(options, TrainOptions::loss_graph);
+    let options = run.own.metrics(&raised).into_iter().fold(options, TrainOptions::metric);
     let (hooks, progress, launcher) = (run.hooks(&raised)?, run.progress, launcher(run.worker_command));
     let outcome = py.detach(|| {
         let training = match model {
@@ -126,16 +136,45 @@ fn train<'py>(
     to_python(py, outcome.map_err(|error| raised.exception_for(&error))?)
 }
 
-/// `loaders` are named; the first is trained on, and the others validate.
+/// The first is trained on, and the others validate.
+type Loaders<'py> = Vec<(String, Bound<'py, Loader>)>;
+
 #[pyfunction]
 fn train_learner<'py>(
     adapter: &Bound<'py, PyAny>,
-    loaders: Vec<(String, Bound<'py, Loader>)>,
+    loaders: Loaders<'py>,
     run: Surroundings<'py>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (py, raised) = (adapter.py(), Raised::default());
-    let (learner, options) = (PythonLearner::new(adapter, &raised)?, run.options()?);
-    let (hooks, interrupt) = (run.hooks(&raised)?, run.interrupt.get().0.clone());
+    let raised = Raised::default();
+    let learner = PythonLearner::new(adapter, &raised)?;
+    run_learner(|_, _| Ok(learner), loaders, run, &raised)
+}
+
+#[pyfunction]
+fn train_graph<'py>(
+    builder: &Builder,
+    rule: &Bound<'py, PyAny>,
+    settings: &Bound<'py, PyAny>,
+    loaders: Loaders<'py>,
+    run: Surroundings<'py>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (raised, optimizer, options) = (Raised::default(), optimizer(rule)?, session_options(settings)?);
+    let metrics = run.own.metrics(&raised);
+    let learner = |workers: &Workers, data: &mut onnxfit_data::Loader| {
+        let learner = GraphLearner::new(&builder.0, optimizer, &options.worker(workers), data)?;
+        Ok(metrics.into_iter().fold(learner, GraphLearner::metric))
+    };
+    run_learner(learner, loaders, run, &raised)
+}
+
+fn run_learner<'py, L: Learner + Replica>(
+    learner: impl FnOnce(&Workers, &mut onnxfit_data::Loader) -> onnxfit::Result<L> + Send,
+    loaders: Loaders<'py>,
+    run: Surroundings<'py>,
+    raised: &Raised,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (py, options) = (run.options.py(), run.options()?);
+    let (hooks, interrupt) = (run.hooks(raised)?, run.interrupt.get().0.clone());
     let taken = loaders.iter().map(|(name, loader)| Ok((name.clone(), loader.get().take(py)?)));
     let mut validation = taken.collect::<PyResult<Vec<_>>>()?;
     if validation.is_empty() {
@@ -144,7 +183,7 @@ fn train_learner<'py>(
     let (progress, launcher) = (run.progress, launcher(run.worker_command));
     let outcome = py.detach(|| {
         let (_, data) = validation.remove(0);
-        let hooks = hooks.into_iter().map(|hook| Box::new(hook) as Box<dyn Hook<PythonLearner>>);
+        let hooks = hooks.into_iter().map(|hook| Box::new(hook) as Box<dyn Hook<L>>);
         let runner = options.runner(learner, (data, validation), interrupt, launcher, progress)?;
         Ok(summary(runner.hooks(hooks).run()?))
     });
@@ -158,36 +197,18 @@ fn train_learner<'py>(
 #[pyfunction]
 fn evaluate<'py>(
     model: PathBuf,
-    data: PathBuf,
+    data: &Bound<'py, PyAny>,
     results: Option<PathBuf>,
     options: &Bound<'py, PyAny>,
+    own: Own<'py>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (py, options) = (options.py(), from_python::<EvalOptions>(options)?);
+    let (py, raised) = (options.py(), Raised::default());
+    let (data, options) = (given::data(data, &raised)?, own.eval_options(options, &raised)?);
     let metrics = py.detach(|| match results {
         Some(results) => onnxfit::evaluate_with_results(model, data, results, &options),
         None => onnxfit::evaluate(model, data, &options),
     });
-    to_python(py, metrics.or_raise()?)
-}
-
-#[pyfunction]
-fn predict<'py>(
-    model: PathBuf,
-    inputs: Vec<PathBuf>,
-    options: &Bound<'py, PyAny>,
-    min_score: Option<f64>,
-    top_k: Option<i64>,
-    out: Option<PathBuf>,
-    interrupt: &Interrupt,
-) -> PyResult<Bound<'py, PyAny>> {
-    let (py, options) = (options.py(), from_python::<EvalOptions>(options)?);
-    let rows = py.detach(|| {
-        let rows = min_score.into_iter().fold(onnxfit::predict(model, inputs, &options)?, Predictions::min_score);
-        let rows = top_k.into_iter().fold(rows, |rows, count| rows.top_k(count.max(0) as usize));
-        let rows = out.into_iter().fold(rows, Predictions::out).take_while(|_| interrupt.0.signal().is_none());
-        rows.collect::<onnxfit::Result<Vec<_>>>()
-    });
-    to_python(py, rows.or_raise()?)
+    to_python(py, metrics.map_err(|error| raised.exception_for(&error))?)
 }
 
 #[pyfunction]

@@ -8,23 +8,23 @@ use onnxfit_tasks::{Adapted, Evaluator, Job, Purpose, Request, registry};
 use onnxfit_train::{Metrics, Statistics};
 
 use crate::paths::{check_order, refuse_overwriting};
-use crate::{Error, EvalOptions, Result, model_files};
+use crate::{Data, Error, EvalOptions, Result, model_files};
 
 /// The metrics of a model on a data set: on its validation part, else its test part, else all of it.
-pub fn evaluate(model: impl AsRef<Path>, data: impl AsRef<Path>, options: &EvalOptions) -> Result<Metrics> {
-    score(model.as_ref(), &data.as_ref().into(), options, None)
+pub fn evaluate(model: impl AsRef<Path>, data: impl Into<Data>, options: &EvalOptions) -> Result<Metrics> {
+    score(model.as_ref(), &data.into().0, options, None)
 }
 
 /// As [`evaluate`], for a detector. Its detections are written to `results`, as a COCO results file.
 pub fn evaluate_with_results(
     model: impl AsRef<Path>,
-    data: impl AsRef<Path>,
+    data: impl Into<Data>,
     results: impl AsRef<Path>,
     options: &EvalOptions,
 ) -> Result<Metrics> {
-    let (model, data, results) = (model.as_ref(), data.as_ref(), results.as_ref());
-    refuse_overwriting("--results", results, &[model, data])?;
-    score(model, &data.into(), options, Some(results))
+    let (model, data, results) = (model.as_ref(), data.into().0, results.as_ref());
+    refuse_overwriting("--results", results, &[model, &data])?;
+    score(model, &data, options, Some(results))
 }
 
 fn score(model: &Path, path: &Location, options: &EvalOptions, results: Option<&Path>) -> Result<Metrics> {
@@ -41,6 +41,7 @@ fn score(model: &Path, path: &Location, options: &EvalOptions, results: Option<&
         tracing::info!("scoring the {split} part: {} samples", part.len());
     }
     let adapted = Job::new(&opened, (&data, path, part), &request, Purpose::Score)?.adapt()?;
+    request.own.check(&adapted)?;
     let order = adapted.preprocessing.bucketed(request.loader(options.inference_batch_size(&adapted)));
     let Adapted { network, target, encoding, model: task, .. } = adapted;
     if results.is_some() && !task.writes_results() {
@@ -49,8 +50,9 @@ fn score(model: &Path, path: &Location, options: &EvalOptions, results: Option<&
     request.check_targets(part, &target)?;
     let metric = task.metric(part, &path.to_string())?;
     let mut loader = Loader::new(part.reader(&encoding)?, order)?;
-    let mut evaluator = Evaluator::new(network, task, request.main_session())?;
-    let stats = evaluator.score(&metric, loader.batches().map(|batch| Ok(batch?)))?;
+    let mut evaluator = Evaluator::new(network, task, request.main_session())?.with_own(&request.own);
+    let mut stats = evaluator.score(&metric, loader.batches().map(|batch| Ok(batch?)))?;
+    stats.finish()?;
     results.into_iter().try_for_each(|file| metric.write_results(file))?;
     stats.constant().iter().for_each(|metrics| tracing::info!("baseline, constant answer: {metrics}"));
     Ok(stats.metrics())

@@ -98,18 +98,18 @@ pub fn inspect(path: impl AsRef<Path>, options: &EvalOptions) -> Result<Inspecti
     if seems_model(path) {
         return Ok(Inspection::Model(ModelSummary::new(&model_files::load(path)?, options)?.into()));
     }
-    Ok(Inspection::Data(open_without_model(path, OpenOptions::new(), options)?.description().clone().into()))
+    Ok(Inspection::Data(open_without_model(&path.into(), OpenOptions::new(), options)?.description().clone().into()))
 }
 
 /// Opens data for whichever model would suit it.
-pub(crate) fn open_without_model(path: &Path, base: OpenOptions, options: &EvalOptions) -> Result<Dataset> {
+pub(crate) fn open_without_model(path: &Location, base: OpenOptions, options: &EvalOptions) -> Result<Dataset> {
     let open = base.pairing(maps::pairing_for(options.task)).columns(options.columns.iter().flatten());
     let open = open.format(options.text_format()?).consumer(Consumer::Unknown, None);
     let open = options.images.iter().map(Location::expose_secret).fold(open, OpenOptions::images);
     let labels = options.read_labels()?;
     let open = open.classes_may_combine(labels.is_some()).label_sets(labels.unwrap_or_default(), None);
     let open = options.text.iter().fold(open, OpenOptions::text);
-    Ok(onnxfit_data::open(path, &options.target.iter().fold(open, OpenOptions::target))?)
+    Ok(path.open(&options.target.iter().fold(open, OpenOptions::target))?)
 }
 
 impl ModelSummary {

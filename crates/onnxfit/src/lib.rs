@@ -25,17 +25,20 @@ extern crate self as onnxfit;
 pub mod commands;
 mod device;
 mod evaluation;
+mod given;
 mod inspection;
 mod loaded_model;
 mod model_files;
 mod options;
 mod paths;
 mod prediction;
+mod predictor;
 pub mod session;
 mod training;
 
 pub use device::{Device, DeviceInfo, devices};
 pub use evaluation::{evaluate, evaluate_with_results};
+pub use given::{Data, Loss};
 pub use inspection::{Inspection, ModelSummary, inspect};
 pub use loaded_model::{LoadedModel, run};
 pub use onnxfit_data::{Channels, Layout, Normalize, OnBadSample, Resize};
@@ -46,9 +49,10 @@ pub use onnxfit_tasks::augmentation::{Augmentation, Transforms};
 pub use onnxfit_tasks::defaults::OptimizerKind;
 pub use onnxfit_tasks::{Answer, ClassWeights, Detection, HeadChoice, ImageSize, ModelLearner, Task};
 pub use onnxfit_tensor::{DType, Element, Tensor, TensorError, TensorType, bf16, f16};
-pub use onnxfit_train::{Metrics, Parallel, Schedule};
+pub use onnxfit_train::{Goal, Metric, Metrics, Parallel, Schedule};
 pub use options::{BatchNorm, EvalOptions, TrainOptions};
 pub use prediction::{Prediction, Predictions, predict};
+pub use predictor::Predictor;
 pub use training::{Outcome, Training, train, train_starter};
 
 #[cfg(doctest)]

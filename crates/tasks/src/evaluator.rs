@@ -7,8 +7,11 @@ use onnxfit_engine::Computation;
 use onnxfit_onnx::{Mode, TraceOptions};
 use onnxfit_runtime::{Outputs, Parameters, Session, SessionOptions};
 use onnxfit_tensor::{Tensor, borrowed};
+use onnxfit_train::Gathered;
 
+use crate::embedding::{EMBEDDINGS, embeddings};
 use crate::metrics::{AnyMetric, LossSum, Stats};
+use crate::own::{LOSS_SUM, OUTPUT, Own, TARGET};
 use crate::shared::feed::parts;
 use crate::{Answer, Error, Network, Result, Targets, TaskModel};
 
@@ -43,6 +46,9 @@ pub struct Evaluator {
     task: Arc<dyn TaskModel>,
     session: Session,
     computation: Computation,
+    /// With the forward pass that they read.
+    own: Option<(Own, Computation)>,
+    embeddings: Option<Computation>,
     top_k: Option<usize>,
 }
 
@@ -59,7 +65,30 @@ impl Evaluator {
         let computation = Computation::forward(move |scope| {
             tracing.outputs(&traced, scope, TraceOptions::new().mode(Mode::Inference))
         });
-        Self { network, task, session, computation, top_k: None }
+        Self { network, task, session, computation, own: None, embeddings: None, top_k: None }
+    }
+
+    /// Scores with a user's own loss and metrics too.
+    #[must_use]
+    pub fn with_own(self, own: &Own) -> Self {
+        let (network, tracing) = (self.network.clone(), own.clone());
+        let computation = Computation::forward(move |scope| {
+            let values = tracing.trace(&network, scope, TraceOptions::new().mode(Mode::Inference))?;
+            Ok([OUTPUT, TARGET, LOSS_SUM].into_iter().zip(values).try_for_each(|(name, x)| scope.b.output(name, x))?)
+        });
+        Self { own: (!own.is_empty()).then(|| (own.clone(), computation)), ..self }
+    }
+
+    /// The vector that the network makes of each sample of a batch, before its head.
+    pub fn embed(&mut self, batch: &Batch) -> Result<Vec<Vec<f32>>> {
+        let computation = self.embeddings.get_or_insert_with(|| embeddings(Network::clone(&self.network)));
+        let mut vectors = Vec::with_capacity(batch.len());
+        for part in parts(batch, self.network.fixed_batch()) {
+            let outputs = computation.run(&mut self.session, &borrowed(&self.network.feed(&part)?))?;
+            let rows = &outputs[EMBEDDINGS];
+            vectors.extend(rows.values::<f32>()?.chunks(rows.shape()[1]).take(part.len()).map(<[f32]>::to_vec));
+        }
+        Ok(vectors)
     }
 
     /// Has each answer that is a class list so many of the likeliest classes too.
@@ -74,11 +103,19 @@ impl Evaluator {
     /// The statistics of all the samples of `batches`.
     pub fn score(&mut self, metric: &AnyMetric, batches: impl Iterator<Item = Result<Batch>>) -> Result<Stats> {
         let (mut loss, mut sums) = (LossSum::default(), metric.start());
+        let mut own_loss = self.own.as_ref().and_then(|(own, _)| own.loss.as_ref()).map(|_| LossSum::default());
+        let mut gathered = Gathered::new(self.own.as_ref().map_or(&[], |(own, _)| &own.metrics));
         for batch in batches {
             for part in parts(&batch?, self.task.samples_per_pass(&self.network)) {
                 let mut inputs = self.task.inputs(&self.network, &part)?;
                 let Targets { tensors, count } = self.task.targets(&self.network, &part, &inputs)?;
                 inputs.extend(tensors);
+                if let Some((_, computation)) = &mut self.own {
+                    let outputs = computation.run(&mut self.session, &borrowed(&inputs))?;
+                    let sum = LossSum { sum: outputs[LOSS_SUM].to_vec::<f64>()[0], count: part.len() as f64 };
+                    own_loss.iter_mut().for_each(|total| total.add(sum));
+                    gathered.add(&part, &outputs[OUTPUT], &outputs[TARGET]);
+                }
                 let inference = self.infer(part, inputs)?;
                 if let Some(terms) = inference.outputs.get(LOSSES) {
                     loss.add(LossSum { sum: terms.to_vec::<f64>().iter().sum(), count: count as f64 });
@@ -86,7 +123,7 @@ impl Evaluator {
                 sums.update(&inference)?;
             }
         }
-        Stats::scored(loss, metric, &*sums)
+        Ok(Stats::scored(loss, metric, &*sums)?.with_own(own_loss, gathered))
     }
 
     /// The answer for each sample of a batch. Where that is a list, it leaves out what scores below `min_score`.

@@ -48,6 +48,7 @@ pub struct Request {
     pub measured: Measured,
     /// Whether what is scored will be written to a file.
     pub keeps_results: bool,
+    pub own: crate::own::Own,
     pub edition: Edition,
     /// The CPU, for looking into the model. So what is found there, and repaired, is the same for any device.
     pub session: SessionOptions,

@@ -121,6 +121,7 @@ pub trait TaskKind: Send + Sync {
 }
 
 /// A family of models whose outputs have a known form, such as YOLO's.
+#[derive(Clone)]
 pub struct Family {
     /// The task that such models are for.
     pub task: Task,

@@ -140,6 +140,11 @@ pub trait Statistics: Serialize + DeserializeOwned + Send + 'static {
     /// The mean loss. This is all that the runner asks of a training step's statistics.
     fn loss(&self) -> f64;
 
+    /// Comes before [`metrics`](Self::metrics), once a validation set is whole, for any work that can fail.
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// The metrics of a validation set. This runs in the background, so it may be slow.
     fn metrics(&self) -> Metrics;
 

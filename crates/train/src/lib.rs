@@ -15,6 +15,7 @@ mod interrupt;
 mod learner;
 mod metrics;
 mod options;
+mod own_metrics;
 mod parallel;
 mod registry;
 mod report;
@@ -34,6 +35,7 @@ pub use metrics::{
 };
 pub use onnxfit_workers::{Launcher, SharedFloats};
 pub use options::RunOptions;
+pub use own_metrics::{Gathered, Metric};
 pub use parallel::{Parallel, Pool, Replica, WorkerOptions, Workers};
 pub use registry::HookRegistry;
 pub use runner::{Baseline, Best, Outcome, Runner, StartingModel};

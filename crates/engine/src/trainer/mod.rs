@@ -224,6 +224,11 @@ impl Trainer {
         self.optimizer.lr = lr;
     }
 
+    /// The number of updates so far.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
     /// Sets the number of updates so far, on which Adam's bias correction depends.
     pub fn set_steps(&mut self, steps: u64) {
         self.steps = steps;

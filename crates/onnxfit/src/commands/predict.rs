@@ -30,6 +30,9 @@ pub struct Args {
     /// Add `top` to each row: a classifier's N likeliest classes, with their scores
     #[arg(long, value_name = "N")]
     top_k: Option<usize>,
+    /// Add `embedding` to each row: the vector that the model makes of the sample before its head
+    #[arg(long)]
+    embeddings: bool,
     #[command(flatten)]
     options: EvalOptions,
 }
@@ -88,6 +91,7 @@ pub fn run(args: &Args) -> Result<()> {
     let (mut copy, mut taken) = (None, HashSet::new());
     let predictions = onnxfit::predict(&args.model, inputs(args)?, &args.options)?;
     let predictions = args.top_k.into_iter().fold(predictions, onnxfit::Predictions::top_k);
+    let predictions = if args.embeddings { predictions.embeddings() } else { predictions };
     let predictions = args.out.iter().fold(predictions, onnxfit::Predictions::out);
     for prediction in args.min_score.into_iter().fold(predictions, onnxfit::Predictions::min_score) {
         let prediction = prediction?;

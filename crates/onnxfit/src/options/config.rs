@@ -15,7 +15,7 @@ use crate::{Error, Result};
 
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
 /// What a run folder records besides options. Reading a configuration passes over them.
-const RECORDS: [&str; 5] = ["model", "data", "model-checksum", "labels-checksum", FACTS];
+const RECORDS: [&str; 6] = ["model", "data", "model-checksum", "labels-checksum", FACTS, "loss-checksum"];
 /// The checksum of what the files beside the model gave, and no option spells out.
 const FACTS: &str = "facts-checksum";
 /// Runs of the first edition have no such key.
@@ -123,6 +123,7 @@ impl TrainOptions {
             Some(format!("{:08x}", checksums.model)),
             self.common.read_labels()?.map(|names| format!("{:08x}", crc32c::crc32c(names.join("\n").as_bytes()))),
             (self.common.edition > Edition::First).then(|| format!("{:08x}", checksums.facts)),
+            self.common.read_own()?.loss.map(|loss| format!("{:08x}", crc32c::crc32c(&loss.model().to_bytes()))),
         ];
         table.extend(RECORDS.into_iter().zip(records).filter_map(|(key, record)| Some((key.into(), record?.into()))));
         if self.common.edition > Edition::First {

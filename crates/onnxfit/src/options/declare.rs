@@ -37,6 +37,10 @@ macro_rules! options {
             #[arg(skip)]
             #[serde(skip)]
             pub(crate) usage: crate::device::Usage,
+            /// The loss and the metrics that a program gave.
+            #[arg(skip)]
+            #[serde(skip)]
+            pub(crate) own: onnxfit_tasks::own::Own,
         }
 
         /// The options of [`train`](crate::train). What is not set follows from the model and the data.
@@ -64,6 +68,13 @@ macro_rules! options {
         pub(crate) fn rules() -> Vec<Rule> {
             vec![$(Rule::new(stringify!($name))$(.$($rule)*)?,)* $(Rule::new(stringify!($t_name))$(.$($t_rule)*)?,)*]
         }
+
+        /// The name, the type and the help of each option: those of both kinds, and those of training.
+        #[cfg(test)]
+        pub(crate) const ENTRIES: [&[[&str; 3]]; 2] = [
+            &[$([stringify!($name), stringify!($ty), concat!($($doc),*)],)*],
+            &[$([stringify!($t_name), stringify!($t_ty), concat!($($t_doc),*)],)*],
+        ];
 
         impl EvalOptions {
             fn check_ranges(&self) -> crate::Result<()> {

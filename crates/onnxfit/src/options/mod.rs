@@ -5,6 +5,9 @@ mod check;
 mod config;
 mod declare;
 mod memory;
+mod own;
+#[cfg(test)]
+mod python;
 mod request;
 mod resolved;
 mod rules;
@@ -50,6 +53,10 @@ options! {
         /// An output that is a loss which the model computes itself
         #[arg(help_heading = "Task", value_name = "NAME")]
         loss_output(impl Into<String>): String,
+        /// An ONNX graph from `output` and `target` to a loss, in the place of a classifier's or a regressor's own
+        #[arg(help_heading = "Task", value_name = "FILE")]
+        #[rule(on_resume(Free))]
+        loss(impl Into<PathBuf>): PathBuf,
 
         /// The folder of the images that annotations or a table name (default: found beside those)
         #[arg(help_heading = "Data", value_name = "DIR")]

@@ -68,6 +68,7 @@ impl EvalOptions {
             time: None,
             measured: Default::default(),
             keeps_results: false,
+            own: self.read_own()?,
         })
     }
 

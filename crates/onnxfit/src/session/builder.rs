@@ -84,6 +84,21 @@ impl Builder {
         Ok(())
     }
 
+    /// All that it holds, for another process: the graph, what is known about it, and the default data.
+    #[doc(hidden)]
+    pub fn to_parts(&self) -> Result<(Vec<u8>, String, Tensors)> {
+        let notes = (&self.prefixes, &self.added_inputs, &self.is_weight, &self.frozen, &self.loss, &self.compared);
+        Ok((self.editor.clone().finish()?.to_bytes(), serde_json::json!(notes).to_string(), self.defaults.clone()))
+    }
+
+    #[doc(hidden)]
+    pub fn from_parts(graph: Vec<u8>, notes: &str, defaults: Tensors) -> Result<Self> {
+        let (prefixes, added_inputs, is_weight, frozen, loss, compared) =
+            serde_json::from_str(notes).map_err(Error::input)?;
+        let editor = Model::from_bytes(graph)?.edit();
+        Ok(Self { editor, prefixes, added_inputs, defaults, is_weight, frozen, loss, compared })
+    }
+
     fn editing(editor: Editor) -> Self {
         Self {
             editor,
@@ -140,6 +155,23 @@ impl Builder {
         let name = self.declare_input(ValueSpec::fixed(name, &data.ty()));
         self.set_default(&name, data);
         name
+    }
+
+    /// Adds an input that takes whatever it is given.
+    pub(crate) fn untyped_input(&mut self, name: &str) -> String {
+        self.editor.graph_mut().input.push(untyped(name));
+        self.editor.fresh_name(name);
+        name.to_owned()
+    }
+
+    /// The graph, with one value as its only output.
+    pub(crate) fn graph_of(&self, value: &str) -> Result<Model> {
+        super::tracer::require_value(&self.editor.clone().finish()?, value, "to compute")?;
+        computing(self.editor.clone(), [value])
+    }
+
+    pub(super) fn with_weights(&self, weights: Tensors) -> Result<Self> {
+        Ok(Self { editor: self.editor.clone().finish()?.with_weights(weights)?.edit(), ..self.clone() })
     }
 
     fn declare_input(&mut self, spec: ValueSpec) -> String {

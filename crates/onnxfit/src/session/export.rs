@@ -25,7 +25,22 @@ impl Builder {
         Ok(self.exported()?.to_bytes())
     }
 
-    fn exported(&self) -> Result<Model> {
+    /// A value's element type and its shape. An axis is `None` if its size follows from an input's free axis, or from
+    /// the data.
+    pub fn type_of(&self, value: &str) -> Result<(DType, Vec<Option<usize>>)> {
+        let model = self.graph_of(value)?;
+        let mut editor = model.edit();
+        model
+            .inputs()
+            .iter()
+            .filter(|input| !is_used(&model, &input.name))
+            .for_each(|input| editor.remove_input(&input.name));
+        let wanted = [ValueSpec { name: value.into(), dtype: None, shape: None }];
+        let ValueSpec { dtype, shape, .. } = found_specs(&editor.finish()?, &wanted).0?.remove(0);
+        Ok((dtype.expect("a trial gives a type"), shape.iter().flatten().map(Dim::fixed).collect()))
+    }
+
+    pub(super) fn exported(&self) -> Result<Model> {
         let outputs = self.outputs();
         if outputs.is_empty() {
             return Err(Error::input("the model has no output to save; add one with `output`"));
@@ -53,29 +68,30 @@ fn output_specs(model: &Model) -> Result<Vec<ValueSpec>> {
     if untyped.is_empty() {
         return Ok(untyped);
     }
+    match found_specs(model, &untyped) {
+        (Err(error), are_sizes_known) if !(are_sizes_known && model.inputs().iter().all(is_fixed)) => {
+            // The graph may well be right for other sizes or data than those tried.
+            tracing::warn!("the new outputs are saved with no declared type, since a trial failed: {error}");
+            Ok(Vec::new())
+        }
+        (found, _) => found,
+    }
+}
+
+/// The types of `outputs`, and whether their sizes follow from those of the inputs alone.
+fn found_specs(model: &Model, outputs: &[ValueSpec]) -> (Result<Vec<ValueSpec>>, bool) {
     let trials = |on_zeros| -> Result<Vec<_>> {
-        TRIAL_SIZES.iter().map(|&sizes| trial(model, &untyped, sizes, on_zeros)).collect()
+        TRIAL_SIZES.iter().map(|&sizes| trial(model, outputs, sizes, on_zeros)).collect()
     };
     let (found, are_sizes_known) = match trials(false) {
         Err(error) if needs_stages(&error) => (trials(true), false),
         found => (found, true),
     };
-    let found = match found {
-        Ok(found) => found,
-        Err(error) if are_sizes_known && model.inputs().iter().all(is_fixed) => {
-            return Err(error);
-        }
-        // The graph may well be right for other sizes or data than those tried.
-        Err(error) => {
-            tracing::warn!("the new outputs are saved with no declared type, since a trial failed: {error}");
-            return Ok(Vec::new());
-        }
-    };
     let spec = |(output, (first, second)): (&ValueSpec, (&TensorType, &TensorType))| {
         let dim = |(&a, &b): (&usize, &usize)| if a == b && are_sizes_known { Dim::Fixed(a) } else { Dim::Unknown };
         ValueSpec::new(&output.name, first.dtype, Vec::from_iter(first.shape.iter().zip(&second.shape).map(dim)))
     };
-    Ok(untyped.iter().zip(found[0].iter().zip(&found[1])).map(spec).collect())
+    (found.map(|found| outputs.iter().zip(found[0].iter().zip(&found[1])).map(spec).collect()), are_sizes_known)
 }
 
 /// The types of `outputs` with free axes of these sizes. With `on_zeros`, branches and shapes may depend on the data.

@@ -1,7 +1,8 @@
 //! Checking a run's inputs, and cutting them into micro-batches.
 
-use onnxfit_data::NamedTensors;
+use onnxfit_data::{Batch, NamedTensors};
 use onnxfit_onnx::{Dim, Model, ValueSpec};
+use onnxfit_tensor::borrowed;
 
 use super::builder::is_used;
 use super::{Tensors, unknown_name};
@@ -36,6 +37,22 @@ impl Inputs {
 
     pub fn feed(&self, given: &[(&str, &Tensor)]) -> Result<Feed> {
         self.fill(given, |_| None)
+    }
+
+    /// The inputs that are read, from a loader's batch, whose numbers may be of any width.
+    pub fn of_batch(&self, batch: &Batch) -> Result<NamedTensors> {
+        let fitted = |(spec, _): &(ValueSpec, bool)| {
+            let data = batch.get(&spec.name)?;
+            let cast = data.cast(spec.dtype.unwrap_or(data.dtype()));
+            let is_whole = cast.dtype().is_float() || cast.cast(data.dtype()) == *data;
+            Some((spec.name.clone(), if is_whole { cast } else { data.clone() }))
+        };
+        let given = Vec::from_iter(self.specs.iter().filter_map(fitted));
+        let feed = self.feed(&borrowed(&given)).map_err(|error| {
+            let names = Vec::from_iter(batch.tensors().iter().map(|(name, _)| name.as_str()));
+            Error::input(format!("{error}; a batch holds `{}`", names.join("`, `")))
+        });
+        Ok(feed?.micro_batch(0))
     }
 
     /// Like [`feed`](Self::feed), with zeros for any input of a fixed shape that has no data.

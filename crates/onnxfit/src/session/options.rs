@@ -4,7 +4,9 @@ use onnxfit_tasks::with_precision;
 
 use super::{Device, Return};
 use crate::Precision;
+use crate::device::Usage;
 use crate::options::MAX_THREADS;
+use crate::runner::Workers;
 use crate::{Error, Result};
 
 /// The most times that one run goes through the graph.
@@ -68,6 +70,7 @@ pub struct SessionOptions {
     device: Device,
     precision: Precision,
     threads: Option<usize>,
+    usage: Usage,
     level: PassLevel,
     switched: Vec<(Pass, bool)>,
 }
@@ -83,6 +86,7 @@ impl Default for SessionOptions {
             device: Device::default(),
             precision: Precision::default(),
             threads: None,
+            usage: Usage::default(),
             level: PassLevel::default(),
             switched: Vec::new(),
         }
@@ -140,6 +144,12 @@ impl SessionOptions {
         Self { threads: Some(threads), ..self }
     }
 
+    /// Gives this worker its share of the machine: its part of the cores, unless threads are set, and its own GPU.
+    pub fn worker(self, workers: &Workers) -> Self {
+        let usage = Usage { worker: Some((workers.local_index(), workers.on_this_machine())), ..self.usage };
+        Self { threads: self.threads.or((workers.count() > 1).then(|| workers.cores())), usage, ..self }
+    }
+
     /// Chooses the passes by level. The default is all of them.
     pub fn passes(self, level: PassLevel) -> Self {
         Self { level, ..self }
@@ -174,8 +184,14 @@ impl SessionOptions {
         onnxfit_graph::Pass::PIPELINE.iter().copied().filter(is_on).collect()
     }
 
+    /// The CPU, unless these options are for it.
+    pub(super) fn cpu_to_check_against(&self) -> Result<Option<onnxfit_runtime::SessionOptions>> {
+        let is_gpu = !self.runtime()?.device().is_host();
+        is_gpu.then(|| self.clone().device(Device::Cpu).precision(Precision::F32).runtime()).transpose()
+    }
+
     pub(super) fn runtime(&self) -> Result<onnxfit_runtime::SessionOptions> {
-        let device = self.device.open(self.threads, Default::default(), Default::default())?;
+        let device = self.device.open(self.threads, Default::default(), self.usage)?;
         Ok(with_precision(device, self.precision).passes(&self.pipeline()))
     }
 }

@@ -15,6 +15,9 @@ use super::weights::Weights;
 use super::{Builder, Optimizer, Return, SessionOptions, Tensors, unknown_name};
 use crate::{DType, Error, Result, Tensor};
 
+/// The entry of an optimizer's state that holds the numbers of updates and of batches.
+const COUNTS: &str = "onnxfit::counts";
+
 /// What a session is for.
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {
@@ -144,8 +147,37 @@ impl Session {
     /// Changes the hyperparameters of later updates, without compiling again. An optimizer of another rule is
     /// compiled, and starts with no state.
     pub fn set_optimizer(&mut self, optimizer: Optimizer) -> Result<()> {
-        let trainer = self.engine.trainer().ok_or_else(|| Error::input("an inference session has no optimizer"))?;
-        trainer.set_optimizer(optimizer.checked()?)
+        self.trainer()?.set_optimizer(optimizer.checked()?)
+    }
+
+    pub(super) fn trainer(&mut self) -> Result<&mut Trainer> {
+        self.engine.trainer().ok_or_else(|| Error::input("an inference session has no optimizer"))
+    }
+
+    /// All but the weights that later updates depend on: the optimizer's averages, and the counts of updates and of
+    /// batches. With it and the weights, another session goes on to the same bytes.
+    pub fn optimizer_state(&mut self) -> Result<Tensors> {
+        let counts = Tensor::vector(vec![self.trainer()?.steps() as i64, self.batches as i64]);
+        Ok(self.trainer()?.state()?.into_iter().chain([(COUNTS.into(), counts)]).collect())
+    }
+
+    /// Takes over what [`optimizer_state`](Self::optimizer_state) gave, or nothing if it is another model's or another
+    /// rule's. The hyperparameters stay this session's.
+    pub fn load_optimizer_state(&mut self, state: &Tensors) -> Result<()> {
+        let own = self.optimizer_state()?;
+        for name in own.keys().chain(state.keys()) {
+            let [own, given] = [&own, state].map(|side| side.get(name).map_or("absent".into(), |x| x.ty().to_string()));
+            if own != given {
+                return Err(Error::input(format!(
+                    "`{name}` is {own} in this optimizer's state, but {given} in the given one"
+                )));
+            }
+        }
+        let mut state = state.clone();
+        let counts = state.remove(COUNTS).map(|counts| counts.to_vec::<u64>()).unwrap_or_default();
+        self.batches = counts[1];
+        self.trainer()?.set_steps(counts[0]);
+        self.trainer()?.load(state)
     }
 
     /// A copy of the current weights and running statistics, in the types that the session computes in.
@@ -178,9 +210,7 @@ impl Session {
 
     /// The builder that the session was made from, with the current weights.
     pub fn to_builder(&self) -> Result<Builder> {
-        let mut builder = self.builder.clone();
-        builder.editor = self.initial.with_weights(self.read_weights()?)?.edit();
-        Ok(builder)
+        self.builder.with_weights(self.read_weights()?)
     }
 
     /// Saves the model with the current weights, as [`Builder::save`] does.

@@ -13,6 +13,9 @@ use super::anchors::differentiated;
 use super::builder::computing;
 use crate::{Error, Result};
 
+/// The input that says which share of a batch the samples are. A loss with no axes is their mean, and counts so much.
+pub(super) const SHARE: &str = "onnxfit::share";
+
 /// The name of the graph's output for the anchor at this position.
 pub(super) fn output_name(position: usize) -> String {
     format!("anchor {position}")
@@ -113,7 +116,11 @@ impl Tracer {
         let trace = scope.trace(&self.model, &inputs, self.options.clone(), &self.wanted())?;
         self.check_types(b, &trace)?;
         let loss = match &self.loss {
-            Some(name) => b.sum_all(floats(b, &trace, name, "be a loss")?)?,
+            Some(name) => {
+                let terms = floats(b, &trace, name, "be a loss")?;
+                let share = scope.find(SHARE).filter(|_| b.rank(terms) == 0);
+                b.sum_all(share.map_or(Ok(terms), |share| b.mul(terms, share))?)?
+            }
             None => b.scalar(crate::DType::F32, 0.0),
         };
         self.add_anchors(b, &trace, loss)?;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use onnxfit_data::Loader;
-use onnxfit_train::{Interrupt, Launcher, Learner, Replica, Runner, Schedule};
+use onnxfit_train::{Interrupt, Launcher, Learner, Replica, Runner, Schedule, Workers};
 
 use super::{run_options, workers};
 use crate::options::{Checksums, General, rules};
@@ -11,12 +11,12 @@ use crate::{Error, Result, TrainOptions};
 
 impl TrainOptions {
     /// The standard run of a learner of your own, with these options for its length, its rate, its folder and its
-    /// workers. Any option that is about a model or its data is refused.
+    /// workers. Any option that is about a model or its data is refused. The learner is made once the workers are known.
     #[doc(hidden)]
     pub fn runner<L: Learner + Replica>(
         self,
-        learner: L,
-        (data, validation): (Loader, Vec<(String, Loader)>),
+        learner: impl FnOnce(&Workers, &mut Loader) -> Result<L>,
+        (mut data, validation): (Loader, Vec<(String, Loader)>),
         interrupt: Interrupt,
         launcher: Launcher,
         progress: bool,
@@ -39,9 +39,11 @@ impl TrainOptions {
             options.schedule.get_or_insert(Schedule::Constant);
             options.warmup.get_or_insert(0);
             let options = options.accumulate(accumulate).patience(patience).ema(ema).keep_checkpoints(keep_checkpoints);
-            run_options(options, &learner, (Path::new("learner"), &"loader".into()), Checksums::default())
+            let learner = learner(&workers, &mut data)?;
+            let run = run_options(options, &learner, (Path::new("learner"), &"loader".into()), Checksums::default())?;
+            Ok((run, learner))
         });
-        let mut run = prepared.inspect_err(|error| workers::fail(&mut workers, error))?;
+        let (mut run, learner) = prepared.inspect_err(|error| workers::fail(&mut workers, error))?;
         (run.interrupt, run.progress) = (interrupt, progress);
         Ok(Runner::parallel(workers, learner, data, validation, run)?)
     }

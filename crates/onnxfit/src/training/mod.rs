@@ -25,7 +25,7 @@ use onnxfit_train::{
 use serde::de::DeserializeOwned;
 
 use crate::options::{Checksums, General, rules};
-use crate::{Result, TrainOptions};
+use crate::{Data, Result, TrainOptions};
 use setup::Setup;
 use start::Start;
 
@@ -35,13 +35,13 @@ pub type Outcome = onnxfit_train::Outcome<ModelLearner>;
 type Hooks = Vec<Box<dyn Hook<ModelLearner>>>;
 
 /// Trains a model on a data set, and writes a run folder.
-pub fn train(model: impl AsRef<Path>, data: impl AsRef<Path>, options: TrainOptions) -> Result<Outcome> {
+pub fn train(model: impl AsRef<Path>, data: impl Into<Data>, options: TrainOptions) -> Result<Outcome> {
     Training::new(model, data, options).run()
 }
 
 /// Trains the starter that suits a data set, as `onnxfit train DATA` does: a network that is built for a table or an
 /// array, or a pretrained one from Hugging Face's hub for images or text.
-pub fn train_starter(data: impl AsRef<Path>, options: TrainOptions) -> Result<Outcome> {
+pub fn train_starter(data: impl Into<Data>, options: TrainOptions) -> Result<Outcome> {
     Training::starter(data, options).run()
 }
 
@@ -84,13 +84,13 @@ pub struct Training {
 
 impl Training {
     /// A run with the built-in hooks that shows no progress.
-    pub fn new(model: impl AsRef<Path>, data: impl AsRef<Path>, options: TrainOptions) -> Self {
+    pub fn new(model: impl AsRef<Path>, data: impl Into<Data>, options: TrainOptions) -> Self {
         Self { model: Some(model.as_ref().to_owned()), ..Self::starter(data, options) }
     }
 
     /// As [`new`](Self::new), with the [starter](train_starter) that suits the data.
-    pub fn starter(data: impl AsRef<Path>, options: TrainOptions) -> Self {
-        let (model, data) = (None, data.as_ref().into());
+    pub fn starter(data: impl Into<Data>, options: TrainOptions) -> Self {
+        let (model, data) = (None, data.into().0);
         let (hooks, registry, interrupt, launcher) = Default::default();
         Self { model, data, options, hooks, registry, interrupt, launcher, progress: false }
     }
@@ -165,6 +165,7 @@ impl Training {
     ) -> Result<(Setup, RunOptions, Hooks)> {
         let configured = self.registry.build(options.hooks.as_deref().unwrap_or_default())?;
         warn_of_replaced_options(&self.options, &configured);
+        options.suit_own_loss()?;
         start.introduce(&mut options);
         workers::fill(&mut options, workers);
         memory::share(&mut options, workers, free_memory);

@@ -36,7 +36,7 @@ pub(super) fn configure(
         time: seconds.map(|seconds| Duration::from_secs_f64(PROBE_SHARE * seconds)),
     };
     // A text encoder's rate is far too low for a random head, whichever the optimizer.
-    let is_usual = given.is_tuned() || adapted.metadata.text.is_some();
+    let is_usual = (given.is_tuned() || adapted.metadata.text.is_some()) && job.request.own.loss.is_none();
     let is_wanted = options.linear_probe.map_or(is_usual, |samples| samples > 0);
     let probed = if is_wanted { measure::probed(job, adapted, budget)? } else { None };
     let is_probed = probed.is_some();
@@ -89,7 +89,9 @@ pub(super) fn configure(
         tracing::warn!("the model's batch size is fixed at {size}, so batches are gathered in parts of that size");
     }
     let lr_factors = rates::factors(adapted, &trainable, &resolved.hyperparameters)?;
-    let config = TrainConfig { trainable, frozen_norms, optimizer, lr_factors, clip_norm, label_smoothing, seed, undo };
+    let own = job.request.own.clone();
+    let config =
+        TrainConfig { trainable, frozen_norms, optimizer, lr_factors, clip_norm, label_smoothing, seed, undo, own };
     if let Some(seconds) = seconds {
         timing::fit_length(job, adapted, (&resolved, &config), options, workers, (seconds, started))?;
         resolved = resolve(adapted, options, &options.choices())?;

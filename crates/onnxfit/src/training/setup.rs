@@ -74,6 +74,7 @@ impl Setup {
         let mut job = Job::new(&opened, source, &request, Purpose::Train)?;
         job.held_out = validation.iter().map(Part::len).sum();
         let mut adapted = job.adapt()?;
+        request.own.check(&adapted)?;
         [&train].into_iter().chain(&validation).try_for_each(|part| request.check_targets(part, &adapted.target))?;
         let facts = crc32c::crc32c(adapted.preprocessing.fingerprint(&adapted.metadata).as_bytes());
         options.check_first_facts(facts)?;

@@ -120,7 +120,7 @@ impl Start {
         // The run opens the data again, and says then what there is to say of it.
         let starter = with_default(NoSubscriber::default(), || {
             let base = OpenOptions::new().split_by(options.group.clone(), options.time.clone());
-            let opened = open_without_model(data.expose_secret(), base, &options.common)?;
+            let opened = open_without_model(data, base, &options.common)?;
             onnxfit_starters::choose(&opened, &data.to_string(), wishes)
         });
         match starter? {
@@ -198,7 +198,7 @@ fn sides(size: ImageSize) -> Option<[usize; 2]> {
 
 /// With one path and no more, a model is likelier to lack its data than to be it.
 fn refuse_model_as_data(data: &Location) -> Result<()> {
-    if seems_model(data.expose_secret()) {
+    if data.is_stored() && seems_model(data.expose_secret()) {
         return Err(Error::input(format!("{data} is a model, and the data is missing: onnxfit train [MODEL] DATA")));
     }
     Ok(())

@@ -20,12 +20,12 @@ pub use snapshot::ModelSnapshot;
 use snapshot::Shared;
 
 use crate::metrics::{AnyMetric, LossSum, Stats};
+use crate::own::{LOSS_SUM, Own};
 use crate::shared::feed::parts;
 use crate::{Adapted, Error, Network, Result, Targets, TaskModel};
 
 /// The input by which the loss's sum is multiplied.
 const LOSS_SCALE: &str = "onnxfit::loss-scale";
-const LOSS_SUM: &str = "loss sum";
 /// From one part in so many of the weights' bytes, frozen ones are worth leaving out of checkpoints.
 const PARTS_PER_FROZEN: usize = 8;
 /// The samples on which a GPU is checked.
@@ -50,6 +50,8 @@ pub struct TrainConfig {
     pub seed: u64,
     /// Takes the repairs that serve only training out of each saved model.
     pub undo: Undo,
+    /// The user's own loss and metrics.
+    pub own: Own,
 }
 
 /// An ONNX model with its loss and its optimizer.
@@ -79,14 +81,17 @@ impl ModelLearner {
     pub fn new(adapted: Adapted, config: TrainConfig, sample: &Batch, options: SessionOptions) -> Result<Self> {
         let Adapted { network, metadata, new_weights, model: task, target, .. } = adapted;
         let starts_blind = matches!(target, Target::Objects(_)) && !new_weights.is_empty();
-        let TrainConfig { trainable, frozen_norms, optimizer, label_smoothing, .. } = config;
+        let TrainConfig { trainable, frozen_norms, optimizer, label_smoothing, own, .. } = config;
         let (network, session) = (Arc::new(network.clone()), network.session(options.clone())?);
         let initial = session.parameters().clone();
-        let (example, _) = step_inputs(&network, &*task, &network.first_part(sample), 0, |_| 1.0)?;
-        let (traced, tracing) = (network.clone(), task.clone());
+        let (example, _) = step_inputs(&network, (&*task, &own), &network.first_part(sample), 0, |_| 1.0)?;
+        let (traced, tracing, own_loss) = (network.clone(), task.clone(), own.loss.is_some().then(|| own.clone()));
         let loss = move |scope: &Scope| {
             let options = TraceOptions::new().mode(Mode::Training).frozen_norms(&frozen_norms);
-            let sum = tracing.loss(&traced, scope, options, label_smoothing)?;
+            let sum = match &own_loss {
+                Some(own) => own.trace(&traced, scope, options)?[2],
+                None => tracing.loss(&traced, scope, options, label_smoothing)?,
+            };
             scope.b.output(LOSS_SUM, sum)?;
             Ok(scope.b.mul(sum, scope.input(LOSS_SCALE)?)?)
         };
@@ -108,7 +113,8 @@ impl ModelLearner {
             initial.snapshot(initial.names().filter(|name| !changes.contains(name)).map(|name| (name, name)))?;
         let shared = Shared {
             changing_bytes: footprint::bytes_of(&initial, &changing),
-            goals: task.goals().into(),
+            goals: own.goals(task.goals()).into(),
+            own,
             network,
             task,
             metadata,
@@ -172,7 +178,7 @@ impl ModelLearner {
 
     fn inputs(&self, part: &Batch, step: u64, scale: impl Fn(usize) -> f64) -> Result<(NamedTensors, usize)> {
         let key = Rng::keyed(&[self.seed, step]).bits();
-        step_inputs(&self.shared.network, &*self.shared.task, part, key, scale)
+        step_inputs(&self.shared.network, (&*self.shared.task, &self.shared.own), part, key, scale)
     }
 
     fn check_fault(&mut self) -> Result<()> {
@@ -200,13 +206,14 @@ impl ModelLearner {
 /// The inputs of a step, and the number of terms in its loss, from which `scale` gives the factor of their sum.
 fn step_inputs(
     network: &Network,
-    task: &dyn TaskModel,
+    (task, own): (&dyn TaskModel, &Own),
     part: &Batch,
     key: u64,
     scale: impl Fn(usize) -> f64,
 ) -> Result<(NamedTensors, usize)> {
     let mut inputs = network.feed(part)?;
     let Targets { tensors, count } = task.targets(network, part, &inputs)?;
+    let count = if own.loss.is_some() { part.len() } else { count };
     inputs.extend(tensors);
     inputs.push((LOSS_SCALE.into(), Tensor::scalar((scale(count) * network.scaling.loss_gain()) as f32)));
     inputs.extend(random_inputs(key, part.offset()));

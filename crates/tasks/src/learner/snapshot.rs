@@ -12,6 +12,7 @@ use onnxfit_runtime::{Parameters, Session, SessionOptions};
 use onnxfit_train::{Goal, Snapshot, Tensors};
 
 use crate::metrics::{AnyMetric, Stats};
+use crate::own::Own;
 use crate::shared::{table, ultralytics};
 use crate::{Error, Evaluator, Metadata, Network, Result, TaskModel};
 
@@ -19,6 +20,7 @@ use crate::{Error, Evaluator, Metadata, Network, Result, TaskModel};
 pub(super) struct Shared {
     pub network: Arc<Network>,
     pub task: Arc<dyn TaskModel>,
+    pub own: Own,
     pub metadata: Metadata,
     pub goals: Arc<[(String, Goal)]>,
     /// The trained weights, and then the running statistics.
@@ -73,7 +75,7 @@ impl Snapshot for ModelSnapshot {
         let evaluator = kept.get_or_insert_with(|| {
             let mut session = Session::new(options.clone());
             session.parameters_mut().append(frozen.clone());
-            Evaluator::on(session, network.clone(), task.clone())
+            Evaluator::on(session, network.clone(), task.clone()).with_own(&self.shared.own)
         });
         evaluator.parameters_mut().append(self.weights.clone());
         let stats = evaluator.score(&metric, batches.map(Ok));

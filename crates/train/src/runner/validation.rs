@@ -87,7 +87,7 @@ impl<S: Snapshot> Validation<S> {
             let scored = |(name, data): &mut (String, Loader)| {
                 let stats = score(&*snapshot, name, data, cancellation)?;
                 if !is_split {
-                    return Ok(finished(name.clone(), stats));
+                    return finished(name.clone(), stats);
                 }
                 let (metrics, details, constant) = Default::default();
                 Ok(Score { dataset: name.clone(), stats, metrics, details, constant })
@@ -118,7 +118,7 @@ impl<S: Snapshot> Validation<S> {
     pub fn merge(&mut self, workers: &mut Workers) -> Result<()> {
         let merged = |Score { dataset, stats, .. }: Score<S::Stats>| {
             let stats = merge_all(workers.exchange(stats)?).expect("there is at least one worker");
-            Ok(finished(dataset, stats))
+            finished(dataset, stats)
         };
         let merge = |scores: Scores<S>| scores.into_iter().map(merged).collect::<Result<_>>();
         if self.is_split {
@@ -142,8 +142,9 @@ impl<S: Snapshot> Validation<S> {
     }
 }
 
-fn finished<S: Statistics>(dataset: String, stats: S) -> Score<S> {
-    Score { dataset, metrics: stats.metrics(), details: stats.details(), constant: stats.constant(), stats }
+fn finished<S: Statistics>(dataset: String, mut stats: S) -> Result<Score<S>> {
+    stats.finish()?;
+    Ok(Score { dataset, metrics: stats.metrics(), details: stats.details(), constant: stats.constant(), stats })
 }
 
 fn score<S: Snapshot>(snapshot: &S, dataset: &str, data: &mut Loader, cancellation: &Cancellation) -> Result<S::Stats> {

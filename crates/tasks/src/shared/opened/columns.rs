@@ -100,10 +100,7 @@ impl Opened {
         let open = |columns: &[String], text: Option<&String>, target: Option<&String>| {
             let open = base.clone().columns(request.columns.as_deref().unwrap_or(columns));
             let open = request.text.as_ref().or(text).into_iter().fold(open, OpenOptions::text);
-            onnxfit_data::open(
-                path.expose_secret(),
-                &request.target.as_ref().or(target).into_iter().fold(open, OpenOptions::target),
-            )
+            path.open(&request.target.as_ref().or(target).into_iter().fold(open, OpenOptions::target))
         };
         let stored = self.stored.as_ref().filter(|stored| !stored.columns.is_empty() || stored.target.is_some());
         let (columns, text, target, must_have_them) = match (stored, self.network.columns()) {

@@ -15,6 +15,7 @@ use super::{facts, table};
 use crate::{Edition, Family, Metadata, Network, Request, Result, Task, registry};
 
 /// A model as the commands use it.
+#[derive(Clone)]
 pub struct Opened {
     /// The repaired model, with its scored output.
     pub network: Network,

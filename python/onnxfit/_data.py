@@ -1,0 +1,188 @@
+"""The forms in which data is given, and how each reaches the native library."""
+
+import contextlib
+import os
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path as FilePath
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from . import _native
+from ._arrays import as_array
+from ._errors import InputError
+from ._map_style import MapStyle, MapStyleReader
+from ._models import Path, path_or_bytes
+from ._reader import Adapter, ChunkReader
+
+
+@runtime_checkable
+class Frame(Protocol):
+    """A table with Arrow's PyCapsule interface, such as a pandas or Polars frame."""
+
+    def __arrow_c_stream__(self) -> object:
+        """Its record batches."""
+
+
+Arrays: TypeAlias = Mapping[str, ArrayLike]
+Data: TypeAlias = Path | Arrays | tuple[ArrayLike | Arrays | Frame, ArrayLike] | Frame | ChunkReader | MapStyle
+#: A path or a reader.
+Source: TypeAlias = str | ChunkReader
+
+
+def _is_from_hub(data: object) -> bool:
+    """A Hugging Face `Dataset`, whose own writer keeps the names of its classes."""
+    return hasattr(data, "features") and hasattr(data, "to_parquet") and hasattr(data, "with_format")
+
+
+def is_pair(value: object) -> bool:
+    """Whether it is `(x, y)`, and not two data sets."""
+    if not isinstance(value, tuple) or len(value) != 2:
+        return False
+    return isinstance(value[1], list | range) or (hasattr(value[1], "__array__") and not _are_frames(*value))
+
+
+def _are_frames(first: object, second: object) -> bool:
+    """Two frames are two data sets if they have the same columns."""
+    columns = [list(getattr(frame, "column_names", getattr(frame, "columns", ()))) for frame in (first, second)]
+    return bool(columns[0]) and columns[0] == columns[1]
+
+
+def several(value: Any) -> list[Any]:
+    """The data sets of a list or a tuple, or else the one."""
+    return list(value) if isinstance(value, list | tuple) and not is_pair(value) else [value]
+
+
+def named(x: Any, y: Any) -> dict[str, Any]:
+    """A pair's arrays under the names by which they feed a model."""
+    return {**(x if isinstance(x, Mapping) else {"input": x}), "target": y}
+
+
+def _write_frame(frame: Any, target: Any, path: FilePath) -> None:
+    if target is None and _is_from_hub(frame):
+        frame.to_parquet(path)
+    elif target is None and hasattr(frame, "write_parquet"):
+        # Polars needs no pyarrow.
+        frame.write_parquet(path)
+    else:
+        _write_with_pyarrow(frame, target, path)
+
+
+def _write_with_pyarrow(frame: Any, target: Any, path: FilePath) -> None:
+    try:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+    except ImportError as error:
+        raise InputError(f"reading a {type(frame).__name__} needs the pyarrow package") from error
+    try:
+        batches = pa.RecordBatchReader.from_stream(frame)
+        if target is not None:
+            if "target" in batches.schema.names:
+                raise InputError("x has a column `target` of its own; drop it, or give the frame alone")
+            values = as_array("y", target)
+            column = pa.array(list(values) if values.ndim > 1 else values, from_pandas=True)
+            batches = batches.read_all().append_column("target", column).to_reader()
+        with pq.ParquetWriter(path, batches.schema) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+    except pa.ArrowException as error:
+        raise InputError(f"the {type(frame).__name__} cannot be read as a table: {error}") from error
+
+
+def to_native(source: Source) -> str | Adapter:
+    """What the native library takes for it."""
+    return source if isinstance(source, str) else Adapter(source)
+
+
+class Files:
+    """Puts what was given in memory into a folder, from which every worker reads it as the command would."""
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self._stack = stack
+
+    @cached_property
+    def folder(self) -> FilePath:
+        """Only this user can read it. It is made when it is first needed."""
+        return FilePath(
+            self._stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxfit-", ignore_cleanup_errors=True))
+        )
+
+    def without_folder(self, text: str) -> str:
+        """What was given in memory has no path that the caller knows."""
+        return text.replace(f"{self.folder}{os.sep}", "") if "folder" in vars(self) else text
+
+    def model(self, model: object) -> str:
+        source = path_or_bytes(model)
+        if isinstance(source, str):
+            return source
+        (self.folder / "model.onnx").write_bytes(source)
+        return os.fspath(self.folder / "model.onnx")
+
+    def data(self, data: Any, stem: str = "data") -> Source:
+        if isinstance(data, str | os.PathLike):
+            return os.fsdecode(data)
+        if isinstance(data, ChunkReader):
+            return data
+        if isinstance(data, Mapping) and data and all(map(_is_from_hub, data.values())):
+            return self._splits(data, self.folder / stem)
+        x, y = data if is_pair(data) else (data, None)
+        # A pandas Series has the interface too, but is an array.
+        if _is_from_hub(x) or (isinstance(x, Frame) and len(getattr(x, "shape", (0, 0))) == 2):
+            _write_frame(x, y, self.folder / f"{stem}.parquet")
+            return os.fspath(self.folder / f"{stem}.parquet")
+        if y is not None or isinstance(x, Mapping):
+            return self._arrays(x if y is None else named(x, y), self.folder / f"{stem}.npz")
+        if isinstance(data, MapStyle) and not isinstance(data, list | tuple | bytes) and not hasattr(data, "__array__"):
+            return MapStyleReader(data)
+        raise InputError(
+            "an ONNX model's data is a path or a dict of arrays, an (x, y) tuple, a frame, a ChunkReader or a "
+            f"map-style data set, not {type(data).__name__}"
+        )
+
+    @staticmethod
+    def _splits(splits: Mapping[str, Any], folder: FilePath) -> str:
+        folder.mkdir()
+        for name, split in splits.items():
+            _write_frame(split, None, folder / f"{name}.parquet")
+        return os.fspath(folder)
+
+    @staticmethod
+    def _arrays(arrays: Arrays, path: FilePath) -> str:
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, value in arrays.items():
+                array = as_array(name, value)
+                with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                    np.save(member, array.astype(str) if array.dtype.hasobject else array)
+        return os.fspath(path)
+
+    def options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The values as a configuration file would hold them. `None` leaves the choice to the default."""
+        given = {name: value for name, value in options.items() if value is not None}
+        if isinstance(size := given.get("image_size"), tuple | list):
+            given["image_size"] = "x".join(map(str, size))
+        if isinstance(labels := given.get("labels"), tuple | list):
+            given["labels"] = self.folder / "labels.txt"
+            given["labels"].write_text("\n".join(map(str, labels)), "utf-8")
+        return given
+
+    def validation(self, val: Any) -> list[Source]:
+        """The validation sets, or the share that is held out."""
+        sets = [] if val is None else [str(data) if isinstance(data, float) else data for data in several(val)]
+        return [self.data(data, f"val{index}") for index, data in enumerate(sets, 1)]
+
+
+@contextlib.contextmanager
+def files() -> Iterator[Files]:
+    """The files of one call."""
+    _native.forward_log()
+    with contextlib.ExitStack() as stack:
+        own = Files(stack)
+        try:
+            yield own
+        except InputError as error:
+            error.args = (own.without_folder(str(error)),)
+            raise

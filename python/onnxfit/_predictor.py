@@ -1,0 +1,75 @@
+"""A model that is loaded once, and answers many calls."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias, Unpack
+
+import numpy as np
+
+from . import _background, _data, _native
+from ._arrays import Array
+from ._data import Data
+from ._models import Model, Path
+from ._options import EvalOptions
+
+Inputs: TypeAlias = Data | Array | Sequence[Data | Array]
+
+
+def _each_input(inputs: Any) -> list[Any]:
+    """Two arrays of samples alike are two inputs, and not `(x, y)`."""
+    are_alike = _data.is_pair(inputs) and all(isinstance(one, np.ndarray) for one in inputs)
+    given = inputs if are_alike and inputs[0].shape[1:] == inputs[1].shape[1:] else _data.several(inputs)
+    return [{"input": one} if isinstance(one, np.ndarray) else one for one in given]
+
+
+class Predictor:
+    """A model that keeps its weights and plans from one call to the next. Several threads may call it at once."""
+
+    def __init__(self, model: Model, **options: Unpack[EvalOptions]) -> None:
+        """`options` are those of `onnxfit predict`. A model that onnxfit saved needs none."""
+
+        def load(_: _native.Interrupt) -> _native.Predictor:
+            with _data.files() as files:
+                return _native.Predictor(files.model(model), files.options(options))
+
+        self._native = _background.call(load)
+
+    def predict(
+        self,
+        inputs: Inputs,
+        *,
+        min_score: float | None = None,
+        top_k: int | None = None,
+        embeddings: bool = False,
+        out: Path | None = None,
+    ) -> list[dict[str, Any]]:
+        """The rows that `onnxfit.predict` gives."""
+        wanted = {"min_score": min_score, "top_k": top_k, "embeddings": embeddings, "out": out}
+        return self._rows(inputs, wanted, _native.Interrupt())
+
+    def _rows(self, inputs: Inputs, wanted: dict[str, Any], interrupt: _native.Interrupt) -> list[dict[str, Any]]:
+        with _data.files() as files:
+            sources = [files.data(one, f"inputs{number or ''}") for number, one in enumerate(_each_input(inputs))]
+            rows = self._native.predict([_data.to_native(source) for source in sources], wanted, interrupt)
+            return [row | {"input": files.without_folder(row["input"])} for row in rows]
+
+
+def predict(
+    model: Model,
+    inputs: Inputs,
+    *,
+    min_score: float | None = None,
+    top_k: int | None = None,
+    embeddings: bool = False,
+    out: Path | None = None,
+    **options: Unpack[EvalOptions],
+) -> list[dict[str, Any]]:
+    """A model's answer for each sample of one array, of any data that `train` takes, or of a list of those.
+
+    Each row has `input`, and `label` and `score`, or `value`, or the `detections` that reach `min_score`. With
+    `top_k`, a classifier's rows also have `top`: so many of the likeliest classes, each with `label` and `score`. With
+    `embeddings`, they have `embedding`: the vector that the model makes of the sample before its head.
+    A model's masks or images are written to the folder `out`, and each row's `mask` or `image` is then the path.
+    """
+    predictor = Predictor(model, **options)
+    wanted = {"min_score": min_score, "top_k": top_k, "embeddings": embeddings, "out": out}
+    return _background.call(lambda interrupt: predictor._rows(inputs, wanted, interrupt))
