@@ -88,9 +88,9 @@ def main() -> None:
     os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=str(folder), OMP_NUM_THREADS="1")
     import torch
     import ultralytics
-    from ultralytics import YOLO
+    from ultralytics.models.yolo.model import YOLO
 
-    ultralytics.settings.update(sync=False)
+    ultralytics.settings["sync"] = False
     torch.manual_seed(0)
     YOLO(arguments.model).save(folder / "start.pt")
     form = {"format": "onnx", "imgsz": size, "simplify": False, "nms": False if arguments.end_to_end else None}

@@ -49,7 +49,7 @@ def suppressed(maps):
 
 
 FAMILIES = {
-    "YOLO with anchors": Levels(21, with_anchors),
+    "variant of YOLOv5": Levels(21, with_anchors),
     "YOLOX": Levels(7, lambda maps: rows(maps, 7)),
     "boxes in": Levels(14, lambda maps: (rows(maps, 7)[..., 4:].softmax(2), rows(maps, 7)[..., :4])),
     "non-maximum suppression": Levels(6, suppressed),

@@ -153,7 +153,7 @@ fn category(cursor: &mut Cursor) -> Parsed<Category> {
 
 /// A list that scoring does not need, so that a value of any other form counts as an empty one.
 fn optional_list<T>(cursor: &mut Cursor, item: impl Fn(&mut Cursor) -> Parsed<T>) -> Parsed<Vec<T>> {
-    let list = Cursor::new(cursor.bytes(), cursor.offset()).collect(|cursor| item(cursor)).unwrap_or_default();
+    let list = Cursor::new(cursor.bytes(), cursor.offset()).collect(item).unwrap_or_default();
     cursor.skip().map(|()| list)
 }
 

@@ -132,7 +132,7 @@ fn shown_family(network: &Network) -> Option<String> {
     let family = if is_yolo {
         "a YOLO with anchors, in another form than YOLOv5's export for boxes"
     } else {
-        "a detector such as SSD or YOLOX"
+        "a detector such as SSD, YOLOX or a variant of YOLOv5"
     };
     (levels.len() > 1).then(|| format!("{family}, with predictions at {} scales", levels.len()))
 }

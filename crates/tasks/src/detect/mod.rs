@@ -91,8 +91,8 @@ impl TaskKind for Detect {
     }
 
     fn recognise(&self, model: &Model) -> Option<Family> {
-        Form::of(model).map(|form| Family {
-            task: self.task(),
+        Parts::find(model).map(|(form, parts)| Family {
+            task: if parts.keypoints().is_some() { Task::Keypoints } else { self.task() },
             name: word_of(form),
             description: form.to_string(),
             takes_one_image: form == Form::Finished,

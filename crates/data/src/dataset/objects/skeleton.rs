@@ -125,8 +125,9 @@ impl Scenes {
         if let Some(shared) = names(first).filter(|_| used.iter().all(|&class| names(class) == names(first))) {
             self.skeleton.names.clone_from(shared);
         }
-        let stated = used.iter().filter(|&&class| lengths[class] == longest).map(|&class| &categories[class].sigmas);
-        if let Some(sigmas) = stated.into_iter().find(|sigmas| !sigmas.is_empty()) {
+        let mut stated =
+            used.iter().filter(|&&class| lengths[class] == longest).map(|&class| &categories[class].sigmas);
+        if let Some(sigmas) = stated.find(|sigmas| !sigmas.is_empty()) {
             let refusal = self.skeleton.set_sigmas("sigmas", sigmas.clone()).err();
             self.skeleton_fault = refusal.map(|cause| Origin::file(file).error(cause));
         }
