@@ -64,7 +64,7 @@ class Loader:
         layout: Literal["nchw", "nhwc"] = "nchw",
         augment: str | Mapping[str, float] = "none",
     ) -> None:
-        """`data` is anything that the command takes, a dict of arrays, `(x, y)`, a `ChunkReader` or a map-style data set.
+        """`data` is what the command takes, a dict of arrays, `(x, y)`, a `ChunkReader` or a map-style data set.
 
         `sampler` orders the samples, and `chunk_sampler` the chunks that they are read in.
         `worker=(i, n)` gives worker i of n its share of each batch. The options from `split` on apply to files, and
