@@ -105,4 +105,4 @@ def to_native(sampler: object, *, of_chunks: bool) -> Adapter | list[float] | No
         return [float(weight) for weight in np.ravel(np.asarray(sampler.weights, np.float64))] if of_chunks else []
     if sampler is not None and not isinstance(sampler, Sampler):
         raise InputError(f"a sampler is an onnxfit.Sampler or WeightedSampler, not {type(sampler).__name__}")
-    return sampler and Adapter(sampler)
+    return None if sampler is None else Adapter(sampler)

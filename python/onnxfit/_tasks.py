@@ -105,7 +105,7 @@ def _training(model: Any, data: Any, options: dict[str, Any], files: _data.Files
         if not isinstance(optimizer := options.pop("optimizer", None), Optimizer):
             raise InputError("a Builder needs an optimizer, such as optimizer=onnxfit.Adam(1e-3)")
         options.setdefault("lr", optimizer.lr)
-        session = {
+        session: dict[str, Any] = {
             name: options.pop(name) for name in ("clip_norm", "device", "precision", "threads") if name in options
         }
         # A Loader has a seed of its own, so this one is then only for the graph's random operators.

@@ -46,7 +46,7 @@ pub fn checked() -> GpuOptions {
 pub fn session(options: GpuOptions, memory: MemoryBudget) -> Option<Session> {
     if gpus().is_empty() {
         // This way past the test runner's capture, which hides what a passing test prints.
-        writeln!(std::io::stderr(), "skipped: there is no GPU, and no software driver").unwrap();
+        _ = writeln!(std::io::stderr(), "skipped: there is no GPU, and no software driver");
         return None;
     }
     Some(Session::new(SessionOptions::new(GpuDevice::new(0, memory, options).unwrap())))
