@@ -286,7 +286,8 @@ def test_a_gradient_that_is_all_rounding_does_not_refuse_the_gpu(tmp_path, margi
     random, layer = np.random.default_rng(margin), nn.Linear(30, 30)
     layer.weight.data = margin * torch.eye(30) + torch.from_numpy(random.standard_normal((30, 30), np.float32))
     torch.onnx.export(layer, torch.eye(30), tmp_path / "sure.onnx", dynamo=False)
-    np.savez(tmp_path / "sure.npz", x=np.eye(30, dtype=np.float32), target=np.arange(30))
+    classes = np.arange(150) % 30
+    np.savez(tmp_path / "sure.npz", x=np.eye(30, dtype=np.float32)[classes], target=classes)
     succeed("train", tmp_path / "sure.onnx", tmp_path / "sure.npz", out=tmp_path / "run", device="gpu", **THREE_STEPS)
 
 

@@ -284,6 +284,28 @@ def test_classes_that_it_knows_keep_their_weights(tmp_path, data):
     assert "--labels" in refused("train", tmp_path / "model.onnx", other, head="keep", out=tmp_path / "kept")
 
 
+def test_fresh_heads_learn_faster_than_a_trained_body(tmp_path, data):
+    """The heads have more layers than the body."""
+    module = make(retinanet, norm=nn.BatchNorm2d)
+    with torch.no_grad():
+        for layer in module.backbone.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.weight[::2] *= 3
+            elif isinstance(layer, nn.BatchNorm2d):
+                layer.bias.uniform_(0.1, 0.3)
+    model = export(module, tmp_path / "model.onnx")
+    before = stored_operands(onnx.load(model).graph)
+    run = train(model, data, steps=1, lr=1e-4, head_lr_factor=100, batch_size=4, weight_decay=0)
+    moved = {
+        node: np.abs(new - before[node, at]).max()
+        for (node, at), new in stored_operands(onnx.load(run / "last.onnx").graph).items()
+        if at == 1 and "Conv" in node
+    }
+    assert all(step > 5e-3 for node, step in moved.items() if node.startswith("/head"))
+    assert all(0 < step < 5e-3 for node, step in moved.items() if "stride8" in node or "stride16" in node)
+    assert all(step == 0 for node, step in moved.items() if "stride2/" in node or "stride4" in node)
+
+
 def test_a_free_size_follows_the_option(tmp_path):
     data = write_shapes(tmp_path, "shapes", 8, sizes=[(SIDE, 48)])
     module = make(faster_rcnn, norm=nn.BatchNorm2d, min_size=96, max_size=200)

@@ -48,7 +48,7 @@ pub fn mask_frame(corners: Corners, side: usize) -> [i64; 4] {
     })
 }
 
-/// A mask of `side` cells each way, with a border of zeros, stretched over its [frame](mask_frame) in an input of `size`.
+/// A mask of `side` cells each way and a border of zeros, stretched over its [frame](mask_frame) in an input.
 pub fn paste_mask(mask: &[f32], side: usize, frame: [i64; 4], size: [usize; 2]) -> Patch {
     let [(columns, across), (rows, down)] = [0, 1].map(|axis| {
         let (first, length) = (frame[axis], (frame[axis + 2] - frame[axis] + 1).max(1));

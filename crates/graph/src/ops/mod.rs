@@ -151,8 +151,8 @@ pub enum Op {
         window: Window,
         shape: Vec<usize>,
     },
-    /// `(x [N, C, H, W], boxes [R, 4], int64 images [R]) -> [R, C, ...bins]`, as ONNX's in its mode `avg`. A region whose
-    /// image is not in `0..N` gives zeros. As in torchvision, no gradient flows to the boxes.
+    /// `(x [N, C, H, W], boxes [R, 4], int64 images [R]) -> [R, C, ...bins]`, as ONNX's in its mode `avg`. A region
+    /// whose image is not in `0..N` gives zeros. As in torchvision, no gradient flows to the boxes.
     RoiAlign(RoiGrid),
     /// `(dy, boxes, images)`: the gradient of RoiAlign's input, which has `shape`.
     RoiAlignGrad {

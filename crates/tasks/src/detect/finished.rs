@@ -42,8 +42,8 @@ pub(super) fn cannot_train(model: &Model) -> Error {
 
 /// The detections in the outputs for one image of `size`.
 ///
-/// A Mask R-CNN that is run [by its layers](super::torchvision) has one more output than its graph: after small masks for
-/// the first rows, it gives the pixels that each is to be stretched over.
+/// A Mask R-CNN that is run [by its layers](super::torchvision) has one more output than its graph: after small masks
+/// for the first rows, it gives the pixels that each is to be stretched over.
 pub(super) fn read(model: &Model, outputs: &[Tensor], size: [usize; 2], with_masks: bool) -> Result<Vec<RawDetection>> {
     if let ([found @ .., masks, frames], true) = (outputs, outputs.len() > model.graph().output.len()) {
         let (frames, side) = (frames.to_vec::<i64>(), masks.shape()[1]);

@@ -26,7 +26,7 @@ pub(crate) enum Form {
     Detr,
     /// Queries, each with a box and a score for each class.
     RtDetr,
-    /// Final boxes, labels and scores, as torchvision's detectors give. It cannot train.
+    /// Final boxes, labels and scores, as torchvision's detectors give. Only those can train.
     Finished,
 }
 

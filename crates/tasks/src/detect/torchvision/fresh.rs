@@ -25,8 +25,8 @@ pub fn weights(network: &Network, replaced: &[String]) -> Result<Vec<String>> {
     Ok(fresh.into_iter().filter(|_| is_telling).map(|weight| weight.name.clone()).collect())
 }
 
-/// Puts back each BatchNorm that was folded before any training, which left its layer a bias of zeros. Those layers were
-/// drawn for it: without it the signal dies out in SSDlite's heads.
+/// Puts back each BatchNorm that was folded before any training, which left its layer a bias of zeros. Those layers
+/// were drawn for it: without it the signal dies out in SSDlite's heads.
 pub fn with_norms(model: &Model, request: &Request, undo: &mut Undo) -> Result<Model> {
     let is_zero = |name: &str| model.tensor(name).is_ok_and(|bias| bias.to_vec::<f32>().iter().all(|&x| x == 0.0));
     let layers = model.graph().node.iter().filter(|node| node.is("Conv") && is_zero(input(node, 2)));

@@ -89,7 +89,7 @@ impl Labels {
         let inherited = Vec::from_iter(names.iter().enumerate().map(old));
         let (new, carried) = (names.len() - 1, inherited[1..].iter().flatten().count());
         tracing::info!(
-            "head: new class layers, for {new} classes and the background in place of {count} labels; {carried} keep their weights"
+            "head: new class layers, for 1 + {new} labels in place of {count}; {carried} classes keep their weights"
         );
         Ok(Self { names, inherited: Some(inherited) })
     }

@@ -54,7 +54,7 @@ fn cannot_train(model: &Model, cause: &str) -> Error {
 
 /// As [`fitting::adapt`], for any detector.
 ///
-/// A model of torchvision's that onnxfit has not trained is scored by its own graph, whatever its user has added to that.
+/// A model that onnxfit has not trained is scored by its own graph, whatever its user has added to that.
 pub(crate) fn adapt(job: &Job, task: Task, masks: bool) -> Result<Adapted> {
     let model = job.opened.network.model();
     if Form::of(model) != Some(Form::Finished) || !parts::is_torchvision(model) {

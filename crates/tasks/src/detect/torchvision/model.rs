@@ -25,7 +25,7 @@ use crate::metrics::AnyMetric;
 use crate::{Answer, Inference, Job, Metadata, Network, Result, Targets, TaskModel};
 
 /// An image costs much to score, so a run of more epochs is evaluated about this often.
-const EVALUATIONS: u64 = 8;
+const EVALUATIONS: u64 = 5;
 
 pub struct TorchvisionModel {
     /// The task of the detector as a whole, which scores and answers.

@@ -1,4 +1,4 @@
-//! The anchors and the regions that a step of an R-CNN learns from. Their number is fixed, so one plan serves all steps.
+//! The anchors and the regions that a step of an R-CNN learns from. Their number is fixed, so one plan serves all.
 
 use onnxfit_data::Rng;
 use onnxfit_objects::{BoxCoding, Corners, Fallback, Match, Matcher, Object, balanced_sample};
@@ -47,8 +47,8 @@ impl Budget {
     pub fn for_objects(per_image: f64) -> Self {
         let scaled = |factor: f64| (factor * per_image).ceil() as usize;
         Self {
-            regions: scaled(16.0).next_power_of_two().clamp(128, 512),
-            masks: scaled(3.0).next_multiple_of(4).clamp(8, 32),
+            regions: scaled(2.0).next_power_of_two().clamp(128, 512),
+            masks: scaled(3.0).next_multiple_of(4).clamp(8, 16),
         }
     }
 
