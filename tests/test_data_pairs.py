@@ -219,3 +219,43 @@ def test_a_bad_mask_is_named_before_training_or_skipped(tmp_path, contents, caus
     message = refused(*arguments, out=tmp_path / "run")
     assert str(bad) in message and cause in message and not (tmp_path / "run").exists()
     onnxfit(*arguments, out=tmp_path / "run", epochs=1, on_bad_sample="skip", val="none")
+
+
+def coded(root, code, name=lambda number: f"{number}.png", **options):
+    for number in range(8):
+        image, mask = scene(number)
+        save(image, root / f"images/{number}.png")
+        (root / "masks").mkdir(exist_ok=True)
+        Image.fromarray(code(mask.copy(), number)).save(root / "masks" / name(number), **options)
+    return root
+
+
+def test_no_class_disappears_from_awkward_masks(tmp_path):
+    def rare(mask, number):
+        mask[5:7, 5:7] = 3
+        return mask
+
+    def line(mask, number):
+        colours = COLOURS[mask]
+        colours[10:12] = 0, 0, 255
+        return colours
+
+    def classes(root):
+        return inspected(root)["pairs"]["masks"]["classes"]
+
+    assert classes(coded(tmp_path / "a", rare, lambda number: f"{number}.{'png' if number else 'jpg'}")) == [0, 1, 2, 3]
+    assert len(classes(coded(tmp_path / "b", line, "{}.jpg".format, quality=95, subsampling=0))) == 4
+    assert classes(coded(tmp_path / "c", lambda mask, _: np.uint8([0, 29, 255])[mask])) == [0, 29, 255]
+    mixed = coded(tmp_path / "d", lambda mask, number: np.uint8(mask > 0) * (255 if number % 2 else 1))
+    assert "some masks hold 0 and 1, and others 0 and 255" in refused("inspect", mixed)
+
+
+def test_masks_in_another_coding_are_not_read_by_the_old_one(tmp_path):
+    indices = coded(tmp_path / "indices", lambda mask, _: with_void(mask))
+    white, ones = (coded(tmp_path / str(top), lambda mask, _, top=top: np.uint8(mask > 0) * top) for top in (255, 1))
+    lossy = coded(tmp_path / "lossy", lambda mask, _: np.uint8(mask > 0) * 255, "{}.jpg".format)
+    model = exported(built(UNet, 3), tmp_path / "unet.onnx")
+    onnxfit("train", model, indices, out=tmp_path / "first", steps=1)
+    onnxfit("train", tmp_path / "first/last.onnx", white, out=tmp_path / "second", steps=1)
+    assert '"void"' not in onnxfit("inspect", tmp_path / "second/last.onnx", json=True)
+    assert "its value 1 is none of" in refused("train", model, lossy, val=ones, out=tmp_path / "third")

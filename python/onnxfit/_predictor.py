@@ -21,6 +21,15 @@ def _each_input(inputs: Any) -> list[Any]:
     return [{"input": one} if isinstance(one, np.ndarray) else one for one in given]
 
 
+def _source(data: Any, stem: str, files: _data.Files) -> object:
+    """A list of texts gets no file, which would take a good part of the time of a short one."""
+    if isinstance(data, dict) and len(data) == 1:
+        ((column, cells),) = data.items()
+        if isinstance(cells, list) and cells and all(isinstance(cell, str) for cell in cells):
+            return f"{stem}.npz", str(column), cells
+    return _data.to_native(files.data(data, stem))
+
+
 class Predictor:
     """A model that keeps its weights and plans from one call to the next. Several threads may call it at once."""
 
@@ -48,8 +57,8 @@ class Predictor:
 
     def _rows(self, inputs: Inputs, wanted: dict[str, Any], interrupt: _native.Interrupt) -> list[dict[str, Any]]:
         with _data.files() as files:
-            sources = [files.data(one, f"inputs{number or ''}") for number, one in enumerate(_each_input(inputs))]
-            rows = self._native.predict([_data.to_native(source) for source in sources], wanted, interrupt)
+            sources = [_source(one, f"inputs{number or ''}", files) for number, one in enumerate(_each_input(inputs))]
+            rows = self._native.predict(sources, wanted, interrupt)
             return [row | {"input": files.without_folder(row["input"])} for row in rows]
 
 

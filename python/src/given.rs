@@ -12,10 +12,13 @@ use crate::json::from_python;
 use crate::reader::PythonReader;
 use crate::session::Builder;
 
-/// `source` is a path, or an `onnxfit._reader.Adapter`.
+/// `source` is a path, the name of a table with that of its one column and its strings, or an `onnxfit._reader.Adapter`.
 pub fn data(source: &Bound<'_, PyAny>, raised: &Raised) -> PyResult<Data> {
     if source.is_instance_of::<PyString>() {
         return source.extract::<PathBuf>().map(Data::from);
+    }
+    if let Ok((name, column, cells)) = source.extract::<(String, String, Vec<String>)>() {
+        return Ok(Data::column(&name, column, cells));
     }
     Ok(Data::reader(PythonReader::new(source, raised.clone())?))
 }

@@ -28,7 +28,13 @@ impl Data {
 
     /// Texts to predict.
     pub fn texts(texts: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self(Location::of_texts("texts", texts.into_iter().map(Into::into).collect()))
+        Self(Location::of_texts("texts", None, texts.into_iter().map(Into::into).collect()))
+    }
+
+    /// A table of one column of strings, under a name for messages.
+    #[doc(hidden)]
+    pub fn column(name: &str, column: String, cells: Vec<String>) -> Self {
+        Self(Location::of_texts(name, Some(column), cells.into()))
     }
 }
 

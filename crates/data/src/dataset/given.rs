@@ -10,7 +10,8 @@ use crate::{Fingerprint, Result};
 pub(crate) enum Given {
     /// A run may open its data several times, and the reader is looked through only once.
     Reader(AnyReader, OnceLock<Arc<OwnTable>>),
-    Texts(Arc<[String]>),
+    /// With their column's name, if they are a table's, which may then be categories too.
+    Texts(Arc<[String]>, Option<String>),
 }
 
 impl Given {
@@ -27,7 +28,11 @@ impl Given {
                 data.parts.values_mut().for_each(|part| part.own = Some(table.clone()));
                 Ok(data)
             }
-            Self::Texts(texts) => {
+            Self::Texts(texts, Some(column)) => {
+                let table = Box::new(Texts::new(name, column, texts.clone()));
+                tables::of_one(name, Form::Npz, (table, Fingerprint::default()), options)
+            }
+            Self::Texts(texts, None) => {
                 let column = options.text.as_deref().unwrap_or("text");
                 let table = Box::new(Texts::new(name, column, texts.clone()));
                 tables::of_one(name, Form::JsonLines, (table, Fingerprint::default()), &options.clone().text(column))

@@ -124,10 +124,14 @@ impl MaskCodes {
         }
     }
 
-    /// Whether each class of other masks is one of these, or void here.
+    /// Whether each class of other masks is one of these, or void here. Void must leave them two, if they have two.
     pub fn includes(&self, other: &Self) -> bool {
         let (exact, is_soft) = (Self { is_soft: false, ..self.clone() }, self.is_soft || other.is_soft);
         let is_near = |own: Code| self.classes.iter().any(|&code| self.looks(code).squared_distance(own) < 100);
+        let is_void = |code: Code| exact.class_of(code, other.looks(code), false) == Ok(VOID);
+        if other.classes.iter().filter(|&&code| !is_void(code)).count() < other.classes.len().min(2) {
+            return false;
+        }
         other.classes.iter().all(|&code| {
             let is_blurred = is_soft && other.greatest_index().is_none_or(|greatest| greatest > 16);
             exact.class_of(code, other.looks(code), false).is_ok() || (is_blurred && is_near(other.looks(code)))

@@ -41,8 +41,8 @@ impl Location {
     }
 
     /// Texts with no targets, under a name for messages.
-    pub fn of_texts(name: &str, texts: Arc<[String]>) -> Self {
-        Self { in_program: Some(Given::Texts(texts).into()), ..name.into() }
+    pub fn of_texts(name: &str, column: Option<String>, texts: Arc<[String]>) -> Self {
+        Self { in_program: Some(Given::Texts(texts, column).into()), ..name.into() }
     }
 
     pub(crate) fn in_program(&self) -> Option<&Given> {

@@ -71,7 +71,7 @@ pub fn refuse_as_backbone(network: &Network) -> Result<()> {
 }
 
 fn unsupported(model: &Model, family: &str) -> Error {
-    let known = "Ultralytics' YOLOs from YOLOv5 to YOLO26, DETR and RT-DETR from transformers, and any classifier";
+    let known = "Ultralytics' YOLOs from YOLOv5 to YOLO26, torchvision's detectors, DETR and RT-DETR from transformers, and any classifier";
     model.refusal(format!("it is {family}, which onnxfit cannot train or score yet. For boxes it takes {known}"))
 }
 

@@ -25,6 +25,12 @@ fn is_coco(file: &Blob) -> bool {
 pub(super) fn read_folder(reading: &mut Reading<'_>, entries: &[Entry]) -> Result<Option<Splits>> {
     let candidates = with_extension(entries, &["json"]).into_iter().take(SNIFFED_FILES);
     let mut files: Vec<&Entry> = candidates.filter(|entry| is_coco(&entry.blob)).collect();
+    let is_empty_part = |entry: &&Entry| entry.blob.len() == 0 && split_of(&entry.path, Form::Coco).is_some();
+    if let Some(empty) =
+        with_extension(entries, &["json"]).into_iter().find(is_empty_part).filter(|_| !files.is_empty())
+    {
+        return Err(empty.blob.error("the file is empty"));
+    }
     // COCO's own download has captions and keypoints beside the instances.
     let is_instances = |entry: &&Entry| entry.file_name().starts_with("instances");
     if files.iter().any(is_instances) {

@@ -8,6 +8,8 @@ use crate::pixels::{Code, MaskCodes};
 
 /// With soft edges, values within this squared distance of a class's are blurred forms of it.
 const NEAR: u32 = 14 * 14;
+/// No blur and no JPEG noise takes a value this far from the blends of the classes' values.
+const FAR: f32 = 64.0;
 /// A class's value with soft edges is flat at so many pixels or more.
 const LEAST_FLAT: u64 = 12;
 /// The most values that are tried as a class's.
@@ -24,20 +26,28 @@ pub(super) fn infer(surveys: &[&Survey]) -> Result<MaskCodes, String> {
     let indices = BTreeSet::from_iter(places.iter().map(|(index, _)| *index));
     let is_indexed = indices.len() == places.len() && stored().all(|(own, _)| indices.contains(&own.value));
 
-    let (mut counts, mut codes) = (Counts::new(), MaskCodes::default());
+    let (mut counts, mut exact, mut codes) = (Counts::new(), Counts::new(), MaskCodes::default());
     for (own, count) in stored() {
-        counts.entry(if is_indexed { own.value } else { own.shown }).or_default().add(*count);
+        for counts in [&mut counts].into_iter().chain((!own.is_lossy).then_some(&mut exact)) {
+            counts.entry(if is_indexed { own.value } else { own.shown }).or_default().add(*count);
+        }
     }
+    let pixels = |counts: &Counts| counts.values().map(|count| count.all).sum::<u64>();
     let is_lossy = stored().any(|(own, _)| own.is_lossy);
     let peaks = (is_lossy || (!is_indexed && has_soft_edges(&counts))).then(|| peaks(&counts, is_lossy));
     codes.classes = match peaks {
+        // Where most masks are exact, a few lossy ones can only add classes.
+        Some(peaks) if is_lossy && 2 * pixels(&exact) > pixels(&counts) && !has_soft_edges(&exact) => {
+            let is_new = |peak: &Code| exact.keys().all(|code| code.squared_distance(*peak) > 2 * NEAR);
+            BTreeSet::from_iter(exact.keys().copied().chain(peaks.into_iter().filter(is_new))).into_iter().collect()
+        }
         Some(peaks) if peaks.len() > 1 => {
             codes.is_soft = true;
             peaks
         }
         // Indices in a lossy file are too near each other to form peaks.
         Some(_) if is_lossy => {
-            let pixels: u64 = counts.values().map(|count| count.all).sum();
+            let pixels = pixels(&counts);
             counts.iter().filter(|(_, count)| 200 * count.all >= pixels).map(|(code, _)| *code).collect()
         }
         _ => counts.keys().copied().collect(),
@@ -53,6 +63,11 @@ pub(super) fn infer(surveys: &[&Survey]) -> Result<MaskCodes, String> {
             let entry = index.level().and_then(|index| codes.palette.get_mut(usize::from(index)));
             entry.into_iter().for_each(|entry| *entry = shown.colour());
         }
+    }
+    if codes.classes == [0, 1, 255].map(Code::gray) && !surveys.iter().any(|survey| survey.mixes_one_and_white) {
+        return Err("some masks hold 0 and 1, and others 0 and 255, so 255 may be the same class as 1, or void; save \
+                    them all in one coding"
+            .into());
     }
     find_void(&mut codes);
     Ok(codes)
@@ -84,11 +99,15 @@ fn peaks(counts: &Counts, is_lossy: bool) -> Vec<Code> {
             peaks.push(code);
         }
     }
-    // Thin lines are nowhere flat, but nothing else takes gray levels far beyond the peaks.
-    if counts.keys().all(|code| code.level().is_some()) && !peaks.is_empty() {
-        let ends = [counts.keys().next(), counts.keys().next_back()].into_iter().flatten();
-        let far = ends.filter(|end| peaks.iter().all(|peak| peak.squared_distance(**end) > 64 * 64));
-        peaks.extend(Vec::from_iter(far.copied()));
+    // Thin lines are nowhere flat, but nothing else takes values far from every blend of the peaks.
+    let mut others = Vec::from_iter(counts.iter());
+    others.sort_by_key(|(_, count)| Reverse(count.all));
+    let mut others = Vec::from_iter(others.into_iter().take(8 * MAX_CANDIDATES).map(|(code, _)| (*code, 0.0)));
+    while (1..MAX_CANDIDATES).contains(&peaks.len()) {
+        others.iter_mut().for_each(|(code, distance)| *distance = distance_from_blends(*code, &peaks));
+        others.retain(|(_, distance)| *distance > FAR);
+        let Some((farthest, _)) = others.iter().max_by(|a, b| a.1.total_cmp(&b.1)) else { break };
+        peaks.push(*farthest);
     }
     if is_lossy {
         let pure = |level: u8| {
@@ -106,6 +125,21 @@ fn peaks(counts: &Counts, is_lossy: bool) -> Vec<Code> {
     peaks
 }
 
+/// The root mean square distance from the nearest blend of some colours, by the Frank-Wolfe method.
+fn distance_from_blends(code: Code, colours: &[Code]) -> f32 {
+    const ROUNDS: usize = 16;
+    let from_code = |other: &Code| [0, 1, 2].map(|at| f32::from(other.colour()[at]) - f32::from(code.colour()[at]));
+    let dot = |a: [f32; 3], b: [f32; 3]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+    let mut blend = from_code(colours.iter().min_by_key(|other| other.squared_distance(code)).unwrap_or(&code));
+    for _ in 0..ROUNDS {
+        let corner = colours.iter().map(from_code).min_by(|a, b| dot(*a, blend).total_cmp(&dot(*b, blend)));
+        let way = [0, 1, 2].map(|at| corner.unwrap_or(blend)[at] - blend[at]);
+        let share = (-dot(blend, way) / dot(way, way).max(1e-6)).clamp(0.0, 1.0);
+        blend = [0, 1, 2].map(|at| blend[at] + share * way[at]);
+    }
+    (dot(blend, blend) / 3.0).sqrt()
+}
+
 /// Pascal VOC's colour for a class, which has the index's bits spread over the channels.
 fn voc_colour(index: u8) -> Code {
     let channel = |first: u8| (0..3).map(|bit| (u16::from(index) >> (3 * bit + first) & 1) << (7 - bit)).sum::<u16>();
@@ -121,7 +155,7 @@ fn find_void(codes: &mut MaskCodes) {
         codes.classes.sort_by_key(in_voc);
     }
     let [ref others @ .., before, last] = codes.classes[..] else { return };
-    let are_indices = before.level().is_some_and(|level| usize::from(level) < 4 * others.len() + 28 && level < 254);
+    let are_indices = before.level().is_some_and(|level| usize::from(level) < 4 * others.len() + 20 && level < 254);
     let is_void = if is_voc { last == voc_colour(u8::MAX) } else { WHITES.contains(&last) && are_indices };
     if is_void && !others.is_empty() && !codes.is_soft {
         codes.void.extend(codes.classes.pop());

@@ -25,7 +25,13 @@ struct Look {
 impl Look {
     fn of(file: &File) -> Option<Self> {
         let bytes = contents(&file.entry.blob).ok()?;
-        let (mask, mut counts, mut runs) = (MaskImage::decode(&bytes).ok()?, HashMap::<Code, usize>::new(), 0);
+        let picture = Picture::decode(&bytes, 1).ok()?;
+        let (size, thumbnail) = ([picture.height, picture.width], picture.resized([THUMBNAIL_SIDE; 2]));
+        let Ok(mask) = MaskImage::decode(&bytes) else {
+            // Floats with fractions.
+            return Some(Self { size, flatness: 0.0, values: usize::MAX, common: Vec::new(), thumbnail });
+        };
+        let (mut counts, mut runs) = (HashMap::<Code, usize>::new(), 0);
         for run in mask.values.chunk_by(Code::eq) {
             runs += 1;
             if counts.len() < 1 << 12 {
@@ -34,11 +40,11 @@ impl Look {
         }
         let (pixels, values) = (mask.values.len(), counts.len());
         Some(Self {
-            size: [mask.height, mask.width],
+            size,
             flatness: 1.0 - (runs - 1) as f64 / pixels as f64,
             values,
             common: counts.into_iter().filter(|(_, count)| 100 * count >= pixels).map(|(code, _)| code).collect(),
-            thumbnail: Picture::decode(&bytes, 1).ok()?.resized([THUMBNAIL_SIDE; 2]),
+            thumbnail,
         })
     }
 
@@ -79,7 +85,6 @@ pub(super) fn kind(pairs: &[(&File, &File)], is_sure: bool) -> Option<PairKind> 
     let are_flatter = mean(&|image, target| target.flatness - image.flatness) > 0.1
         && looks.iter().any(|(_, target)| target.values > 1);
     let is_twin = target.has_sibling && target.role == Some(Role::Target) && !target.is_tagged();
-    let are_masks = are_flat && are_aligned && (are_flatter || (is_named && !is_twin));
 
     // A clean drawing is flat too, but it has its input's levels, and more of them than masks have.
     let levels = HashSet::<&Code>::from_iter(looks.iter().flat_map(|(_, target)| &target.common)).len();
@@ -93,6 +98,8 @@ pub(super) fn kind(pairs: &[(&File, &File)], is_sure: bool) -> Option<PairKind> 
     let by_chance = if looks.len() > 1 { strangers.sum::<f64>() / looks.len() as f64 } else { 0.0 };
     let likeness = mean(&|image, target| image.correlation(target));
     let are_alike = are_aligned && likeness > 0.4 && 1.0 - likeness < 0.6 * (1.0 - by_chance);
+    // Two folders of unrelated drawings are classes, whatever their names.
+    let are_masks = are_flat && are_aligned && (are_flatter || (is_named && !is_twin && (is_sure || are_alike)));
     let is_input_and_target = image.role == Some(Role::Input) && image.folder().to_lowercase().contains("input");
     // `face` beside `mask` may show the same people.
     let are_images = !is_twin

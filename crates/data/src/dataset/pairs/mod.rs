@@ -31,6 +31,8 @@ use claim::{Claim, Images};
 
 /// The most pixels along a target's side for each of its image's.
 const MAX_SCALE: usize = 16;
+/// Floats may overshoot white a little, but beyond this they are on another scale.
+const MAX_LEVEL: f32 = 2.0;
 /// So many pairs show how targets that are images look.
 const SAMPLED_PAIRS: usize = 9;
 
@@ -260,6 +262,10 @@ fn target_images(name: &str, pairs: &[[Blob; 2]]) -> Result<TargetImages> {
         // The survey reports what cannot be read.
         let decoded = pair.each_ref().map(|file| Picture::decode(&contents(file).ok()?, 3).ok());
         let [Some(image), Some(target)] = decoded else { continue };
+        if let Some(level) = target.levels.iter().find(|level| level.abs() > MAX_LEVEL) {
+            let advice = "scale the pairs to 0 to 1, or save them with 16 bits";
+            return Err(pair[1].error(format_args!("it holds floats such as {level}, where 1 is white; {advice}")));
+        }
         scales.push(target.height / image.height);
         for (count, picture) in channels.iter_mut().zip([&image, &target]) {
             if picture.levels.chunks_exact(3).any(|pixel| pixel[0] != pixel[1] || pixel[1] != pixel[2]) {

@@ -55,6 +55,8 @@ pub struct Survey {
     pub(super) palette: Vec<[u8; 3]>,
     /// The height and the width of each sound image.
     pub(super) sizes: Vec<[usize; 2]>,
+    /// Whether some mask holds both 1 and 255.
+    pub(super) mixes_one_and_white: bool,
     pub(super) bad: u64,
     /// A file, and what is wrong with it.
     pub(super) first_fault: Option<Error>,
@@ -128,6 +130,8 @@ impl Survey {
 
     fn add(&mut self, size: [usize; 2], (counts, palette): Tally, position: usize) {
         self.sizes.push(size);
+        let holds = |level| counts.iter().any(|(stored, _)| stored.value == Code::gray(level));
+        self.mixes_one_and_white |= holds(1) && holds(255);
         if palette.len() > self.palette.len() {
             self.palette = palette;
         }
@@ -144,7 +148,11 @@ impl Survey {
         if let Some(fault) = &self.first_fault {
             return Err(fault.clone());
         }
-        let Some(codes) = codes.filter(|codes| !codes.is_soft) else { return Ok(()) };
+        // Soft edges let any value count as the nearest class's, but indices are no blurred forms of gray levels.
+        let is_index = |stored: &Stored| !stored.is_lossy && stored.shown.level().is_some_and(|level| level <= 16);
+        let are_indices = self.values.keys().all(is_index);
+        let Some(codes) = codes.filter(|codes| !codes.is_soft || are_indices) else { return Ok(()) };
+        let codes = MaskCodes { is_soft: false, ..codes.clone() };
         self.values.iter().try_for_each(|(stored, &(_, first))| {
             let class = codes.class_of(stored.value, stored.shown, stored.is_lossy);
             class.map(drop).map_err(|cause| Error::input(&self.targets[first], cause))

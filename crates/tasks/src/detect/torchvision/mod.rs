@@ -107,7 +107,8 @@ fn for_training(job: &Job, task: Task, masks: bool) -> Result<Adapted> {
             format!("its input is {declared}, and its graph fits that size alone; for another, export it again");
         return Err(whole.refusal(reason));
     }
-    if is_free && !is_near(Geometry::measure(&whole, &parts, &pipeline)?.anchors.size, &pipeline) {
+    if is_free {
+        // An image of any shape must reach the saved model's layers at the scale that letterboxing gave it here.
         whole = parts.transform.keeping(&whole, [pipeline.height, pipeline.width])?;
     }
 
