@@ -23,6 +23,7 @@ import torch
 from conftest import BINARY, ROOT, checked_output, cnn, logged, mlp, refused, weights
 from conftest import onnxfit as command
 from gpu_support import needs_gpu
+from PIL import Image
 from sklearn.metrics import cohen_kappa_score
 from torch import nn
 
@@ -269,6 +270,49 @@ def test_a_built_graph_learns_as_pytorch_does(make_case, tmp_path, options):
     np.testing.assert_allclose(checked_output(result.best_model, case.inputs), case.module(x).detach(), atol=1e-5)
     assert result.metrics["loss"] == pytest.approx(nn.functional.cross_entropy(case.module(x), y).item(), rel=1e-5)
     assert (result.folder / "report.html").exists()
+
+
+@pytest.mark.parametrize(("reduction", "keepdims"), [("ReduceMean", 1), ("ReduceSum", 0)])
+def test_a_built_graph_is_saved_as_it_was_scored_however_its_batches_are_cut(tmp_path, reduction, keepdims):
+    def graph(with_dropout=False):
+        b, ones = onnxfit.Builder(), np.ones(3, np.float32)
+        x, target = (b.input(name, np.float32, [None, 3]) for name in ("x", "target"))
+        norm = [b.weight(name, ones) for name in ("scale", "bias", "mean", "variance")]
+        b.output(b.op("BatchNormalization", x, *norm, training_mode=1))
+        y = b.mul(x, b.weight("w", ones))
+        y = b.op("Dropout", y) if with_dropout else y
+        scaled = b.mul(b.outputs[0], b.constant(0.0))
+        b.set_loss(b.op(reduction, b.op("Abs", b.add(b.sub(y, target), scaled)), keepdims=keepdims))
+        return b
+
+    x = np.random.default_rng(0).standard_normal((40, 3), np.float32)
+    options = dict(optimizer=onnxfit.SGD(0.01), batch_size=40, steps=1, val=(x, 2 * x), resume=True, **QUIET)
+    alone, shared = (onnxfit.train(graph(), (x, 2 * x), out=tmp_path / str(n), workers=n, **options) for n in (1, 2))
+    own = weights(shared.last_model)
+    np.testing.assert_allclose(own["mean"], 0.9 + 0.1 * x.mean(axis=0), atol=1e-6)
+    assert shared.metrics == pytest.approx(alone.metrics) and alone.metrics["loss"] > 0.5
+    expected = (x[:1] - own["mean"]) / np.sqrt(own["variance"] + 1e-5) + 1
+    np.testing.assert_allclose(checked_output(shared.last_model, x[:1]), expected, atol=1e-5)
+    with pytest.raises(onnxfit.InputError, match="the graph, its loss or the kind of optimizer has changed"):
+        onnxfit.train(graph(True), (x, 2 * x), out=alone.folder, **options | dict(steps=2))
+
+
+def test_neither_a_missing_label_nor_a_scale_is_guessed(make_case, tmp_path):
+    case = make_case(cnn, samples=20)
+    with pytest.raises(onnxfit.InputError, match="missing"):
+        onnxfit.train(case.model, (case.inputs, ["a", "b", None, "a"] * 5), out=tmp_path / "none", **QUIET)
+    for number in range(8):
+        (tmp_path / f"photos/{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (11, 14), (30 * number, 0, 0)).save(tmp_path / f"photos/{number % 2}/{number}.png")
+    of_arrays, of_files = (
+        onnxfit.train(case.model, data, out=tmp_path / f"of-{data.stem}", steps=1, **QUIET).last_model
+        for data in (case.data, tmp_path / "photos")
+    )
+    with pytest.raises(onnxfit.InputError, match="was trained on arrays"):
+        onnxfit.predict(of_arrays, tmp_path / "photos")
+    assert len(onnxfit.predict(of_arrays, tmp_path / "photos", normalize="unit")) == 8
+    with pytest.raises(onnxfit.InputError, match="holds bytes"):
+        onnxfit.predict(of_files, torch.zeros(1, 3, 14, 11, dtype=torch.uint8))
 
 
 def test_a_built_graph_learns_under_hogwild(make_case, tmp_path):

@@ -323,6 +323,17 @@ def test_a_free_size_follows_the_option(tmp_path):
     assert session.run([batch], {"image": np.zeros((3, 300, 400), np.float32)})[0].shape == (1, 3, 48, 64)
 
 
+def test_raw_images_of_either_shape_are_seen_at_the_scale_of_training(tmp_path):
+    data = write_shapes(tmp_path, "shapes", 8, sizes=[(96, 64), (64, 96)])
+    model = export(make(retinanet, min_size=64, max_size=96), tmp_path / "model.onnx", is_free=True)
+    run = train(model, data, steps=1)
+    image, saved = open_model(run / "last.onnx")[1]["image"], onnx.load(run / "last.onnx")
+    batch = next(node for node in saved.graph.node if node.op_type == "Resize").output[0]
+    saved.graph.output.insert(0, onnx.helper.make_tensor_value_info(batch, onnx.TensorProto.FLOAT, None))
+    seen = open_model(saved.SerializeToString())[0].run([batch], {"image": np.zeros((3, 64, 96), np.float32)})[0]
+    assert seen.shape[3] / 96 == pytest.approx(min(image["height"] / 64, image["width"] / 96), abs=0.02)
+
+
 class Wrapped(nn.Module):
     def __init__(self, before=lambda image: image, after=lambda found: found):
         super().__init__()

@@ -1,10 +1,11 @@
 """The forms in which data is given, and how each reaches the native library."""
 
 import contextlib
+import numbers
 import os
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path as FilePath
 from typing import Any, Protocol, TypeAlias, runtime_checkable
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from . import _native
-from ._arrays import as_array
+from ._arrays import Array, as_array
 from ._errors import InputError
 from ._map_style import MapStyle, MapStyleReader
 from ._models import Path, path_or_bytes
@@ -43,7 +44,9 @@ def is_pair(value: object) -> bool:
     """Whether it is `(x, y)`, and not two data sets."""
     if not isinstance(value, tuple) or len(value) != 2:
         return False
-    return isinstance(value[1], list | range) or (hasattr(value[1], "__array__") and not _are_frames(*value))
+    if isinstance(value[0], str | os.PathLike | tuple) or isinstance(value[1], str):
+        return False
+    return isinstance(value[1], Sequence) or (hasattr(value[1], "__array__") and not _are_frames(*value))
 
 
 def _are_frames(first: object, second: object) -> bool:
@@ -62,7 +65,32 @@ def named(x: Any, y: Any) -> dict[str, Any]:
     return {**(x if isinstance(x, Mapping) else {"input": x}), "target": y}
 
 
+def _is_transformed(data: Any) -> bool:
+    """A Hugging Face data set whose samples are made as they are read, and so are not what it stores."""
+    return _is_from_hub(data) and getattr(data, "format", {}).get("type") == "custom"
+
+
+def _storable(name: str, value: object) -> Array:
+    """Python's objects as numbers, with NaN for `None`, or else as strings, with an empty one for a missing value."""
+    array = as_array(name, value)
+    if not array.dtype.hasobject:
+        return array
+    if all(cell is None or isinstance(cell, numbers.Real) for cell in array.flat):
+        return array.astype(np.float64)
+    texts = [
+        "" if cell is None or str(cell) in ("nan", "<NA>") and not isinstance(cell, str) else cell
+        for cell in array.flat
+    ]
+    return np.array([str(text) for text in texts]).reshape(array.shape)
+
+
 def _write_frame(frame: Any, target: Any, path: FilePath) -> None:
+    if _is_transformed(frame):
+        raise InputError("a data set with a transform is given alone, and its validation part as `val`")
+    if _is_from_hub(frame) and (shown := getattr(frame, "format", {}).get("columns")):
+        frame = frame if frame.format["output_all_columns"] else frame.select_columns(shown)
+    if target is not None and _is_from_hub(frame):
+        frame = frame.with_format("arrow")[:]
     if target is None and _is_from_hub(frame):
         frame.to_parquet(path)
     elif target is None and hasattr(frame, "write_parquet"):
@@ -127,6 +155,8 @@ class Files:
             return os.fsdecode(data)
         if isinstance(data, ChunkReader):
             return data
+        if _is_transformed(data):
+            return MapStyleReader(data)
         if isinstance(data, Mapping) and data and all(map(_is_from_hub, data.values())):
             return self._splits(data, self.folder / stem)
         x, y = data if is_pair(data) else (data, None)
@@ -154,9 +184,9 @@ class Files:
     def _arrays(arrays: Arrays, path: FilePath) -> str:
         with zipfile.ZipFile(path, "w") as archive:
             for name, value in arrays.items():
-                array = as_array(name, value)
+                array = _storable(name, value)
                 with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                    np.save(member, array.astype(str) if array.dtype.hasobject else array)
+                    np.save(member, array)
         return os.fspath(path)
 
     def options(self, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -171,7 +201,7 @@ class Files:
 
     def validation(self, val: Any) -> list[Source]:
         """The validation sets, or the share that is held out."""
-        sets = [] if val is None else [str(data) if isinstance(data, float) else data for data in several(val)]
+        sets = [] if val is None else [str(data) if isinstance(data, numbers.Real) else data for data in several(val)]
         return [self.data(data, f"val{index}") for index, data in enumerate(sets, 1)]
 
 

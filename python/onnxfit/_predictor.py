@@ -18,7 +18,7 @@ def _each_input(inputs: Any) -> list[Any]:
     """Two arrays of samples alike are two inputs, and not `(x, y)`."""
     are_alike = _data.is_pair(inputs) and all(isinstance(one, np.ndarray) for one in inputs)
     given = inputs if are_alike and inputs[0].shape[1:] == inputs[1].shape[1:] else _data.several(inputs)
-    return [{"input": one} if isinstance(one, np.ndarray) else one for one in given]
+    return [{"input": one} if hasattr(one, "__array__") and not isinstance(one, _data.Frame) else one for one in given]
 
 
 def _source(data: Any, stem: str, files: _data.Files) -> object:

@@ -93,8 +93,8 @@ def _loaders(data: Any, options: dict[str, Any]) -> list[Loader]:
     if order and isinstance(data, Loader):
         raise InputError(f"give `{next(iter(order))}` to the Loader itself")
     given = options.pop("val", None)
-    sources = [data, *([] if given is None else _data.several(given))]
-    return [one if isinstance(one, Loader) else Loader(one, shuffle=one is data, **order) for one in sources]
+    sources = [data, *([] if given is None or (isinstance(given, str) and given == "none") else _data.several(given))]
+    return [one if isinstance(one, Loader) else Loader(one, shuffle=not at, **order) for at, one in enumerate(sources)]
 
 
 def _training(model: Any, data: Any, options: dict[str, Any], files: _data.Files) -> Train:

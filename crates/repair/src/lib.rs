@@ -36,6 +36,7 @@ pub use batchnorm::{FoldedNorms, Search};
 pub use image_size::with_input_shape;
 pub use interface::Adapted;
 pub use kind::{Repair, RepairKind};
+pub use mode::switch_off;
 use onnxfit_error::Result;
 pub use recentring::recentred;
 pub use repaired::Repaired;

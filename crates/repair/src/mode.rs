@@ -11,7 +11,7 @@ use onnxfit_onnx::{Model, visit_nodes};
 use crate::{Result, masks};
 
 /// The model in inference mode, and the labels of the nodes that were not.
-pub(crate) fn switch_off(model: &Model) -> Result<(Model, Vec<String>)> {
+pub fn switch_off(model: &Model) -> Result<(Model, Vec<String>)> {
     let (model, mut switched) = masks::as_dropout(model)?;
     let mut editor = model.edit();
     let proto = editor.proto_mut();

@@ -102,16 +102,21 @@ impl Trainer {
             let values = types.iter().map(|(name, ty)| b.parameter(name, ty.clone())).collect::<Result<Vec<_>, _>>()?;
             let found = trainable.iter().zip(gradients(b, loss, &values)?);
             let trained = found.filter(|(_, gradient)| gradient.is_some() || scope.is_staged());
-            let running = b.with_graph(|graph| {
-                let floats = graph.updates().iter().filter(|(_, value)| graph.dtype(*value) == DType::F32);
-                floats.map(|(name, _)| name.clone()).collect()
-            });
-            Ok((Vec::from_iter(trained.map(|(name, _)| name.clone())), running))
+            Ok((Vec::from_iter(trained.map(|(name, _)| name.clone())), updated_floats(b)))
         })?;
         if probe.is_staged() {
             tracing::info!("the model's shapes or branches depend on the data, so each batch is planned anew");
         }
         Ok(Self { running, ..Self::with_loss(session, &trained, optimizer, clip_norm, loss)? })
+    }
+
+    /// Finds the [running statistics](Self::running_statistics), as [`for_example`](Self::for_example) does.
+    pub fn find_running_statistics(&mut self, example: &Given) -> Result<()> {
+        let (loss, built) = (self.graphs.spec.loss.clone(), self.graphs.spec.loss.clone());
+        let mut probe = Computation::new(move |scope| built(scope).map(drop));
+        self.running =
+            probe.inspect(&mut self.session, example, |scope| loss(scope).map(|_| updated_floats(scope.b)))?;
+        Ok(())
     }
 
     fn with_loss(
@@ -350,6 +355,13 @@ impl Trainer {
     pub fn profile(&self) -> Profile {
         self.session.profile()
     }
+}
+
+fn updated_floats(b: &onnxfit_graph::Builder) -> Vec<String> {
+    b.with_graph(|graph| {
+        let floats = graph.updates().iter().filter(|(_, value)| graph.dtype(*value) == DType::F32);
+        floats.map(|(name, _)| name.clone()).collect()
+    })
 }
 
 fn types_of(store: &Parameters, names: &[String]) -> Result<Vec<(String, TensorType)>> {

@@ -1,6 +1,6 @@
 //! Checking a run's inputs, and cutting them into micro-batches.
 
-use onnxfit_data::{Batch, NamedTensors};
+use onnxfit_data::{Batch, NamedTensors, TARGET};
 use onnxfit_onnx::{Dim, Model, ValueSpec};
 use onnxfit_tensor::borrowed;
 
@@ -41,8 +41,17 @@ impl Inputs {
 
     /// The inputs that are read, from a loader's batch, whose numbers may be of any width.
     pub fn of_batch(&self, batch: &Batch) -> Result<NamedTensors> {
+        let is_open = |(spec, is_read): &&(ValueSpec, bool)| {
+            *is_read && batch.get(&spec.name).is_none() && !self.defaults.contains_key(&spec.name)
+        };
+        let open = Vec::from_iter(self.specs.iter().filter(is_open).map(|(spec, _)| &spec.name));
+        let spare = Vec::from_iter(batch.inputs().filter(|(name, _)| self.spec(name).is_err()));
         let fitted = |(spec, _): &(ValueSpec, bool)| {
-            let data = batch.get(&spec.name)?;
+            let data = match (&open[..], &spare[..]) {
+                // A lone input needs no name.
+                ([name], [(_, data)]) if **name == spec.name && spec.name != TARGET => data,
+                _ => batch.get(&spec.name)?,
+            };
             let cast = data.cast(spec.dtype.unwrap_or(data.dtype()));
             let is_whole = cast.dtype().is_float() || cast.cast(data.dtype()) == *data;
             Some((spec.name.clone(), if is_whole { cast } else { data.clone() }))

@@ -16,8 +16,8 @@ use crate::{Error, Precision, Result, Tensor, runner};
 
 /// A graph with its own loss and an optimizer, for a [`Runner`](runner::Runner). Its models are saved as ONNX files.
 ///
-/// A batch feeds the graph's inputs by name. The loss is either one number with no axes, which must be a mean over the
-/// samples, or has terms that add up. Either way, a batch that is cut into parts or shared by workers gives the same
+/// A batch feeds the graph's inputs by name. The loss is a mean or a sum over the samples, and the first batch shows
+/// which. Either way, a batch that is cut into parts or shared by workers gives the same
 /// update.
 pub struct GraphLearner {
     session: Session,
@@ -27,6 +27,8 @@ pub struct GraphLearner {
     /// The inputs of some step, for compiling it.
     example: NamedTensors,
     machine: String,
+    /// Of the graph's nodes and the update rule, which a resume must find unchanged.
+    checksum: Tensor,
     /// Why the device could not lend its weights, where the loop takes no error. The next call that can fail gives it.
     fault: Option<Error>,
 }
@@ -36,6 +38,32 @@ struct Scoring {
     builder: Builder,
     /// Anchors the loss, and then any first output.
     session: Mutex<Session>,
+    /// Whether the loss is a mean over the samples, and not their sum.
+    is_mean: bool,
+}
+
+/// The entry of the optimizer's state that holds the learner's checksum.
+const CHECKSUM: &str = "onnxfit::checksum";
+
+/// The anchors of a session for a batch.
+fn anchors(session: &mut Session, batch: &Batch) -> Result<Tensors> {
+    let inputs = [session.inputs.of_batch(batch)?, random_inputs(0, batch.offset()).into()].concat();
+    session.engine.run(&inputs)
+}
+
+fn total(loss: &Tensor) -> f64 {
+    loss.to_vec::<f64>().iter().sum()
+}
+
+/// A sum grows with the batch, so the halves of one show which the loss is. If they cannot, one number is a mean.
+fn is_mean(session: &mut Session, batch: &Batch) -> Result<bool> {
+    let whole = anchors(session, batch)?.remove(&output_name(0)).expect("the loss is anchored");
+    let halves =
+        batch.split(2).filter(|_| batch.len() > 1).map(|half| Ok(total(&anchors(session, &half)?[&output_name(0)])));
+    Ok(match halves.collect::<Result<Vec<_>>>().as_deref() {
+        Ok([one, other]) if (one + other).is_normal() => (total(&whole) / (one + other)).abs() < 0.75,
+        _ => whole.count() == 1,
+    })
 }
 
 impl GraphLearner {
@@ -50,20 +78,25 @@ impl GraphLearner {
         // Saving is tried now, so that no run ends with a model that cannot be written.
         builder.exported()?;
         let scoring = output.iter().fold(training, |options, name| options.anchor(name, Return::All));
-        let scoring = Session::inference(builder, &scoring.precision(Precision::F32))?;
+        let mut scoring = Session::inference(builder, &scoring.precision(Precision::F32))?;
+        let position = data.state();
+        let batch = data.next_batch()?.ok_or_else(|| Error::input("the data has no batch to train on"))?;
+        data.load_state(&position)?;
+        let is_mean = is_mean(&mut scoring, &batch)?;
+        let nodes = builder.editor.graph().node.iter().map(|node| (&node.op_type, &node.input));
+        let form = serde_json::json!([Vec::from_iter(nodes), builder.loss, format!("{:?}", optimizer.checked()?.rule)]);
         let mut learner = Self {
             session,
-            scoring: Scoring { builder: builder.clone(), session: scoring.into() }.into(),
+            scoring: Scoring { builder: builder.clone(), session: scoring.into(), is_mean }.into(),
             metrics: Vec::new(),
             seed: options.seed,
             example: Vec::new(),
             machine: options.runtime()?.device().describe(),
+            checksum: Tensor::scalar(i64::from(crc32c::crc32c(form.to_string().as_bytes()))),
             fault: None,
         };
-        let position = data.state();
-        let batch = data.next_batch()?.ok_or_else(|| Error::input("the data has no batch to train on"))?;
-        data.load_state(&position)?;
         learner.example = learner.inputs(&batch, &Step::new(0, 0.0, batch.len()))?;
+        learner.session.trainer()?.find_running_statistics(&borrowed(&learner.example))?;
         learner.prepare_step()?;
         if learner.trainer().trained().next().is_none() {
             return Err(Error::input("no weight that may train has an effect on the loss"));
@@ -97,7 +130,8 @@ impl GraphLearner {
     fn inputs(&mut self, part: &Batch, step: &Step) -> Result<NamedTensors> {
         self.fault.take().map_or(Ok(()), Err)?;
         let mut inputs = self.session.inputs.of_batch(part)?;
-        inputs.push((SHARE.into(), Tensor::scalar((part.len() as f64 / step.samples.max(1) as f64) as f32)));
+        let share = if self.scoring.is_mean { part.len() as f64 / step.samples.max(1) as f64 } else { 1.0 };
+        inputs.push((SHARE.into(), Tensor::scalar(share as f32)));
         inputs.extend(random_inputs(Rng::keyed(&[self.seed, step.number]).bits(), part.offset()));
         Ok(inputs)
     }
@@ -110,7 +144,7 @@ impl GraphLearner {
 
     fn stats(&self, outputs: &Outputs, part: &Batch) -> GraphStats {
         let mut stats = self.empty_stats();
-        stats.add(&outputs[&*output_name(0)], part);
+        stats.add(&outputs[&*output_name(0)], part, self.scoring.is_mean);
         stats
     }
 
@@ -137,9 +171,8 @@ impl GraphStats {
         Self { gathered: Gathered::new(metrics), goals, ..Self::default() }
     }
 
-    fn add(&mut self, loss: &Tensor, batch: &Batch) {
-        let factor = if loss.shape().is_empty() { batch.len() } else { 1 };
-        self.loss += loss.to_vec::<f64>().iter().sum::<f64>() * factor as f64;
+    fn add(&mut self, loss: &Tensor, batch: &Batch, is_mean: bool) {
+        self.loss += total(loss) * if is_mean { batch.len() as f64 } else { 1.0 };
         self.samples += batch.len();
     }
 }
@@ -216,10 +249,15 @@ impl Learner for GraphLearner {
     }
 
     fn optimizer_state(&mut self) -> runner::Result<Tensors> {
-        Ok(self.trainer().state()?)
+        Ok(self.trainer().state()?.into_iter().chain([(CHECKSUM.into(), self.checksum.clone())]).collect())
     }
 
-    fn load_optimizer_state(&mut self, state: Tensors) -> runner::Result<()> {
+    fn load_optimizer_state(&mut self, mut state: Tensors) -> runner::Result<()> {
+        if state.remove(CHECKSUM).is_some_and(|stored| stored != self.checksum) {
+            return Err(runner::Error::input(
+                "cannot resume: the graph, its loss or the kind of optimizer has changed",
+            ));
+        }
         self.load(state)
     }
 
@@ -279,9 +317,8 @@ impl Snapshot for GraphSnapshot {
         session.write_weights(&self.weights)?;
         let mut stats = GraphStats::new(&self.metrics);
         for batch in batches {
-            let inputs = [session.inputs.of_batch(&batch)?, random_inputs(0, batch.offset()).into()].concat();
-            let outputs = session.engine.run(&inputs)?;
-            stats.add(&outputs[&output_name(0)], &batch);
+            let outputs = anchors(&mut session, &batch)?;
+            stats.add(&outputs[&output_name(0)], &batch, self.scoring.is_mean);
             if !self.metrics.is_empty() {
                 let lacking =
                     || Error::input(format!("a metric needs an output of the graph, and `{TARGET}` in each batch"));
@@ -293,8 +330,9 @@ impl Snapshot for GraphSnapshot {
     }
 
     fn save(&self, path: &Path) -> runner::Result<()> {
-        let trained = self.scoring.builder.with_weights(self.weights.clone());
-        Ok(trained?.save(path)?)
+        let trained = self.scoring.builder.with_weights(self.weights.clone())?.exported()?;
+        // It was scored with no dropout and with stored statistics, whatever its nodes say.
+        Ok(onnxfit_repair::switch_off(&trained)?.0.save(path).map_err(Error::from)?)
     }
 
     fn weights(&self) -> runner::Result<Tensors> {

@@ -13,7 +13,7 @@ use super::anchors::differentiated;
 use super::builder::computing;
 use crate::{Error, Result};
 
-/// The input that says which share of a batch the samples are. A loss with no axes is their mean, and counts so much.
+/// The input by which the loss is multiplied, where that is a mean over only a share of a batch.
 pub(super) const SHARE: &str = "onnxfit::share";
 
 /// The name of the graph's output for the anchor at this position.
@@ -117,9 +117,8 @@ impl Tracer {
         self.check_types(b, &trace)?;
         let loss = match &self.loss {
             Some(name) => {
-                let terms = floats(b, &trace, name, "be a loss")?;
-                let share = scope.find(SHARE).filter(|_| b.rank(terms) == 0);
-                b.sum_all(share.map_or(Ok(terms), |share| b.mul(terms, share))?)?
+                let sum = b.sum_all(floats(b, &trace, name, "be a loss")?)?;
+                scope.find(SHARE).map_or(Ok(sum), |share| b.mul(sum, share))?
             }
             None => b.scalar(crate::DType::F32, 0.0),
         };

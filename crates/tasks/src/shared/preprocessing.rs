@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use onnxfit_data::sampler::BucketByLength;
-use onnxfit_data::{Encoding, Features, ImagePipeline, Input, LoaderOptions, Target};
+use onnxfit_data::{Column, ColumnKind, Encoding, Features, ImagePipeline, Input, LoaderOptions, Target};
+use onnxfit_tensor::DType;
 
 use super::pooling::Pooling;
 use super::text::{self, Text};
 use super::{facts, images, table};
-use crate::{Edition, Job, Metadata, Network, Result};
+use crate::{Edition, Error, Job, Metadata, Network, Purpose, Result};
 
 /// Texts are sorted by length within this many batches, which leaves little padding and a well-mixed order.
 const BUCKETED_BATCHES: usize = 64;
@@ -30,6 +31,14 @@ impl Preprocessing {
     /// Also gives the network, made to take any image size that the options ask for.
     pub(crate) fn new(job: &Job) -> Result<(Self, Network)> {
         let (network, stored, request) = (&job.opened.network, job.opened.stored.as_ref(), job.request);
+        // Training can measure the scale, and learns whichever it takes.
+        let is_used_as_is = job.purpose != Purpose::Train;
+        let guesses_scale =
+            is_used_as_is && request.normalize.is_none() && request.mean.is_none() && request.std.is_none();
+        let takes_floats = network.model().inputs().iter().all(|input| input.dtype.is_some_and(DType::is_float));
+        let is_raw = |array: &Column| {
+            is_used_as_is && takes_floats && matches!(array.kind, ColumnKind::Array { dtype: DType::U8, .. })
+        };
         match &job.description().input {
             Input::Text { column } => {
                 let stored = stored.and_then(|stored| stored.text.as_ref());
@@ -38,6 +47,23 @@ impl Preprocessing {
                 let pooling = if reads_pooling { facts::pooling(&job.opened.original)? } else { None };
                 let pooling = pooling.inspect(|(_, source)| tracing::info!("pooling: from {source}"));
                 Ok((Self { text, pooling: pooling.unwrap_or_default().0, ..Self::default() }, network.clone()))
+            }
+            Input::Images { .. } if stored.is_some_and(|stored| stored.image.is_none()) && guesses_scale => {
+                Err(Error::input(format!(
+                    "{} was trained on arrays, so it does not say how image files become its input; give \
+                     --normalize, or --mean and --std",
+                    job.model_name()
+                )))
+            }
+            Input::Arrays { arrays }
+                if stored.is_some_and(|stored| stored.image.is_some()) && arrays.iter().any(is_raw) =>
+            {
+                Err(Error::input(format!(
+                    "{} holds bytes, but {} was trained on image files; give such files, or floats that are prepared as \
+                     its metadata says",
+                    job.path,
+                    job.model_name()
+                )))
             }
             Input::Images { size, .. } => {
                 let stored = stored.and_then(|stored| stored.image.as_ref());
