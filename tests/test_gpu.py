@@ -8,8 +8,10 @@ import sys
 import time
 
 import numpy as np
+import pixel_support
 import pytest
 import test_text
+import test_torchvision_detectors as rcnn
 import torch
 import torchvision
 from conftest import checked_output, cnn, command, logged, mlp, onnxfit, refused, weights
@@ -130,6 +132,21 @@ def until_checkpoint(case, run, step, env=None, **options):
     while newest_checkpoint(run) < step and process.poll() is None:
         time.sleep(0.002)
     return process
+
+
+@needs_gpu
+@pytest.mark.parametrize("task", ["segment", "semantic"])
+def test_regions_and_pixels_follow_the_cpu(tmp_path, task):
+    if task == "segment":
+        data = write_shapes(tmp_path, "shapes", 4, sizes=[(64, 64)])
+        model = rcnn.export(rcnn.make(rcnn.mask_rcnn), tmp_path / "model.onnx")
+    else:
+        pixel_support.masks_beside_images(data := tmp_path / "set")
+        model = pixel_support.exported(pixel_support.built(pixel_support.UNet, 3), tmp_path / "model.onnx")
+    options = THREE_STEPS | dict(task=task, batch_size=2, steps=2, head="auto", augment="none")
+    for device in "cpu", "gpu":
+        succeed("train", model, data, out=tmp_path / device, device=device, **options)
+    assert_same_losses(tmp_path / "gpu", tmp_path / "cpu")
 
 
 @needs_gpu

@@ -77,10 +77,8 @@ def _storable(name: str, value: object) -> Array:
         return array
     if all(cell is None or isinstance(cell, numbers.Real) for cell in array.flat):
         return array.astype(np.float64)
-    texts = [
-        "" if cell is None or str(cell) in ("nan", "<NA>") and not isinstance(cell, str) else cell
-        for cell in array.flat
-    ]
+    # pandas marks a gap among strings by NaN or by its own NA.
+    texts = ["" if not isinstance(cell, str) and str(cell) in ("None", "nan", "<NA>") else cell for cell in array.flat]
     return np.array([str(text) for text in texts]).reshape(array.shape)
 
 

@@ -54,7 +54,7 @@ def command(call: Callable[[], object], folder: Path) -> Iterator[list[str]]:
             pickler.dump(call)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise InputError(
-                f"each worker needs a copy of the learner and the data, and of any loss or metric, so they must pickle: {error}"
+                f"each worker needs a copy of the learner, data, loss and metrics, so they must pickle: {error}"
             ) from error
         job.flush()
         os.set_inheritable(job.fileno(), True)
