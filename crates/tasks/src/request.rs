@@ -111,7 +111,7 @@ pub fn with_precision(options: SessionOptions, wanted: Precision) -> SessionOpti
     if options.device().has(wanted) {
         return options.precision(wanted);
     }
-    tracing::warn!("the precision bf16 needs a CPU with AVX-512 BF16 as the device, so f32 is used");
+    tracing::warn!("the precision bf16 needs AVX-512 BF16, which this device lacks, so f32 is used");
     options
 }
 
