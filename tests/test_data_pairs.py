@@ -259,3 +259,13 @@ def test_masks_in_another_coding_are_not_read_by_the_old_one(tmp_path):
     onnxfit("train", tmp_path / "first/last.onnx", white, out=tmp_path / "second", steps=1)
     assert '"void"' not in onnxfit("inspect", tmp_path / "second/last.onnx", json=True)
     assert "its value 1 is none of" in refused("train", model, lossy, val=ones, out=tmp_path / "third")
+
+
+def test_pairs_of_floats_on_another_scale_are_not_taken_for_classes(tmp_path):
+    random = np.random.default_rng(0)
+    for number in range(8):
+        clean = scene(number)[0][..., 0].astype(np.float32) * 4
+        for name, levels in dict(clean=clean, noisy=clean + random.normal(0, 20, clean.shape)).items():
+            (tmp_path / name).mkdir(exist_ok=True)
+            Image.fromarray(levels.astype(np.float32)).save(tmp_path / f"{name}/{number}.tif")
+    assert "scale the pairs to 0 to 1" in refused("inspect", tmp_path)

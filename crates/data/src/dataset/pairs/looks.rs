@@ -25,7 +25,10 @@ struct Look {
 impl Look {
     fn of(file: &File) -> Option<Self> {
         let bytes = contents(&file.entry.blob).ok()?;
-        let picture = Picture::decode(&bytes, 1).ok()?;
+        let mut picture = Picture::decode(&bytes, 1).ok()?;
+        // Floats may go far beyond white.
+        let brightest = picture.levels.iter().copied().fold(1.0, f32::max);
+        picture.levels.iter_mut().for_each(|level| *level /= brightest);
         let (size, thumbnail) = ([picture.height, picture.width], picture.resized([THUMBNAIL_SIDE; 2]));
         let Ok(mask) = MaskImage::decode(&bytes) else {
             // Floats with fractions.
