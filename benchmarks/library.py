@@ -2,7 +2,7 @@
 
     python benchmarks/library.py TEXT_MODEL TOKENIZER IMAGE_MODEL PHOTOS
 
-Both models are classifiers that onnxfit saved, the second for 224x224 crops. PHOTOS is a folder of JPEG files.
+Both models are classifiers that onnxfit saved, the second for square crops. PHOTOS is a folder of JPEG files.
 """
 
 import argparse
@@ -23,11 +23,11 @@ from tokenizers import Tokenizer
 TEXT = "I ordered a new card two weeks ago, and it has still not arrived."
 
 
-def pixels(path: Path) -> NDArray[np.float32]:
+def pixels(path: Path, size: int = 224) -> NDArray[np.float32]:
     image = Image.open(path).convert("RGB")
     side = min(image.size) * 224 / 256
     left, top = (image.width - side) / 2, (image.height - side) / 2
-    crop = image.resize((224, 224), Image.Resampling.BILINEAR, (left, top, left + side, top + side))
+    crop = image.resize((size, size), Image.Resampling.BILINEAR, (left, top, left + side, top + side))
     return np.ascontiguousarray((np.asarray(crop, np.float32).transpose(2, 0, 1) - 114) / 58)
 
 
@@ -85,7 +85,8 @@ def main() -> None:
         return their_text.run(None, {input.name: np.array([arrays[input.name]]) for input in their_text.get_inputs()})
 
     def decode_and_run() -> object:
-        return their_image.run(None, {their_image.get_inputs()[0].name: pixels(paths[0])[None]})
+        (image,) = their_image.get_inputs()
+        return their_image.run(None, {image.name: pixels(paths[0], image.shape[-1])[None]})
 
     print_head("Work", "onnxfit, ms", "The other, ms", "Ratio")
     compare("One text, beside onnxruntime", 9, 30, lambda: our_text.predict({"text": [TEXT]}), tokenize_and_run)
