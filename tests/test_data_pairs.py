@@ -248,6 +248,8 @@ def test_no_class_disappears_from_awkward_masks(tmp_path):
     assert classes(coded(tmp_path / "c", lambda mask, _: np.uint8([0, 29, 255])[mask])) == [0, 29, 255]
     mixed = coded(tmp_path / "d", lambda mask, number: np.uint8(mask > 0) * (255 if number % 2 else 1))
     assert "some masks hold 0 and 1, and others 0 and 255" in refused("inspect", mixed)
+    noisy = coded(tmp_path / "e", lambda mask, _: mask, "{}.jpg".format)
+    assert "whose noise cannot be told from classes" in refused("inspect", noisy)
 
 
 def test_masks_in_another_coding_are_not_read_by_the_old_one(tmp_path):

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::survey::{PixelCount, Survey};
+use crate::dataset::some_of;
 use crate::pixels::{Code, MaskCodes};
 
 /// With soft edges, values within this squared distance of a class's are blurred forms of it.
@@ -48,7 +49,16 @@ pub(super) fn infer(surveys: &[&Survey]) -> Result<MaskCodes, String> {
         // Indices in a lossy file are too near each other to form peaks.
         Some(_) if is_lossy => {
             let pixels = pixels(&counts);
-            counts.iter().filter(|(_, count)| 200 * count.all >= pixels).map(|(code, _)| *code).collect()
+            let common = counts.iter().filter(|(_, count)| 200 * count.all >= pixels);
+            let common = Vec::from_iter(common.map(|(code, _)| *code));
+            if common.len() > 2 {
+                let values = some_of(&common);
+                return Err(format!(
+                    "its masks are in a lossy format such as JPEG, whose noise cannot be told from classes as near each \
+                     other as {values}; save the original masks as PNG"
+                ));
+            }
+            common
         }
         _ => counts.keys().copied().collect(),
     };
