@@ -45,7 +45,7 @@ pub use dataset::{
     TargetSummary, open, read_labels, read_text,
 };
 #[doc(hidden)]
-pub use dataset::{Consumer, Feature, Features, HoldOut, InGraph, LeftOut, MaskCoding, Term, read_labels_as};
+pub use dataset::{Consumer, Feature, Features, HoldOut, InGraph, LeftOut, MaskCoding, Term, TextUse, read_labels_as};
 #[doc(hidden)]
 pub use dataset::{DRAWING_SUFFIX, PICTURE_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
 pub use dataset::{KEYPOINTS, Skeleton};
@@ -81,5 +81,5 @@ pub mod dense {
 /// The seam by which a task adds its own part to each sample.
 #[doc(hidden)]
 pub mod fields {
-    pub use crate::dataset::fields::{Collator, Crop, Field, SampleContext, TextEncoder, Tokens};
+    pub use crate::dataset::fields::{CellFault, Collator, Crop, Field, SampleContext, TextCells, TextEncoder, Tokens};
 }

@@ -39,7 +39,7 @@ pub const MAX_CLASSES: usize = 1 << 18;
 /// Bytes in one COCO annotation file.
 pub const MAX_COCO_BYTES: u64 = 4 << 30;
 
-/// Bytes in one file of LabelMe, CVAT or Label Studio, or in one table of boxes.
+/// Bytes in one file of LabelMe, CVAT, Label Studio or SQuAD, or in one table of boxes.
 pub(crate) const MAX_EXPORT_BYTES: u64 = 256 << 20;
 
 /// Pixels in the boxes of all painted masks of a CVAT file.

@@ -8,7 +8,7 @@ use onnxfit_onnx::{Model, ValueSpec, WeightKind};
 use onnxfit_repair::{FoldedNorms, Repair, RepairKind, Search};
 use onnxfit_tasks::shared::opened::Opened;
 use onnxfit_tasks::shared::pretrained::looks_trained;
-use onnxfit_tasks::shared::text::TextPipeline;
+use onnxfit_tasks::shared::text::{TextPipeline, text_use};
 use onnxfit_tasks::shared::{images, maps};
 use onnxfit_tasks::{Metadata, Task, registry};
 use serde::Serialize;
@@ -108,6 +108,7 @@ pub(crate) fn open_without_model(path: &Location, base: OpenOptions, options: &E
     let open = options.images.iter().map(Location::expose_secret).fold(open, OpenOptions::images);
     let labels = options.read_labels()?;
     let open = open.classes_may_combine(labels.is_some()).label_sets(labels.unwrap_or_default(), None);
+    let open = open.text_use(text_use(options.task));
     let open = options.text.iter().fold(open, OpenOptions::text);
     Ok(path.open(&options.target.iter().fold(open, OpenOptions::target))?)
 }

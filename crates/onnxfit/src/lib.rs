@@ -47,7 +47,7 @@ pub use onnxfit_repair::RepairKind;
 pub use onnxfit_runtime::Precision;
 pub use onnxfit_tasks::augmentation::{Augmentation, Transforms};
 pub use onnxfit_tasks::defaults::OptimizerKind;
-pub use onnxfit_tasks::{Answer, ClassWeights, Detection, HeadChoice, ImageSize, ModelLearner, Task};
+pub use onnxfit_tasks::{Answer, ClassWeights, Detection, Entity, HeadChoice, ImageSize, ModelLearner, Task};
 pub use onnxfit_tensor::{DType, Element, Tensor, TensorError, TensorType, bf16, f16};
 pub use onnxfit_train::{Goal, Metric, Metrics, Parallel, Schedule};
 pub use options::{BatchNorm, EvalOptions, TrainOptions};

@@ -142,6 +142,8 @@ impl Fitted {
     pub fn embeddings(&mut self, batch: &Batch) -> Result<Vec<Vec<f32>>> {
         match self.task {
             Task::Classify | Task::Regress => self.evaluator.embed(batch),
+            // Its answers are those.
+            Task::Embed => Ok(Vec::new()),
             task => Err(Error::input(format!(
                 "--embeddings gives one vector for a sample, but the model's task is {task}, which has none"
             ))),

@@ -5,12 +5,14 @@
 
 #![forbid(unsafe_code)]
 
+mod adapters;
 mod batch;
 mod batchnorm;
 mod biases;
 mod constants;
 mod evaluator;
 mod fused;
+mod graphs;
 mod image_size;
 mod interface;
 mod keras;
@@ -32,12 +34,14 @@ mod tables;
 mod tied;
 mod undo;
 
+pub use adapters::is_adapter;
 pub use batchnorm::{FoldedNorms, Search};
 pub use image_size::with_input_shape;
 pub use interface::Adapted;
 pub use kind::{Repair, RepairKind};
 pub use mode::switch_off;
 use onnxfit_error::Result;
+pub use quantized::Quantized;
 pub use recentring::recentred;
 pub use repaired::Repaired;
 pub use tables::fixed_tensors;

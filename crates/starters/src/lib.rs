@@ -9,7 +9,7 @@ mod outputs;
 mod restorer;
 pub mod timm;
 
-use onnxfit_data::{Dataset, Form, Input, Split};
+use onnxfit_data::{Dataset, Form, Input, Split, TargetKind};
 use onnxfit_error::{Error, Result};
 use onnxfit_onnx::Model;
 use serde::{Deserialize, Serialize};
@@ -95,6 +95,17 @@ pub struct Wishes {
 pub fn choose(data: &Dataset, name: &str, wishes: Wishes) -> Result<Starter> {
     let description = data.description();
     let samples = description.splits.get(&Split::Train).copied().unwrap_or(0);
+    let kind = description.target.as_ref().map(|target| target.kind);
+    match (&description.input, kind) {
+        (Input::Text { .. }, None) | (_, Some(TargetKind::Texts)) => {
+            return Err(Error::input(format!(
+                "{name} holds texts with no labels, and there is no starter for generating text: give a decoder as the \
+                 model, or name a column of labels with --target"
+            )));
+        }
+        (Input::Text { .. } | Input::Texts { .. }, _) => return Ok(Starter::Pretrained(MINILM)),
+        _ => {}
+    }
     let Some(target) = &description.target else {
         let advice = match description.input {
             Input::Images { .. } => "images need labels, such as a folder for each class",
@@ -107,7 +118,6 @@ pub fn choose(data: &Dataset, name: &str, wishes: Wishes) -> Result<Starter> {
         return Ok(built.map_or(Starter::Pretrained(RESNET), Starter::Built));
     }
     let arrays = match &description.input {
-        Input::Text { .. } => return Ok(Starter::Pretrained(MINILM)),
         Input::Images { size: Some([height, width, channels]), .. } if description.objects.is_none() => {
             let is_idx = description.form == Form::Idx;
             let is_small = (*height).max(*width) <= SMALL_SIDE && samples >= MANY_IMAGES;

@@ -62,6 +62,40 @@ pub enum Answer {
         #[serde(skip)]
         png: Vec<u8>,
     },
+    /// What a tagger finds in a text.
+    #[non_exhaustive]
+    Entities {
+        /// In the text's order.
+        entities: Vec<Entity>,
+    },
+    /// What an embedding model gives.
+    #[non_exhaustive]
+    Embedding {
+        /// The text's vector.
+        embedding: Vec<f32>,
+    },
+    /// What a decoder generates.
+    #[non_exhaustive]
+    Text {
+        /// What follows the prompt.
+        text: String,
+    },
+}
+
+/// A run of words with one tag.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Entity {
+    /// Its type: the tag without its `B-` or `I-`.
+    pub label: String,
+    /// Its words.
+    pub text: String,
+    /// Its first character in the text, counted in Unicode code points as Python does.
+    pub start: usize,
+    /// The character after its last.
+    pub end: usize,
+    /// The mean probability of its words' tags.
+    pub score: f64,
 }
 
 impl Answer {
@@ -131,7 +165,7 @@ fn name(labels: &[String], class: usize) -> Value {
 }
 
 /// Goes through text, so that 0.1 does not become 0.10000000149.
-fn number(value: f32) -> Value {
+pub(crate) fn number(value: f32) -> Value {
     value.to_string().parse::<f64>().map_or(Value::Null, Value::from)
 }
 

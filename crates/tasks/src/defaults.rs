@@ -174,6 +174,7 @@ pub struct Facts {
     is_probed: bool,
     has_random_head: bool,
     has_batch_norm: bool,
+    has_adapters: bool,
     fixed_batch: Option<usize>,
     image_side: Option<usize>,
     /// The size of a token's embedding, if the model reads text.
@@ -196,15 +197,19 @@ impl Facts {
             is_probed,
             has_random_head: !is_probed && !adapted.new_weights.is_empty(),
             has_batch_norm: network.model().graph().node.iter().any(|node| node.is("BatchNormalization")),
+            has_adapters: trainable.iter().any(|name| onnxfit_repair::is_adapter(name)),
             fixed_batch: network.fixed_batch(),
             image_side: metadata.image.as_ref().map(|pipeline| pipeline.height.min(pipeline.width)),
-            text_width: embedding.filter(|_| metadata.text.is_some()).map(|table| table.ty.shape[1]),
+            text_width: embedding
+                .filter(|_| metadata.text.is_some())
+                .map(|table| table.ty.shape[0].min(table.ty.shape[1])),
         }
     }
 
     /// The width of a pretrained text encoder that is to be fine-tuned.
-    fn encoder_width(&self) -> Option<usize> {
-        self.text_width.filter(|_| self.is_trained && self.trained_values >= LARGE)
+    pub(crate) fn encoder_width(&self) -> Option<usize> {
+        let tuned_values = if self.has_adapters { self.all_values } else { self.trained_values };
+        self.text_width.filter(|_| self.is_trained && tuned_values >= LARGE)
     }
 
     /// Whether a pretrained image model is to be fine-tuned.
@@ -248,8 +253,11 @@ impl Facts {
     }
 
     /// The peak of the one-cycle schedule, for Adam.
-    fn adam_rate(&self) -> f64 {
-        if let Some(width) = self.encoder_width() {
+    pub(crate) fn adam_rate(&self) -> f64 {
+        if let Some(width) = self.encoder_width().filter(|_| self.has_adapters) {
+            // This gives a model of 7 billion values the rate that PEFT's users give it, at their scale of 2.
+            return 1e-3 * (576.0 / width as f64).sqrt();
+        } else if let Some(width) = self.encoder_width() {
             // This gives BERT's base and large sizes the rates that they are usually given.
             return (2e-4 * (384.0 / width as f64).powi(2)).min(4e-4);
         }

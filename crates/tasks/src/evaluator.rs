@@ -13,7 +13,7 @@ use crate::embedding::{EMBEDDINGS, embeddings};
 use crate::metrics::{AnyMetric, LossSum, Stats};
 use crate::own::{LOSS_SUM, OUTPUT, Own, TARGET};
 use crate::shared::feed::parts;
-use crate::{Answer, Error, Network, Result, Targets, TaskModel};
+use crate::{Answer, Error, Network, Result, TaskModel};
 
 /// The output that holds the terms of the loss, in any shape.
 pub const LOSSES: &str = "losses";
@@ -107,9 +107,12 @@ impl Evaluator {
         let mut gathered = Gathered::new(self.own.as_ref().map_or(&[], |(own, _)| &own.metrics));
         for batch in batches {
             for part in parts(&batch?, self.task.samples_per_pass(&self.network)) {
-                let mut inputs = self.task.inputs(&self.network, &part)?;
-                let Targets { tensors, count } = self.task.targets(&self.network, &part, &inputs)?;
-                inputs.extend(tensors);
+                let (mut inputs, mut count) = (self.inputs(&part)?, None);
+                if self.task.windowed().is_none() {
+                    let targets = self.task.targets(&self.network, &part, &inputs)?;
+                    inputs.extend(targets.tensors);
+                    count = Some(targets.count);
+                }
                 if let Some((_, computation)) = &mut self.own {
                     let outputs = computation.run(&mut self.session, &borrowed(&inputs))?;
                     let sum = LossSum { sum: outputs[LOSS_SUM].to_vec::<f64>()[0], count: part.len() as f64 };
@@ -118,7 +121,10 @@ impl Evaluator {
                 }
                 let inference = self.infer(part, inputs)?;
                 if let Some(terms) = inference.outputs.get(LOSSES) {
-                    loss.add(LossSum { sum: terms.to_vec::<f64>().iter().sum(), count: count as f64 });
+                    loss.add(LossSum {
+                        sum: terms.to_vec::<f64>().iter().sum(),
+                        count: count.unwrap_or(terms.count()) as f64,
+                    });
                 }
                 sums.update(&inference)?;
             }
@@ -130,18 +136,25 @@ impl Evaluator {
     pub fn predict(&mut self, batch: &Batch, min_score: f64) -> Result<Vec<Answer>> {
         let mut answers = Vec::with_capacity(batch.len());
         for part in parts(batch, self.task.samples_per_pass(&self.network)) {
-            let inputs = self.task.inputs(&self.network, &part)?;
+            let inputs = self.inputs(&part)?;
             let inference = self.infer(part, inputs)?;
             answers.extend(self.task.answers(&inference, min_score)?);
         }
         Ok(answers)
     }
 
+    fn inputs(&self, part: &Batch) -> Result<NamedTensors> {
+        if self.task.windowed().is_some() { Ok(Vec::new()) } else { self.task.inputs(&self.network, part) }
+    }
+
     fn infer(&mut self, part: Batch, inputs: NamedTensors) -> Result<Inference> {
         let mut run = |inputs: &NamedTensors| self.computation.run(&mut self.session, &borrowed(inputs));
         let mut earlier_tiles =
             self.task.tiles(&self.network, &part)?.iter().map(&mut run).collect::<Result<Vec<_>>>()?;
-        let mut outputs = earlier_tiles.pop().map_or_else(|| run(&inputs), Ok)?;
+        let mut outputs = match self.task.windowed() {
+            Some(windowed) => windowed.infer(&self.network, &part, &mut run)?,
+            None => earlier_tiles.pop().map_or_else(|| run(&inputs), Ok)?,
+        };
         if let Some(further) = self.task.second_pass(&outputs) {
             let second = run(&further)?;
             outputs = outputs.iter().chain(second.iter()).map(|(name, x)| (name.to_owned(), x.clone())).collect();

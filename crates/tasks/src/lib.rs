@@ -9,8 +9,12 @@ pub mod augmentation;
 mod classify;
 pub mod defaults;
 mod detect;
+#[cfg(feature = "text")]
+mod embed;
 mod embedding;
 mod evaluator;
+#[cfg(feature = "text")]
+mod generate;
 mod image_to_image;
 mod job;
 mod keypoints;
@@ -25,9 +29,11 @@ mod request;
 mod segment;
 mod semantic;
 pub mod shared;
+#[cfg(feature = "text")]
+mod tag;
 mod task;
 
-pub use answer::Answer;
+pub use answer::{Answer, Entity};
 pub use detect::Detection;
 pub use evaluator::{Evaluator, Inference, LOSSES};
 pub use job::{Job, Purpose};
@@ -36,4 +42,4 @@ pub use metadata::Metadata;
 use onnxfit_error::{Error, Result};
 pub use request::{ClassWeights, Edition, HeadChoice, ImageSize, Measured, Request, with_precision, word_of};
 pub use shared::network::Network;
-pub use task::{Adapted, Family, Fit, HeadLoss, Targets, Task, TaskKind, TaskModel};
+pub use task::{Adapted, Family, Fit, Forward, HeadLoss, JointLoss, Targets, Task, TaskKind, TaskModel, Windowed};

@@ -16,6 +16,12 @@ const BUILT_IN: &[&dyn TaskKind] = &[
     &Keypoints,
     &crate::semantic::Semantic,
     &crate::image_to_image::ImageToImage,
+    #[cfg(feature = "text")]
+    &crate::tag::Tag,
+    #[cfg(feature = "text")]
+    &crate::embed::Embed,
+    #[cfg(feature = "text")]
+    &crate::generate::Generate,
 ];
 
 static REGISTERED: RwLock<Vec<&dyn TaskKind>> = RwLock::new(Vec::new());
@@ -48,6 +54,16 @@ pub fn kind_of(task: Task) -> Result<&'static dyn TaskKind> {
 /// The model's family, if some task knows it.
 pub fn family(model: &Model) -> Option<Family> {
     kinds().iter().find_map(|kind| kind.recognise(model))
+}
+
+/// The task that claims a job, if none was asked for.
+pub(crate) fn claimant(job: &Job) -> Result<Option<Task>> {
+    for kind in kinds().into_iter().filter(|_| job.request.task.is_none()) {
+        if kind.claims(job)? {
+            return Ok(Some(kind.task()));
+        }
+    }
+    Ok(None)
 }
 
 /// A saved model as it was while it trained.

@@ -31,6 +31,7 @@ pub struct Request {
     pub format: TextFormat,
     pub tokenizer: Option<PathBuf>,
     pub max_length: Option<usize>,
+    pub max_new_tokens: Option<usize>,
     pub image_size: Option<ImageSize>,
     pub resize: Option<Resize>,
     pub normalize: Option<Normalize>,

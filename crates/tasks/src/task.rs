@@ -7,6 +7,7 @@ use onnxfit_data::{Augment, Batch, Encoding, ImagePipeline, NamedTensors, Part, 
 use onnxfit_engine::Scope;
 use onnxfit_graph::{Builder, Value};
 use onnxfit_onnx::{Model, TraceOptions};
+use onnxfit_runtime::Outputs;
 use onnxfit_train::Goal;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -35,6 +36,12 @@ pub enum Task {
     ImageToImage,
     /// Give a box, a class, a score and a list of points for each object.
     Keypoints,
+    /// Give a tag for each word, and so the entities in a text.
+    Tag,
+    /// Give a vector for each text, which lies near those of texts that belong with it.
+    Embed,
+    /// Give the next token, and so continue or answer a text.
+    Generate,
     /// One that was [registered](registry::register) under this name.
     #[doc(hidden)]
     Registered(&'static str),
@@ -50,6 +57,9 @@ impl fmt::Display for Task {
             Self::Semantic => "semantic",
             Self::ImageToImage => "image-to-image",
             Self::Keypoints => "keypoints",
+            Self::Tag => "tag",
+            Self::Embed => "embed",
+            Self::Generate => "generate",
             Self::Registered(name) => name,
         })
     }
@@ -101,6 +111,11 @@ pub trait TaskKind: Send + Sync {
     /// Whether it reads the one output that `--output` names, rather than finding its outputs by their form.
     fn scores_one_output(&self) -> bool {
         true
+    }
+
+    /// Whether the job is so plainly its own that no task of one answer for each sample is to be tried unasked.
+    fn claims(&self, _job: &Job) -> Result<bool> {
+        Ok(false)
     }
 
     /// The model's family, if its graph shows that it was made for this task.
@@ -170,6 +185,27 @@ pub struct Targets {
 /// Gives the terms of a loss from logits and [targets](crate::shared::scores::TARGETS), as a row for each sample.
 pub type HeadLoss = Box<dyn Fn(&Builder, Value, Value) -> onnxfit_graph::Result<Value> + Send + Sync>;
 
+/// A loss that compares the samples of a batch with each other, and so is no sum over its parts.
+pub trait JointLoss {
+    /// A row of floats for each sample, with all that the loss reads of it.
+    fn rows(&self, network: &Network, scope: &Scope, options: TraceOptions) -> Result<Value>;
+
+    /// The sum of the loss, given the rows of the whole batch in any order.
+    fn sum(&self, b: &Builder, rows: Value) -> Result<Value>;
+}
+
+/// Runs the graph of [`TaskModel::outputs`] on these inputs.
+pub type Forward<'a> = dyn FnMut(&NamedTensors) -> Result<Outputs> + 'a;
+
+/// A task whose samples are sequences of any length, which the model reads a window or a token at a time.
+pub trait Windowed {
+    /// The windows of a batch's samples, as a batch for each forward pass. There is at least one.
+    fn passes(&self, network: &Network, batch: &Batch) -> Result<Vec<Batch>>;
+
+    /// What the metric and the answers read of a whole batch. [`LOSSES`](crate::LOSSES) holds only terms that count.
+    fn infer(&self, network: &Network, batch: &Batch, forward: &mut Forward) -> Result<Outputs>;
+}
+
 /// A task, fitted to one network and one data set.
 pub trait TaskModel: Send + Sync {
     /// Checks a batch's targets, and gives them in the form that the loss takes. `inputs` are the model's own.
@@ -184,7 +220,7 @@ pub trait TaskModel: Send + Sync {
 
     /// The inputs of a second forward pass, if its size follows from the `first` one's outputs. For it,
     /// [`outputs`](Self::outputs) is traced with those inputs alone, and what it declares joins the first outputs.
-    fn second_pass(&self, _first: &onnxfit_runtime::Outputs) -> Option<NamedTensors> {
+    fn second_pass(&self, _first: &Outputs) -> Option<NamedTensors> {
         None
     }
 
@@ -267,6 +303,21 @@ pub trait TaskModel: Send + Sync {
     /// If inference takes a sample in pieces, the model's inputs for each. They stand in for [`inputs`](Self::inputs).
     fn tiles(&self, _network: &Network, _part: &Batch) -> Result<Vec<NamedTensors>> {
         Ok(Vec::new())
+    }
+
+    /// Its loss, if that compares samples.
+    fn joint_loss(&self) -> Option<&dyn JointLoss> {
+        None
+    }
+
+    /// How it reads its samples, if that is not one batch in one pass. [`targets`](Self::targets) then gets passes.
+    fn windowed(&self) -> Option<&dyn Windowed> {
+        None
+    }
+
+    /// Whether it trains adapters by default where the whole model would not fit.
+    fn may_default_to_adapters(&self) -> bool {
+        false
     }
 
     /// Whether its metric can write what it scored to the file of `--results`.

@@ -14,6 +14,10 @@ use crate::{Details, Goal, Metrics, MovingAverage, Result};
 /// Named tensors, in a layout that is the same on every machine.
 pub type Tensors = BTreeMap<String, Tensor>;
 
+/// What the other parts of a batch must know of the one at this [offset](Batch::offset), such as its embeddings.
+#[doc(hidden)]
+pub type Preview = (usize, Vec<f32>);
+
 /// What an update depends on, besides its batch.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -84,6 +88,23 @@ pub trait Learner: 'static {
     fn find_non_finite(&mut self, _batch: &Batch, _step: &Step) -> Option<String> {
         None
     }
+
+    /// Whether its loss compares the samples of a batch, as in-batch negatives do. Each part of a batch is then
+    /// [previewed](Self::preview) before any is accumulated.
+    #[doc(hidden)]
+    fn compares_samples(&self) -> bool {
+        false
+    }
+
+    /// Runs a part forward, and changes nothing.
+    #[doc(hidden)]
+    fn preview(&mut self, _part: &Batch, _step: &Step) -> Result<Vec<Preview>> {
+        Ok(Vec::new())
+    }
+
+    /// Takes the previews of all parts of the next batch, on all workers.
+    #[doc(hidden)]
+    fn set_previews(&mut self, _previews: Vec<Preview>) {}
 
     /// Whether all the trained weights are finite.
     #[doc(hidden)]
@@ -196,13 +217,18 @@ fn checked<L: Learner>(learner: &mut L, stats: L::Stats, batch: &Batch, step: &S
     if loss.is_finite() { Ok(stats) } else { Err(Divergence { loss, place: learner.find_non_finite(batch, step) }) }
 }
 
-/// Gathers the gradients of a batch, in so many parts.
+/// Gathers the gradients of a batch, in so many parts. `with_others` adds the other workers' previews to this one's.
 pub(crate) fn gather<L: Learner>(
     learner: &mut L,
     batch: &Batch,
     step: &Step,
     parts: usize,
+    with_others: impl FnOnce(Vec<Preview>) -> Result<Vec<Preview>>,
 ) -> Result<Learnt<L::Stats>> {
+    if learner.compares_samples() {
+        let own = batch.split(parts).map(|part| learner.preview(&part, step)).collect::<Result<Vec<_>>>()?;
+        learner.set_previews(with_others(own.concat())?);
+    }
     let mut total = learner.empty_stats();
     for part in batch.split(parts) {
         let stats = learner.accumulate(&part, step)?;
@@ -220,7 +246,7 @@ pub(crate) fn learn<L: Learner>(learner: &mut L, batch: &Batch, step: &Step, par
         let stats = learner.step(batch, step)?;
         return Ok(checked(learner, stats, batch, step));
     }
-    let learnt = gather(learner, batch, step, parts)?;
+    let learnt = gather(learner, batch, step, parts, Ok)?;
     if learnt.is_ok() {
         learner.apply(step)?;
     }

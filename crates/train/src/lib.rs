@@ -29,7 +29,7 @@ pub use evaluator::{AsyncEvaluator, Cancellation, EvaluatorError};
 pub use hook::{Context, Evaluation, Hook, LossReport, MainWorkerOnly, Progress, Score, StopReason, Timing};
 pub use hooks::Schedule;
 pub use interrupt::Interrupt;
-pub use learner::{Learner, Snapshot, Statistics, Step, Tensors};
+pub use learner::{Learner, Preview, Snapshot, Statistics, Step, Tensors};
 pub use metrics::{
     ClassCurve, ClassScores, ClassTable, ConfusionMatrix, Details, Drawing, Goal, Metrics, Mistake, ReliabilityBin,
 };

@@ -48,6 +48,12 @@ pub enum Form {
     BoxTable,
     /// Image files, each with another as its target.
     Pairs,
+    /// CoNLL's files, with a word and its tags on each line.
+    Conll,
+    /// SQuAD's questions about paragraphs.
+    Squad,
+    /// Plain text, which is cut into passages.
+    PlainText,
 }
 
 impl Form {
@@ -57,11 +63,14 @@ impl Form {
     }
 
     pub(super) fn is_table(self) -> bool {
-        matches!(self, Self::Parquet | Self::JsonLines | Self::Csv | Self::Xlsx)
+        matches!(
+            self,
+            Self::Parquet | Self::JsonLines | Self::Csv | Self::Xlsx | Self::Conll | Self::Squad | Self::PlainText
+        )
     }
 
-    pub(super) const EXPECTED: &str = "expected NPZ, NPY, IDX, CSV, TSV, JSON, Parquet, XLSX, tar or zip \
-        files, a folder of images for each class, images beside their masks, or COCO, VOC, YOLO, LabelMe, CVAT or \
+    pub(super) const EXPECTED: &str = "expected NPZ, NPY, IDX, CSV, TSV, JSON, Parquet, XLSX, CoNLL, text, \
+        tar or zip files, a folder of images for each class, images beside their masks, or COCO, VOC, YOLO, LabelMe, CVAT or \
         Label Studio annotations";
 }
 
@@ -78,6 +87,9 @@ impl fmt::Display for Form {
             Self::Npy => "NPY",
             Self::Images => "image files",
             Self::Pairs => "pairs of images",
+            Self::Conll => "CoNLL",
+            Self::Squad => "SQuAD",
+            Self::PlainText => "plain text",
             Self::Coco => "COCO",
             Self::Voc => "Pascal VOC",
             Self::Yolo => "YOLO",
@@ -214,15 +226,26 @@ pub enum Input {
         /// The column that holds it.
         column: String,
     },
+    /// The same, of a pair of texts or more.
+    Texts {
+        /// The columns that hold them.
+        columns: Vec<String>,
+    },
 }
 
 impl Input {
+    /// The columns of text, as `--text` names them.
+    #[doc(hidden)]
+    pub fn text(&self) -> Option<String> {
+        matches!(self, Self::Text { .. } | Self::Texts { .. }).then(|| self.columns().join(","))
+    }
+
     /// The columns that are read. Give them to [`OpenOptions::columns`](crate::OpenOptions::columns) to read other
     /// data in the same way.
     pub fn columns(&self) -> Vec<String> {
         match self {
             Self::Arrays { arrays } => arrays.iter().map(|array| array.name.clone()).collect(),
-            Self::Features { columns, .. } => columns.clone(),
+            Self::Features { columns, .. } | Self::Texts { columns } => columns.clone(),
             Self::Images { column, .. } | Self::Text { column } => vec![column.clone()],
         }
     }
@@ -285,6 +308,7 @@ impl fmt::Display for Input {
                 write!(f, " (the first is {height}x{width}, {})", if *channels == 1 { "gray" } else { "colour" })
             }
             Self::Text { column } => write!(f, "text from `{column}`"),
+            Self::Texts { columns } => write!(f, "texts from `{}`", columns.join("`, `")),
         }
     }
 }

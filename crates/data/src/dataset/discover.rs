@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::class_folders::{folders_of, part_of};
 use super::describe::some_of;
 use super::files::Files;
-use super::{Form, LeftOut, OpenOptions, Split, ordered_map, sniff, unread};
+use super::{Form, LeftOut, OpenOptions, Split, ordered_map, sniff};
 use crate::format::folder::Folder;
-use crate::format::{self, Opening, Table};
+use crate::format::{self, Opening, Table, json};
 use crate::images::{IMAGE_EXTENSIONS, is_image, is_image_name};
 use crate::source::{Blob, Entry, Listing, Spool, is_url};
 use crate::{Error, Result, TARGET};
@@ -56,9 +56,7 @@ fn minor_form(entry: &Entry) -> Option<Form> {
     match &*entry.extension() {
         "xlsx" | "xlsm" => Some(Form::Xlsx),
         "npy" => Some(Form::Npy),
-        "json" if format::records::is_list(&entry.blob) || format::json::has_lines(&entry.blob) => {
-            Some(Form::JsonLines)
-        }
+        "json" if format::records::is_list(&entry.blob) || json::has_lines(&entry.blob) => Some(Form::JsonLines),
         _ => None,
     }
 }
@@ -194,6 +192,18 @@ pub(super) fn holds_images(listing: &Listing) -> bool {
     choose_form(&listing.entries, true) == Some(Form::Images)
 }
 
+fn holds_no_data(name: &str, entries: &[Entry]) -> Error {
+    let is_note = |entry: &Entry| ["readme", "licen"].iter().any(|note| entry.path.to_lowercase().contains(note));
+    let files = entries.iter().filter(|entry| ["txt", "data", "dat", "json"].contains(&&*entry.extension()));
+    // Notes are small, and lie beside the data.
+    let files = files.filter(|entry| !is_note(entry));
+    let cause = match files.min_by_key(|entry| (entry.path.matches('/').count(), std::cmp::Reverse(entry.blob.len()))) {
+        Some(file) => format!("a file such as {} is read only if it is named itself", file.path),
+        None => "the folder holds no data".into(),
+    };
+    Error::input(name, format_args!("{cause}; {}", Form::EXPECTED))
+}
+
 pub(super) fn discover(name: &str, listing: Listing, options: &OpenOptions) -> Result<Found> {
     let labelled = options.labelled;
     let whole = |form, entries| {
@@ -216,7 +226,7 @@ pub(super) fn discover(name: &str, listing: Listing, options: &OpenOptions) -> R
     let form = match minor.or_else(|| choose_form(&listing.entries, labelled)) {
         Some(form) => form,
         None if listing.entries.is_empty() => return Err(Error::input(name, "the folder is empty")),
-        None => return Err(unread::of_folder(name, &listing.entries, options)),
+        None => return Err(holds_no_data(name, &listing.entries)),
     };
     let form_of = |entry: &Entry| if has_major { form_of_name(entry.file_name()) } else { minor_form(entry) };
     let (mut entries, mut others): (Vec<_>, Vec<_>) =
@@ -280,7 +290,12 @@ pub(super) fn open_tables(
         Form::Npy => Ok(vec![Box::new(format::npz::open_bare(name, &entries, opening)?)]),
         Form::Xlsx => open_each(&entries, opening, format::xlsx::open),
         Form::Csv => open_each(&entries, opening, format::csv::open),
-        Form::JsonLines => open_each(&entries, opening, format::json::open),
+        Form::JsonLines => open_each(&entries, opening, json::open),
+        Form::Conll => open_each(&entries, opening, |file, own| json::open_as(file, own, format::conll::as_lines)),
+        Form::Squad => open_each(&entries, opening, |file, own| json::open_as(file, own, format::squad::as_lines)),
+        Form::PlainText => {
+            open_each(&entries, opening, |file, own| json::open_as(file, own, format::passages::as_lines))
+        }
         Form::WebDataset => open_each(&entries, opening, format::shard::open),
         #[cfg(feature = "parquet")]
         Form::Parquet => {

@@ -28,7 +28,7 @@ mod summary;
 mod tables;
 mod target;
 mod target_values;
-mod unread;
+mod text_forms;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -48,6 +48,7 @@ pub use own_outputs::{DRAWING_SUFFIX, PICTURE_SUFFIX, PREDICTIONS_FILE, holds_ot
 use pairs::Pairing;
 pub use part::Part;
 pub use reader::{Encoding, PartReader, Rows};
+pub use roles::TextUse;
 pub use summary::{Class, TargetKind, TargetSummary};
 pub use target::{IGNORED, Target, read_labels, read_labels_as, read_text};
 
@@ -96,6 +97,7 @@ pub struct OpenOptions {
     /// Whether a table is known to label images, whatever else it holds.
     labels_images: bool,
     pairing: Pairing,
+    text_use: TextUse,
 }
 
 impl Default for OpenOptions {
@@ -119,6 +121,7 @@ impl Default for OpenOptions {
             is_before_third_edition: false,
             labels_images: false,
             pairing: Pairing::Never,
+            text_use: TextUse::IfEvident,
         }
     }
 }
@@ -139,7 +142,7 @@ impl OpenOptions {
         Self { columns: names.into_iter().map(Into::into).collect(), ..self }
     }
 
-    /// The column of text that is the input.
+    /// The column of text that is the input. Those of a pair are joined by a comma.
     pub fn text(self, name: impl Into<String>) -> Self {
         Self { text: Some(name.into()), ..self }
     }
@@ -197,6 +200,12 @@ impl OpenOptions {
     #[doc(hidden)]
     pub fn pairing(self, pairing: Pairing) -> Self {
         Self { pairing, ..self }
+    }
+
+    /// What texts are read for.
+    #[doc(hidden)]
+    pub fn text_use(self, text_use: TextUse) -> Self {
+        Self { text_use, ..self }
     }
 
     /// Chooses columns, headers and parts as this edition did, for a run that began with it. The first is 1.
@@ -288,19 +297,13 @@ fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {
         listing = archive::list(&file, &mut spool)?;
         members = Some((PathBuf::from(file.name()), listing.clone()));
     }
-    if listing.is_one_file && !options.is_before_third_edition {
-        let entry = &listing.entries[0];
-        let may_be_text = discover::form_of_name(entry.file_name()).is_none_or(|form| form == Form::Csv);
-        // A list of images is a part of a VOC data set.
-        if may_be_text
-            && !objects::is_list_of_images(data)
-            && let Some(error) = unread::refusal(entry, options)
-        {
-            return Err(error);
-        }
-    }
     let archive = members.as_ref().map(|(file, listing)| (&**file, listing));
     let beside = TablesBeside::new(&listing.entries, options.format);
+    // A list of images is a part of a VOC data set.
+    let is_list = listing.is_one_file && objects::is_list_of_images(data);
+    if let Some(found) = text_forms::discover(&listing, options).filter(|_| !is_list) {
+        return Ok(Dataset { tables: beside, ..open_found((data, &name), found, archive, options, spool)? });
+    }
     let wants_pairs = !matches!(options.pairing, Pairing::Never | Pairing::IfEvident);
     if wants_pairs && !options.labelled {
         pairs::leave_out_targets(&name, &mut listing, options, &mut spool);
@@ -322,7 +325,17 @@ fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {
         return Ok(Dataset { tables: beside, ..paired });
     }
     let options = &OpenOptions { labels_images: tables.is_some(), ..options.clone() };
-    let mut found = discover::discover(&name, tables.unwrap_or(listing), options)?;
+    let found = discover::discover(&name, tables.unwrap_or(listing), options)?;
+    Ok(Dataset { tables: beside, ..open_found((data, &name), found, archive, options, spool)? })
+}
+
+fn open_found(
+    (data, name): (&Location, &str),
+    mut found: discover::Found,
+    archive: Option<files::Indexed<'_>>,
+    options: &OpenOptions,
+    spool: Spool,
+) -> Result<Dataset> {
     let bytes: u64 = found.splits.values().flatten().map(|entry| entry.blob.len()).sum();
     let may_copy = bytes <= options.copy_bytes;
     // Small blocks let a window mix widely. They grow only to keep the index small, or requests few.
@@ -350,5 +363,5 @@ fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {
         is_before_third_edition: options.is_before_third_edition,
         split: None,
     };
-    Ok(Dataset { tables: beside, ..tables::open(&name, found, archive, options, &mut opening)? })
+    tables::open(name, found, archive, options, &mut opening)
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::fields::{
     ArraysField, FeaturesField, Field, ImageField, ObjectsField, PixelTarget, PixelsField, PlacementsField,
-    SampleContext, TargetField, TextEncoder, TextField,
+    SampleContext, TargetField, TextCells, TextEncoder, TextField,
 };
 use super::objects::ObjectEncoder;
 use super::target::{TargetEncoder, Targets};
@@ -182,15 +182,17 @@ impl PartReader {
                 let width = encoding.as_ref().map_or(*width, |encoding| encoding.terms().len());
                 fields.push(Arc::new(FeaturesField { width, encoding, target: target_field.take() }))
             }
-            Input::Text { .. } => {
+            Input::Text { .. } | Input::Texts { .. } => {
                 let encoder = encoding.text.clone().ok_or_else(|| lacks("no tokenizer was given"))?;
-                let with_offsets = encoding.fields.iter().any(|field| field.follows_tokens());
-                fields.push(Arc::new(TextField { encoder: text.insert(encoder).clone(), with_offsets }));
+                fields.push(Arc::new(TextField(text.insert(encoder).clone())));
             }
         }
         fields.extend(target_field.map(|field| Arc::new(field) as _));
         fields.extend(encoding.fields.iter().cloned());
-        let reads_target = target.is_some() || encoding.pixels.is_some() || !encoding.fields.is_empty();
+        let reads_target = target.is_some()
+            || encoding.pixels.is_some()
+            || !encoding.fields.is_empty()
+            || text.as_ref().is_some_and(|text| text.reads_target());
         Ok(Self { fields, reads_target, target, text, class_weights: encoding.class_weights.clone(), part })
     }
 
@@ -291,9 +293,11 @@ impl ChunkReader for PartReader {
     }
 
     fn length(&self, chunk: &Rows, record: usize) -> usize {
-        match (&self.text, chunk.cells(record).as_deref()) {
-            (Some(encoder), Ok([Value::Text(text), ..])) => encoder.length(text),
-            _ => 0,
-        }
+        let length = || {
+            let (encoder, cells) = (self.text.as_ref()?, chunk.cells(record).ok()?);
+            let texts = encoder.encode(TextCells { cells: &cells, inputs: self.part.schema.input_names.len() }).ok()?;
+            Some(encoder.bucket(texts.iter().map(|text| text.ids.len()).max()?))
+        };
+        length().unwrap_or(0)
     }
 }

@@ -31,6 +31,10 @@ pub enum TargetKind {
     Masks,
     /// An image's file.
     Images,
+    /// A tag for each word. The classes count words, and there is a range if the file numbers its tags.
+    Tags,
+    /// A text, which completes the input.
+    Texts,
 }
 
 /// A class, and how often it occurs.
@@ -78,6 +82,12 @@ pub struct TargetSummary {
 }
 
 impl TargetSummary {
+    /// Of a target that is no array, and has no classes so far.
+    pub(super) fn bare(name: String, kind: TargetKind) -> Self {
+        let (shape, classes, range, moments, one_hot, bad, first_fault, label_separator, mask) = Default::default();
+        Self { name, kind, shape, classes, range, moments, one_hot, bad, first_fault, label_separator, mask }
+    }
+
     /// A name that was typed in two ways makes two classes, which is rarely meant.
     pub(super) fn warn_of_respellings(&self) {
         let mut seen = HashMap::new();
@@ -129,6 +139,11 @@ impl fmt::Display for TargetSummary {
                 write!(f, "masks of {} classes: {}", classes.len(), some_of(classes.iter().map(share)))
             }
             TargetKind::Images => f.write_str("images"),
+            TargetKind::Texts => f.write_str("text"),
+            TargetKind::Tags => {
+                let counts = some_of(classes.iter().map(|class| format!("{} ({})", class.name, class.count)));
+                write!(f, "one of {} tags for each word: {counts}", classes.len())
+            }
             TargetKind::MultiHot if !classes.is_empty() => {
                 let counts = some_of(classes.iter().map(|class| format!("{} ({})", class.name, class.count)));
                 write!(f, "any of {} labels: {counts}", classes.len())

@@ -1,6 +1,6 @@
 //! From files that show as tables to a data set: its roles, its parts and its target.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use onnxfit_tensor::DType;
@@ -10,13 +10,14 @@ use super::discover::{self, Found};
 use super::features::FeatureKind;
 use super::files::Indexed;
 use super::part::Schema;
-use super::summary::Tally;
+use super::summary::{Tally, sorted_classes};
 use super::{
     Class, Column, ColumnKind, Dataset, Description, Form, Input, LabelSets, LeftOut, OpenOptions, Part, Split,
-    TargetSummary, identity, label_sets, listed, roles,
+    TargetKind, TargetSummary, identity, label_sets, listed, roles,
 };
 use crate::format::{Opening, Table, Value};
-use crate::{Error, Fingerprint, Result};
+use crate::limits::MAX_CLASSES;
+use crate::{Error, Fingerprint, IGNORED, Result};
 
 type Splits = BTreeMap<Split, (Vec<Box<dyn Table>>, Fingerprint)>;
 
@@ -52,10 +53,12 @@ fn assemble(
 ) -> Result<Dataset> {
     let no_samples = || Error::input(name, "it holds no samples");
     let first = splits.get(&Split::Train).and_then(|(tables, _)| tables.first()).ok_or_else(no_samples)?;
-    let roles::Roles { columns, input, mut targets, features, left_out } = roles::assign(&**first, form, options)?;
+    let roles::Roles { columns, input, mut targets, target_kind, features, left_out } =
+        roles::assign(&**first, form, options)?;
     let (input_names, all_names) = (input.columns(), first.columns().to_vec());
 
-    let may_hold_sets = form.is_table() && !options.is_first_edition && !is_sequence(&input, &targets);
+    let may_hold_sets =
+        form.is_table() && target_kind.is_none() && !options.is_first_edition && !is_sequence(&input, &targets);
     let sets = match &targets[..] {
         [target] if may_hold_sets => find_sets(&splits, &target.name, options)?,
         _ => None,
@@ -111,7 +114,11 @@ fn assemble(
         categories: those(|kind| *kind == FeatureKind::Category),
         dates: those(|kind| matches!(kind, FeatureKind::Date(_))),
         left_out: [left_out, unused_folders].concat(),
-        target: summarise(&schema, form, &parts, sets, options)?,
+        target: match target_kind.filter(|_| !schema.targets.is_empty()) {
+            Some(TargetKind::Tags) => Some(count_tags(&schema, &parts)?),
+            Some(kind) => Some(TargetSummary::bare(schema.target_name(), kind)),
+            None => summarise(&schema, form, &parts, sets, options)?,
+        },
         objects: None,
         pairs: None,
     };
@@ -217,6 +224,29 @@ fn is_free_text(target: &TargetSummary, options: &OpenOptions) -> bool {
         && !target.classes.iter().take(100).any(is_known)
 }
 
+fn count_tags(schema: &Schema, parts: &BTreeMap<Split, Part>) -> Result<TargetSummary> {
+    let (mut counts, mut summary) = (HashMap::new(), TargetSummary::bare(schema.target_name(), TargetKind::Tags));
+    for part in parts.values().take(2) {
+        part.for_each_target(&mut |_, _, cells| {
+            match cells.ok().and_then(|cells| cells[0].items().ok()) {
+                Some(tags) => tags.into_iter().for_each(|tag| *counts.entry(tag).or_insert(0) += 1),
+                None => summary.bad += 1,
+            }
+            let cause = format_args!("the target `{}` has more than {MAX_CLASSES} tags", summary.name);
+            if counts.len() > MAX_CLASSES { Err(Error::input(&schema.name, cause)) } else { Ok(()) }
+        })?;
+    }
+    counts.remove(&IGNORED.to_string());
+    summary.classes = sorted_classes(counts);
+    let numbers: Option<Vec<u32>> = summary.classes.iter().map(|class| class.name.parse().ok()).collect();
+    summary.range = numbers.and_then(|numbers| Some((f64::from(*numbers.first()?), f64::from(*numbers.last()?))));
+    let declared = parts.values().next().map(Part::declared_classes).unwrap_or_default();
+    if summary.range.is_some() && !declared.is_empty() {
+        summary.name_classes(declared);
+    }
+    Ok(summary)
+}
+
 fn summarise(
     schema: &Schema,
     form: Form,
@@ -241,8 +271,8 @@ fn summarise(
     summary.mask = summary.mask.filter(|_| may_be_mask && !options.is_first_edition);
     if form.is_table() && sets.is_none() && !options.is_first_edition && is_free_text(&summary, options) {
         let cause = format_args!(
-            "`{}` holds free text, another in nearly every row, so it is no target; generating text is not trained, \
-             and --target names a column of classes or numbers",
+            "`{}` holds free text, another in nearly every row, so it is no target; --target names a column of \
+             classes or numbers, and --text A,B takes two texts as a pair",
             summary.name
         );
         return Err(Error::input(&schema.name, cause));

@@ -10,8 +10,8 @@ use serde_json::{Map, Value as Json};
 
 use super::{Block, Index, NAME_SEPARATOR, Opening, Table, Value, at_row, changed, records};
 use crate::limits::{MAX_ROW_BYTES, check_axes};
-use crate::source::Blob;
 use crate::source::text::{NOT_TEXT, peek};
+use crate::source::{Blob, Spool};
 use crate::{Origin, Result};
 
 /// The keys of this many rows make the columns.
@@ -59,6 +59,10 @@ pub(super) fn cell(json: Option<Json>) -> Value<'static> {
             let names = items.iter().filter_map(Json::as_str);
             Value::Names(names.flat_map(|name| name.chars().chain([NAME_SEPARATOR])).collect())
         }
+        // The task that reads chats parses them, from any format.
+        Some(list) if ["role", "from"].iter().any(|key| list[0][key].is_string()) => {
+            Value::Text(list.to_string().into())
+        }
         Some(list) => {
             let firsts = std::iter::successors(list.as_array(), |items| items.first()?.as_array());
             let (shape, mut bytes): (Vec<_>, _) = (firsts.map(Vec::len).collect(), Vec::new());
@@ -97,6 +101,20 @@ pub(crate) fn open(file: &Blob, opening: &mut Opening) -> Result<JsonLines> {
     if records::is_list(&file) {
         file = records::as_lines(&file, &mut opening.spool)?;
     }
+    index(file, opening)
+}
+
+/// Opens a file of another form, which `as_lines` writes out as JSON Lines.
+pub(crate) fn open_as(
+    file: &Blob,
+    opening: &mut Opening,
+    as_lines: fn(&Blob, &mut Spool) -> Result<Blob>,
+) -> Result<JsonLines> {
+    let text = opening.spool.text(file.clone(), opening.format.encoding)?;
+    index(as_lines(&text, &mut opening.spool)?, opening)
+}
+
+fn index(file: Blob, opening: &Opening) -> Result<JsonLines> {
     let (mut reader, mut line, mut blocks) = (file.reader(), Vec::new(), Vec::new());
     let (mut keys, mut first_error, mut start, mut rows) = (Map::new(), None, 0, 0);
     for number in 1.. {

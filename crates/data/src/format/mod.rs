@@ -1,12 +1,14 @@
 //! File formats. Each shows a file as a table of named columns, cut into small blocks of rows.
 
 pub(crate) mod arrays;
+pub(crate) mod conll;
 pub(crate) mod csv;
 mod date;
 mod dialect;
 pub(crate) mod folder;
 pub(crate) mod idx;
 pub(crate) mod json;
+mod lists;
 pub(crate) mod mapped;
 mod npy;
 pub(crate) mod npz;
@@ -15,10 +17,12 @@ pub(crate) mod own;
 pub(crate) mod parquet;
 #[cfg(feature = "parquet")]
 pub(crate) mod partition;
+pub(crate) mod passages;
 mod quotes;
 pub(crate) mod records;
 pub(crate) mod shard;
 mod shard_keys;
+pub(crate) mod squad;
 mod text;
 pub(crate) mod texts;
 mod value;

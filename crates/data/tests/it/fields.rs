@@ -1,9 +1,8 @@
 //! A field of one's own can follow what an earlier one did to the sample.
 
 use std::fs;
-use std::sync::Arc;
 
-use onnxfit_data::fields::{Collator, Field, SampleContext, TextEncoder, Tokens};
+use onnxfit_data::fields::{Collator, Field, SampleContext};
 use onnxfit_data::{
     Augment, Batch, Channels, Encoding, IMAGE, Image, ImagePipeline, Loader, LoaderOptions, NamedTensors, OpenOptions,
     Result, Rows, Samples, Tensor, open,
@@ -16,10 +15,6 @@ struct Measure(fn(&mut SampleContext) -> Result<f64>, Vec<f64>);
 impl Field for Measure {
     fn start<'a>(&'a self, _: &Samples<'_, Rows>) -> Result<Box<dyn Collator + 'a>> {
         Ok(Box::new(self.clone()))
-    }
-
-    fn follows_tokens(&self) -> bool {
-        true
     }
 }
 
@@ -61,35 +56,4 @@ fn a_point_follows_the_random_crop_and_mirror() {
         let brightest = (0..64).max_by(|&a, &b| row[a].total_cmp(&row[b])).unwrap();
         assert!((brightest as f64 + 0.5 - column).abs() <= 1.0, "{brightest} {column}");
     }
-}
-
-#[test]
-fn a_span_follows_the_tokens() {
-    struct Words;
-
-    impl TextEncoder for Words {
-        fn encode(&self, text: &str, with_offsets: bool) -> Result<Tokens> {
-            let start = |word: &str| word.as_ptr().addr() - text.as_ptr().addr();
-            let offsets = text.split(' ').filter(|_| with_offsets).map(|word| start(word)..start(word) + word.len());
-            Ok(Tokens { offsets: offsets.collect(), ..Tokens::default() })
-        }
-
-        fn collate(&self, _: &[Tokens]) -> NamedTensors {
-            Vec::new()
-        }
-    }
-
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("spans.csv");
-    let token = |sample: &mut SampleContext| {
-        let byte: usize = sample.target_texts()?[0].parse().unwrap();
-        let found = sample.token_offsets.iter().position(|token| token.contains(&byte));
-        Ok(found.ok_or_else(|| sample.target_error("it lies outside the text"))? as f64)
-    };
-    let encoding = Encoding::default().text(Arc::new(Words)).field(Measure(token, Vec::new()));
-    fs::write(&path, "text,target\nshe lives in Lyon,13\nOslo is cold today,0\n").unwrap();
-    assert_eq!(first_batch(&path, &encoding).unwrap().get("target/measure").unwrap().to_vec::<f64>(), [3.0, 0.0]);
-    fs::write(&path, "text,target\nshe lives in Lyon,13\nOslo is cold today,99\n").unwrap();
-    let refusal = first_batch(&path, &encoding).unwrap_err().to_string();
-    assert!(refusal.contains("spans.csv") && refusal.ends_with("`target`: it lies outside the text"), "{refusal}");
 }

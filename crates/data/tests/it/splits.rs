@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
-use onnxfit_data::fields::{TextEncoder, Tokens};
+use onnxfit_data::fields::{CellFault, TextCells, TextEncoder, Tokens};
 use onnxfit_data::{
     Batch, Channels, Dataset, Encoding, HoldOut, Image, ImagePipeline, Input, Loader, LoaderOptions, NamedTensors,
     OpenOptions, Part, Result, Split, Target, TargetKind, Tensor, open, read_labels, read_npz, write_npz,
@@ -43,12 +43,12 @@ fn png() -> Vec<u8> {
 struct Lengths;
 
 impl TextEncoder for Lengths {
-    fn encode(&self, text: &str, _: bool) -> Result<Tokens> {
-        Ok(Tokens { ids: text.bytes().map(u32::from).collect(), ..Tokens::default() })
+    fn encode(&self, cells: TextCells<'_, '_>) -> Result<Vec<Tokens>, CellFault> {
+        Ok(vec![Tokens { ids: cells.text(0)?.bytes().map(u32::from).collect(), ..Tokens::default() }])
     }
 
-    fn collate(&self, texts: &[Tokens]) -> NamedTensors {
-        vec![("length".into(), Tensor::vector(texts.iter().map(|text| text.ids.len() as i64).collect()))]
+    fn collate(&self, samples: &[Vec<Tokens>]) -> NamedTensors {
+        vec![("length".into(), Tensor::vector(samples.iter().map(|texts| texts[0].ids.len() as i64).collect()))]
     }
 }
 

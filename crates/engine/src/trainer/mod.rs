@@ -299,6 +299,12 @@ impl Trainer {
         tables.return_whole(self.session.parameters_mut())
     }
 
+    /// Runs another graph on the weights as they are now.
+    pub fn run(&mut self, computation: &mut Computation, inputs: &Given) -> Result<Outputs> {
+        self.settle()?;
+        computation.run(&mut self.session, inputs)
+    }
+
     /// Clears the gathered gradients, with no update.
     pub fn discard(&mut self) {
         self.has_gathered = false;

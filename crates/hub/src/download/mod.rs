@@ -18,8 +18,10 @@ const USUAL_MODELS: [&str; 2] = ["model.onnx", "onnx/model.onnx"];
 const CONFIG: &str = "config.json";
 const MODULES: &str = "modules.json";
 /// What onnxfit reads beside a model, or one folder up.
-const COMPANIONS: [&str; 9] = [
+const COMPANIONS: [&str; 11] = [
     CONFIG,
+    "generation_config.json",
+    "chat_template.jinja",
     "preprocessor_config.json",
     "processor_config.json",
     "tokenizer.json",

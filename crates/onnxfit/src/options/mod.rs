@@ -92,8 +92,8 @@ options! {
         #[range(up_to(MAX_BATCH_SIZE))]
         batch_size(usize): usize,
 
-        /// The column of texts (default: inferred)
-        #[arg(help_heading = "Text", value_name = "COLUMN")]
+        /// The column of texts, or those of a pair or a triplet (default: inferred)
+        #[arg(help_heading = "Text", value_name = "COLUMN|A,B")]
         text(impl Into<String>): String,
         /// A tokenizer.json (default: the one stored in the model, beside it or one folder up)
         #[arg(help_heading = "Text", value_name = "FILE")]
@@ -101,6 +101,11 @@ options! {
         /// Cut longer texts to this many tokens (default: the model's or the tokenizer's limit, or else 256)
         #[arg(help_heading = "Text", value_name = "N")]
         max_length(usize): usize,
+        /// The most tokens that a decoder generates for a prompt (default: 256)
+        #[arg(help_heading = "Text", value_name = "N")]
+        #[range(positive_count)]
+        #[rule(on_resume(Free))]
+        max_new_tokens(usize): usize,
 
         /// The size that images are given; for boxes and masks, N is the longer side (default: the model's)
         #[arg(help_heading = "Images", value_name = "N|HxW")]
@@ -302,6 +307,10 @@ options! {
         #[arg(help_heading = "Model", value_name = "N")]
         #[range(count)]
         linear_probe(usize): usize,
+        /// Train adapters of this rank instead of the weights; 0 is off (default: 16 if quantised or too large, else 0)
+        #[arg(help_heading = "Model", value_name = "RANK")]
+        #[range(count)]
+        lora(usize): usize,
         /// Do not train the weights that match, by their own name or their node's; repeats
         #[arg(help_heading = "Model", value_name = "GLOB")]
         freeze(impl IntoIterator<Item = impl Into<String>>) by list: Vec<String>,

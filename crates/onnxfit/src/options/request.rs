@@ -50,6 +50,7 @@ impl EvalOptions {
             text: given.text,
             tokenizer: given.tokenizer,
             max_length: given.max_length,
+            max_new_tokens: given.max_new_tokens,
             image_size: given.image_size,
             resize: given.resize,
             normalize: given.normalize,

@@ -32,10 +32,28 @@ pub(super) fn trainable(
     Ok(network.weights().iter().filter(trains).map(|weight| weight.name.clone()).collect())
 }
 
+/// Of the `trainable` weights, the adapters, a new head, and what `--unfreeze` names in a model of floats.
+pub(super) fn with_adapters(
+    adapted: &Adapted,
+    opened: &Opened,
+    options: &TrainOptions,
+    adapters: &[String],
+    mut trainable: Vec<String>,
+) -> Result<Vec<String>> {
+    let thawed = matching(&adapted.network, &opened.aliases, "unfreeze", &options.unfreeze)?;
+    let added = HashSet::<&String>::from_iter(adapters.iter().chain(&adapted.new_weights));
+    if let Some(name) = thawed.iter().filter(|name| !added.contains(*name) && opened.undo.quantized.is_some()).min() {
+        return Err(Error::input(format!("--unfreeze matches `{name}`, but only a quantized model's adapters train")));
+    }
+    trainable.retain(|name| added.contains(name) || thawed.contains(name));
+    Ok(trainable)
+}
+
 /// To be called once the weights that are frozen by default are among the `options`.
 pub(super) fn warn_if_nothing_thaws(network: &Network, opened: &Opened, options: &TrainOptions) -> Result<()> {
     let thawed = matching(network, &opened.aliases, "unfreeze", &options.unfreeze)?;
-    if options.freeze.is_none() && !thawed.is_empty() && !thawed.iter().any(|&name| opened.fixed.contains_key(name)) {
+    let trains_all = options.freeze.is_none() && options.lora.unwrap_or(0) == 0;
+    if trains_all && !thawed.is_empty() && !thawed.iter().any(|&name| opened.fixed.contains_key(name)) {
         tracing::warn!("--unfreeze changes nothing without --freeze; to train only those weights, add --freeze '*'");
     }
     Ok(())

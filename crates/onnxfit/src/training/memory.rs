@@ -7,6 +7,7 @@ use onnxfit_data::{Batch, Loader};
 use onnxfit_runtime::memory::{
     Bytes, MemoryLimit, addressable_bytes, available_bytes, release_free_pages, resident_bytes,
 };
+use onnxfit_tasks::shared::text::TOKEN_PREFIX;
 use onnxfit_train::{Launcher, Learner, Parallel, Workers};
 
 use super::setup::Setup;
@@ -16,7 +17,7 @@ use crate::{Result, Tensor, TrainOptions};
 /// How the main worker tells those that it starts what was free before any of them took its share.
 const FREE_VARIABLE: &str = "ONNXFIT_WORKERS_MEMORY";
 const ADVICE: &str = "lower --batch-size, --image-size or --max-length, cut batches into parts with --accumulate, train \
-    fewer weights with --freeze, use fewer --workers, or raise --memory-limit";
+    fewer weights with --freeze or --lora, use fewer --workers, or raise --memory-limit";
 /// Loaders that would take more than one part in so many of the room give way before activations do.
 const PARTS_PER_LOADERS: usize = 4;
 
@@ -56,11 +57,14 @@ fn copies(setup: &Setup, accumulates: bool) -> usize {
 fn longest(setup: &mut Setup, part: Batch, accumulates: bool, room: usize) -> Result<Batch> {
     let Some(most) = setup.learner.max_tokens() else { return Ok(part) };
     let of_length = |tokens: usize| {
-        let padded = |(name, tensor): &(String, Tensor)| match *tensor.shape() {
-            [texts, length] if part.inputs().any(|(input, _)| input == name) => {
-                (name.clone(), Tensor::zeros(tensor.dtype(), [texts, tokens.max(length)]))
+        let padded = |(name, tensor): &(String, Tensor)| {
+            let is_input = tensor.shape().len() == 2 && part.inputs().any(|(input, _)| input == name);
+            if !is_input && !name.starts_with(TOKEN_PREFIX) {
+                return (name.clone(), tensor.clone());
             }
-            _ => (name.clone(), tensor.clone()),
+            let mut shape = tensor.shape().to_vec();
+            shape[1] = tokens.max(shape[1]);
+            (name.clone(), Tensor::zeros(tensor.dtype(), shape))
         };
         Batch::new(part.tensors().iter().map(padded))
     };

@@ -1,5 +1,6 @@
 //! A whole training run, from a model, a data set and some options.
 
+mod adapters;
 mod freezing;
 mod learners;
 mod memory;

@@ -8,7 +8,7 @@ use onnxfit_tasks::shared::scaling::standardised;
 use onnxfit_tasks::{Adapted, Edition, Job, TrainConfig};
 use onnxfit_train::Workers;
 
-use super::{freezing, rates, restoring, timing};
+use super::{adapters, freezing, rates, restoring, timing};
 use crate::options::Resolved;
 use crate::{Augmentation, Result, TrainOptions};
 
@@ -25,7 +25,11 @@ pub(super) fn configure(
     let (general, given, mut undo) = (options.general(), options.choices(), job.opened.undo.clone());
     let is_current = job.request.edition >= Edition::Third;
     let seconds = options.time_limit.filter(|&seconds| seconds > 0.0 && given.length.is_none());
+    let adapters = adapters::add(job, adapted, options, &mut undo)?;
     let mut trainable = freezing::trainable(&adapted.network, job.opened, options, &adapted.new_weights)?;
+    if let Some(adapters) = &adapters {
+        trainable = freezing::with_adapters(adapted, job.opened, options, adapters, trainable)?;
+    }
     let batch_size = defaults::batch_size(&given, adapted, &Facts::new(job, adapted, &trainable, false));
     let part_size = batch_size.div_ceil(general.accumulate);
 
@@ -45,6 +49,7 @@ pub(super) fn configure(
     }
     if given.is_tuned()
         && options.freeze.is_none()
+        && adapters.is_none()
         && Facts::new(job, adapted, &trainable, is_probed).keeps_first_layers()
     {
         let frozen = freezing::first_layers(&adapted.network, &trainable);
@@ -57,7 +62,8 @@ pub(super) fn configure(
     freezing::warn_if_nothing_thaws(&adapted.network, job.opened, options)?;
     let given_norms = restoring::stored_means(&adapted.network);
 
-    if let Some(norms) = restoring::folded_norms(job, &adapted.network, &trainable, general.batchnorm, part_size) {
+    let folded = || restoring::folded_norms(job, &adapted.network, &trainable, general.batchnorm, part_size);
+    if let Some(norms) = adapters.is_none().then(folded).flatten() {
         let passes = restoring::calibration(job, adapted, is_probed)?;
         let restored = adapted.network.with_model(norms.restore(&passes, &job.request.device, &mut undo)?)?;
         trainable = restoring::trainable(&adapted.network, &restored, &trainable);
@@ -83,7 +89,9 @@ pub(super) fn configure(
         adapted.network = adapted.network.with_model(model)?;
     }
     if standardize {
-        adapted.network = standardised(job, adapted, &trainable, is_probed)?;
+        // A scale cannot be absorbed by one term of a sum.
+        let absorbing = if adapters.is_some() { &adapted.new_weights } else { &trainable };
+        adapted.network = standardised(job, adapted, absorbing, is_probed)?;
     }
     if let Some(size) = adapted.network.fixed_batch().filter(|&size| size != resolved.part_size()) {
         tracing::warn!("the model's batch size is fixed at {size}, so batches are gathered in parts of that size");

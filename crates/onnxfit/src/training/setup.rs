@@ -137,6 +137,9 @@ pub(super) fn training_loader(job: &Job, adapted: &Adapted, resolved: &Resolved)
     });
     let images = images.transpose()?;
     let order = job.request.loader(batch_size).seed(resolved.general.seed).drop_last(drop_last);
-    let order = if resolved.general.no_shuffle { order } else { adapted.preprocessing.bucketed(order.shuffle(true)) };
+    let order = order.shuffle(!resolved.general.no_shuffle);
+    // Sorted by length, the queries of one document would fill a batch, and have no negatives.
+    let is_bucketed = !resolved.general.no_shuffle && adapted.model.joint_loss().is_none();
+    let order = if is_bucketed { adapted.preprocessing.bucketed(order) } else { order };
     Ok(Loader::new(job.part.reader(&adapted.encoding.clone().images(images))?, order)?)
 }

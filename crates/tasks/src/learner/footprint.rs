@@ -25,7 +25,7 @@ pub struct Footprint {
 impl Shared {
     /// The changed weights are unpacked and then encoded. The others are written from where they are.
     fn saving_bytes(&self) -> usize {
-        2 * self.changing_bytes
+        2 * self.changing_bytes + self.undo.merged_bytes()
     }
 
     pub(super) fn reserve_for_saving(&self) -> Reservation {
@@ -66,14 +66,14 @@ impl ModelLearner {
         self.shared.metadata.text.as_ref().map(|text| text.max_length)
     }
 
-    /// Whether a batch of so many samples has to be gathered in parts.
+    /// Whether a batch of so many samples may have to be gathered in parts.
     pub fn must_accumulate(&self, samples: usize) -> bool {
-        self.shared.network.fixed_batch().is_some_and(|size| samples > size)
+        self.shared.task.windowed().is_some() || self.shared.network.fixed_batch().is_some_and(|size| samples > size)
     }
 
     /// The arena for learning from `part`, given so many bytes. Nothing is run.
     pub fn step_memory(&mut self, part: &Batch, accumulates: bool, budget: usize) -> Result<memory::Footprint> {
-        let (inputs, _) = self.inputs(&self.shared.network.first_part(part), 0, |_| 1.0)?;
+        let (inputs, _) = self.inputs(&self.passes(part)?[0], 0, |_| 1.0)?;
         self.trainer.footprint(&borrowed(&inputs), accumulates, budget)
     }
 }

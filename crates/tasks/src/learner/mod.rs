@@ -1,6 +1,7 @@
 //! A network as the training loop sees it.
 
 mod footprint;
+mod joint;
 mod replica;
 mod snapshot;
 
@@ -14,8 +15,9 @@ use onnxfit_onnx::{Mode, TraceOptions, WeightKind};
 use onnxfit_repair::Undo;
 use onnxfit_runtime::{Outputs, Parameters, Precision, SessionOptions};
 use onnxfit_tensor::{Tensor, borrowed};
-use onnxfit_train::{Learner, MovingAverage, Statistics, Step, Tensors};
+use onnxfit_train::{Learner, MovingAverage, Preview, Statistics, Step, Tensors};
 
+use joint::Previews;
 pub use snapshot::ModelSnapshot;
 use snapshot::Shared;
 
@@ -64,6 +66,8 @@ pub struct ModelLearner {
     /// The number of loss terms whose gradients have been gathered.
     gathered: usize,
     starts_blind: bool,
+    /// For a loss that compares samples.
+    previews: Option<Previews>,
     /// Why the device could not lend its weights, where the loop takes no error. The next call that can fail gives it.
     fault: Option<Error>,
 }
@@ -84,13 +88,16 @@ impl ModelLearner {
         let TrainConfig { trainable, frozen_norms, optimizer, label_smoothing, own, .. } = config;
         let (network, session) = (Arc::new(network.clone()), network.session(options.clone())?);
         let initial = session.parameters().clone();
-        let (example, _) = step_inputs(&network, (&*task, &own), &network.first_part(sample), 0, |_| 1.0)?;
+        let (example, _) = step_inputs(&network, (&*task, &own), &passes(&network, &*task, sample)?[0], 0, |_| 1.0)?;
+        let options_of_step = TraceOptions::new().mode(Mode::Training).frozen_norms(&frozen_norms);
+        let previews = task.joint_loss().map(|_| Previews::new(network.clone(), task.clone(), options_of_step.clone()));
         let (traced, tracing, own_loss) = (network.clone(), task.clone(), own.loss.is_some().then(|| own.clone()));
         let loss = move |scope: &Scope| {
-            let options = TraceOptions::new().mode(Mode::Training).frozen_norms(&frozen_norms);
-            let sum = match &own_loss {
-                Some(own) => own.trace(&traced, scope, options)?[2],
-                None => tracing.loss(&traced, scope, options, label_smoothing)?,
+            let options = options_of_step.clone();
+            let sum = match (&own_loss, tracing.joint_loss()) {
+                (Some(own), _) => own.trace(&traced, scope, options)?[2],
+                (None, Some(joint)) => joint::share_of_loss(joint, &traced, scope, options)?,
+                (None, None) => tracing.loss(&traced, scope, options, label_smoothing)?,
             };
             scope.b.output(LOSS_SUM, sum)?;
             Ok(scope.b.mul(sum, scope.input(LOSS_SCALE)?)?)
@@ -130,12 +137,21 @@ impl ModelLearner {
         // Untouched zeros take no memory.
         let zeros = |(name, tensor): (String, Tensor)| (name, Tensor::zeros(tensor.dtype(), tensor.shape()));
         let example = example.into_iter().map(zeros).collect();
-        Ok(Self { shared: shared.into(), trainer, seed: config.seed, example, gathered: 0, starts_blind, fault: None })
+        Ok(Self {
+            shared: shared.into(),
+            trainer,
+            seed: config.seed,
+            example,
+            gathered: 0,
+            starts_blind,
+            previews,
+            fault: None,
+        })
     }
 
     /// Checks that the model can score batches like this one, without running it.
     pub fn check(&self, batch: &Batch) -> Result<()> {
-        self.parts(batch).try_for_each(|part| self.inputs(&part, 0, |_| 1.0).map(drop))
+        self.passes(batch)?.iter().try_for_each(|part| self.inputs(part, 0, |_| 1.0).map(drop))
     }
 
     /// Refuses a GPU that does not give the CPU's gradients for a few of these samples.
@@ -143,8 +159,8 @@ impl ModelLearner {
         if self.shared.options.device().is_host() {
             return Ok(());
         }
-        let few = self.shared.network.first_part(&batch.slice(0..batch.len().min(CHECKED_SAMPLES)));
-        self.trainer.check_against(cpu, &borrowed(&self.inputs(&few, 0, mean_factor)?.0))
+        let few = self.passes(&batch.slice(0..batch.len().min(CHECKED_SAMPLES)))?;
+        self.trainer.check_against(cpu, &borrowed(&self.inputs(&few[0], 0, mean_factor)?.0))
     }
 
     /// Says what scores the validation set of this name.
@@ -172,8 +188,8 @@ impl ModelLearner {
             || self.trainer.running_statistics().is_ok_and(|averages| !averages.is_empty())
     }
 
-    fn parts<'a>(&self, batch: &'a Batch) -> impl Iterator<Item = Batch> + use<'a> {
-        parts(batch, self.shared.network.fixed_batch())
+    fn passes(&self, batch: &Batch) -> Result<Vec<Batch>> {
+        passes(&self.shared.network, &*self.shared.task, batch)
     }
 
     fn inputs(&self, part: &Batch, step: u64, scale: impl Fn(usize) -> f64) -> Result<(NamedTensors, usize)> {
@@ -201,6 +217,12 @@ impl ModelLearner {
         self.check_fault()?;
         self.trainer.parameters_mut()?.snapshot(self.shared.changing.iter().map(|name| (name.as_str(), name.as_str())))
     }
+}
+
+/// A batch for each forward pass that this one takes.
+fn passes(network: &Network, task: &dyn TaskModel, batch: &Batch) -> Result<Vec<Batch>> {
+    task.windowed()
+        .map_or_else(|| Ok(parts(batch, network.fixed_batch()).collect()), |windowed| windowed.passes(network, batch))
 }
 
 /// The inputs of a step, and the number of terms in its loss, from which `scale` gives the factor of their sum.
@@ -241,9 +263,10 @@ impl Learner for ModelLearner {
     fn accumulate(&mut self, part: &Batch, step: &Step) -> onnxfit_train::Result<Stats> {
         self.check_fault()?;
         let mut total = self.empty_stats();
-        for piece in self.parts(part) {
+        for piece in self.passes(part)? {
             // How many targets the whole batch counts is known only at its end, so `apply` takes the mean.
-            let (inputs, count) = self.inputs(&piece, step.number, |_| 1.0)?;
+            let (mut inputs, count) = self.inputs(&piece, step.number, |_| 1.0)?;
+            inputs.extend(self.previews.as_ref().and_then(|previews| previews.besides(&piece)));
             total.merge(step_stats(count, &self.trainer.accumulate(&borrowed(&inputs))?));
             self.gathered += count;
         }
@@ -257,13 +280,35 @@ impl Learner for ModelLearner {
 
     fn step(&mut self, batch: &Batch, step: &Step) -> onnxfit_train::Result<Stats> {
         self.check_fault()?;
-        if self.must_accumulate(batch.len()) {
+        let windows = self.shared.task.windowed().map(|_| self.passes(batch)).transpose()?;
+        if windows.as_ref().map_or(self.must_accumulate(batch.len()), |passes| passes.len() > 1) {
+            let previews = self.preview(batch, step)?;
+            self.set_previews(previews);
             let stats = self.accumulate(batch, step)?;
             return if stats.loss().is_finite() { self.apply(step).map(|()| stats) } else { Ok(stats) };
         }
-        let (inputs, count) = self.inputs(batch, step.number, mean_factor)?;
+        let (inputs, count) =
+            self.inputs(windows.as_ref().map_or(batch, |passes| &passes[0]), step.number, mean_factor)?;
         self.begin_update(step);
         Ok(step_stats(count, &self.trainer.step(&borrowed(&inputs))?))
+    }
+
+    fn compares_samples(&self) -> bool {
+        self.previews.is_some()
+    }
+
+    fn preview(&mut self, part: &Batch, step: &Step) -> onnxfit_train::Result<Vec<Preview>> {
+        let mut all = Vec::new();
+        for piece in if self.compares_samples() { self.passes(part)? } else { Vec::new() } {
+            let (inputs, _) = self.inputs(&piece, step.number, |_| 1.0)?;
+            let rows = self.previews.as_mut().map(|previews| previews.rows(&mut self.trainer, &inputs)).transpose()?;
+            all.extend(rows.map(|rows| (piece.offset(), rows)));
+        }
+        Ok(all)
+    }
+
+    fn set_previews(&mut self, all: Vec<Preview>) {
+        self.previews.as_mut().into_iter().for_each(|previews| previews.all.clone_from(&all));
     }
 
     fn visit_parameters(&mut self, visit: &mut dyn FnMut(&mut [f32])) {
@@ -291,8 +336,8 @@ impl Learner for ModelLearner {
     }
 
     fn find_non_finite(&mut self, batch: &Batch, step: &Step) -> Option<String> {
-        self.parts(batch).find_map(|part| {
-            let (inputs, _) = self.inputs(&part, step.number, mean_factor).ok()?;
+        self.passes(batch).ok()?.iter().find_map(|part| {
+            let (inputs, _) = self.inputs(part, step.number, mean_factor).ok()?;
             self.trainer.find_non_finite(&borrowed(&inputs)).ok()?
         })
     }

@@ -13,7 +13,7 @@ use onnxfit_train::{Goal, Snapshot, Tensors};
 
 use crate::metrics::{AnyMetric, Stats};
 use crate::own::Own;
-use crate::shared::{table, ultralytics};
+use crate::shared::{decoder, table, ultralytics};
 use crate::{Error, Evaluator, Metadata, Network, Result, TaskModel};
 
 /// What a learner and its snapshots have in common.
@@ -58,7 +58,7 @@ impl ModelSnapshot {
         let Shared { network, metadata, task, undo, .. } = &*self.shared;
         let trained = network.scaling.absorb(&network.model().with_weights(self.tensors()?)?, true)?;
         let exported = task.export(network, undo.apply(&trained)?, metadata)?;
-        let exported = table::nodes::added(exported, metadata)?;
+        let exported = table::nodes::added(decoder::without_default_branch(exported)?, metadata)?;
         metadata.write(&ultralytics::updated(&exported, metadata)?)
     }
 }

@@ -32,6 +32,13 @@ pub(crate) fn visit_targets(job: &Job, target: &Target, mut visit: impl FnMut(&T
     }
 }
 
+/// The cross-entropy of always answering with the classes' shares, given how often each occurs.
+#[cfg(feature = "text")]
+pub(crate) fn entropy(counts: impl Iterator<Item = u64> + Clone) -> f64 {
+    let total = counts.clone().sum::<u64>() as f64;
+    counts.map(|count| count as f64 / total).map(|share| -share * share.ln()).sum()
+}
+
 /// The sum of a loss's terms, and the number that it is divided by.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[allow(missing_docs)]

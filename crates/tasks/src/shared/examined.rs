@@ -1,13 +1,13 @@
 //! What a network's scored output looks like on the first samples, before any task is chosen.
 
-use onnxfit_data::{Batch, Form, Input, Target, TargetSummary};
+use onnxfit_data::{Batch, Form, Input, Target, TargetKind, TargetSummary};
 
 use super::feed::without_ones;
 use super::hidden::Hidden;
 use super::labels::OwnLabels;
 use super::pooling;
 use super::preprocessing::Preprocessing;
-use crate::{Edition, HeadChoice, Job, Network, Purpose, Result, registry};
+use crate::{Edition, HeadChoice, Job, Network, Purpose, Result, Task, registry};
 
 /// What the tasks that give one answer for each sample, from one output, start from.
 pub struct Examined {
@@ -38,6 +38,22 @@ pub fn misfit(job: &Job) -> Result<Option<String>> {
     } else if !super::maps::likely_tasks(job).is_empty() {
         return Ok(Some(format!("{} answers for each pixel", job.model_name())));
     }
+    let (texts, kind) =
+        (data.input.text().map(|_| data.input.columns().len()), data.target.as_ref().map(|target| target.kind));
+    let of_texts = match (texts, kind) {
+        (_, Some(TargetKind::Tags)) => Some("has a tag for each word"),
+        (_, Some(TargetKind::Texts)) => Some("has a text as each target"),
+        (Some(3..), _) => Some("has more than two texts in each sample"),
+        (Some(_), None) if is_scored && !opened.network.computes_loss() => {
+            Some("has no target: call its column of labels `target`, or name it with --target")
+        }
+        _ => None,
+    };
+    if let Some(reason) = of_texts {
+        return Ok(Some(format!("{path} {reason}")));
+    } else if let Some(task) = registry::claimant(job)? {
+        return Ok(Some(format!("this is for the task {task}")));
+    }
     let is_taken = |task| registry::kind_of(task).map(|kind| request.task.is_none() && !kind.scores_one_output());
     let made_for = match (&opened.stored, &opened.family) {
         (Some(stored), _) => is_taken(stored.task)?.then_some(stored.task),
@@ -48,7 +64,7 @@ pub fn misfit(job: &Job) -> Result<Option<String>> {
         (None, None) => None,
     };
     if let Some(task) = made_for {
-        let forms = if is_scored { format!(", and {path} has no boxes") } else { String::new() };
+        let forms = if is_scored && job.has_images() { format!(", and {path} has no boxes") } else { String::new() };
         return Ok(Some(format!("{} is made for the task {task}{forms}", job.model_name())));
     }
     let examined = job.examined()?;
@@ -69,7 +85,7 @@ impl Examined {
         let is_scored = job.purpose != Purpose::Predict;
         let sample = job.request.sample(job.part, &preprocessing.encoding(Target::None), 1 + usize::from(is_scored))?;
         let mut output = if network.computes_loss() { Vec::new() } else { network.output_shape(&sample)? };
-        let is_unknown = job.opened.stored_for_output().is_none()
+        let is_unknown = job.opened.stored_for_output().is_none_or(|stored| stored.task == Task::Embed)
             && job.request.edition > Edition::First
             && !network.computes_loss();
         let is_named = job.own_labels.as_ref().is_some_and(|own| output == [own.names.len()]);

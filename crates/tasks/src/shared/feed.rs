@@ -35,6 +35,11 @@ pub(crate) fn feed(network: &Network, inputs: &[ValueSpec], batch: &Batch) -> Re
         if let Some(zeros) = zero_state(network, input, batch) {
             return Ok((input.name.clone(), zeros));
         }
+        if let Some(entry) =
+            network.cache().iter().find(|entry| entry.input == input.name && batch.get(&input.name).is_none())
+        {
+            return Ok((input.name.clone(), entry.zeros(batch.len(), 0)));
+        }
         let tensor = batch.get(&input.name).or_else(|| spare.next()).ok_or_else(|| missing(input, batch))?;
         Ok((input.name.clone(), fit(input, tensor, batch)?))
     };

@@ -1,6 +1,7 @@
 //! What several tasks build on: opening a model, reading what came with it, preprocessing, and fitting a head.
 
 pub(crate) mod class_list;
+pub(crate) mod decoder;
 pub mod examined;
 pub mod facts;
 pub(crate) mod feed;
@@ -14,7 +15,7 @@ pub mod maps;
 pub mod network;
 pub mod opened;
 pub(crate) mod own_loss;
-mod pooling;
+pub(crate) mod pooling;
 pub mod preprocessing;
 pub mod pretrained;
 mod recurrent_state;

@@ -12,6 +12,7 @@ use onnxfit_runtime::{Inputs, Session, SessionOptions};
 use onnxfit_tensor::{DType, TensorType, borrowed};
 
 use crate::Result;
+use crate::shared::decoder::CacheEntry;
 use crate::shared::feed::{check_scalars, feed, padded, parts, takes_columns};
 use crate::shared::hidden::{is_answer, is_by_product};
 use crate::shared::recurrent_state::CarriedState;
@@ -52,6 +53,7 @@ pub struct Network {
     activation: Option<(Activation, String)>,
     is_of_first_edition: bool,
     state: CarriedState,
+    cache: Vec<CacheEntry>,
     pub(crate) scaling: Scaling,
     /// For running a model whose shapes depend on the data, to find out its output's.
     options: SessionOptions,
@@ -87,6 +89,7 @@ impl Network {
             computes_loss: matches!(scored, Scored::Loss(_)),
             scaling: Scaling::default(),
             shapes: Arc::default(),
+            cache: CacheEntry::all(&model),
             options,
             state,
             inputs,
@@ -168,6 +171,11 @@ impl Network {
     /// The inputs that hold a recurrent state. They are zeros unless the data has them.
     pub fn state_inputs(&self) -> &[String] {
         &self.state.inputs
+    }
+
+    /// Its key-value cache, which is empty unless the data has it.
+    pub(crate) fn cache(&self) -> &[CacheEntry] {
+        &self.cache
     }
 
     /// The names of the columns that it reads from a table, if it has an input for each.
@@ -286,7 +294,19 @@ impl Network {
     /// Binds the model to a scope's inputs, with its weights as `float32` parameters. The caller will read the `wanted`
     /// values. A region whose inner shapes depend on the data stays in the one plan, if its results' shapes do not.
     pub fn trace<'a>(&'a self, scope: &Scope<'a>, options: TraceOptions, wanted: &[String]) -> Result<Trace<'a>> {
-        self.trace_in_stages(scope, if scope.is_staged() { options } else { options.bridging() }, wanted)
+        self.trace_on(scope, scope.model_inputs().collect(), options, wanted)
+    }
+
+    /// As [`trace`](Self::trace), with these inputs in the place of the scope's own.
+    pub(crate) fn trace_on<'a>(
+        &'a self,
+        scope: &Scope<'a>,
+        inputs: Vec<(&str, Value)>,
+        options: TraceOptions,
+        wanted: &[String],
+    ) -> Result<Trace<'a>> {
+        let options = if scope.is_staged() { options } else { options.bridging() };
+        scope.trace(&self.model, &self.scaled(scope.b, inputs.into_iter())?, self.with_weights(options), wanted)
     }
 
     /// As [`trace`](Self::trace), but any shape that depends on the data starts a new stage.

@@ -5,10 +5,12 @@ use std::fmt;
 use onnxfit_onnx::proto::NodeProto;
 use onnxfit_onnx::{Dim, Editor, Model, ValueSpec, dtype_code};
 use onnxfit_tensor::{DType, Tensor};
+use serde::{Deserialize, Serialize};
 
+use crate::shared::facts;
 use crate::shared::preprocessing::Preprocessing;
 use crate::shared::text::{Role, roles};
-use crate::{Network, Result};
+use crate::{Edition, Job, Network, Result};
 
 /// The first operator set with CumSum.
 const CUMSUM_OPSET: i64 = 11;
@@ -16,7 +18,8 @@ const CUMSUM_OPSET: i64 = 11;
 const FAR_BELOW: f64 = -3e4;
 
 /// A way to pool an encoder's tokens, as sentence-transformers defines it. Each leaves out the padding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[allow(missing_docs)]
 pub enum Pooling {
     First,
@@ -40,6 +43,15 @@ impl fmt::Display for Pooling {
             Self::Last => "the last",
         })
     }
+}
+
+/// How the model's makers pool its tokens, if that is known.
+pub(crate) fn own_pooling(job: &Job) -> Result<Vec<Pooling>> {
+    if let Some(stored) = job.opened.stored.as_ref().and_then(|stored| stored.text.as_ref()) {
+        return Ok(stored.pooling.clone());
+    }
+    let found = if job.request.edition > Edition::First { facts::pooling(&job.opened.original)? } else { None };
+    Ok(found.inspect(|(_, source)| tracing::info!("pooling: from {source}")).unwrap_or_default().0)
 }
 
 /// Adds nodes and constants of one type.
@@ -161,7 +173,7 @@ pub(crate) fn pooled(
 }
 
 /// `output`, or what goes into the layer that scores each token, as in a masked language model or a tagger.
-fn token_vectors<'a>(model: &'a Model, output: &'a str) -> &'a str {
+pub(crate) fn token_vectors<'a>(model: &'a Model, output: &'a str) -> &'a str {
     let is_weight = |name: &str| {
         let transposed = model.producer(name).filter(|node| node.is("Transpose"));
         model.stored(transposed.map_or(name, |node| &node.input[0])).is_some()

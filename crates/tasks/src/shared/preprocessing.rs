@@ -6,10 +6,10 @@ use onnxfit_data::sampler::BucketByLength;
 use onnxfit_data::{Column, ColumnKind, Encoding, Features, ImagePipeline, Input, LoaderOptions, Target};
 use onnxfit_tensor::DType;
 
-use super::pooling::Pooling;
+use super::pooling::{self, Pooling};
 use super::text::{self, Text};
-use super::{facts, images, table};
-use crate::{Edition, Error, Job, Metadata, Network, Purpose, Result};
+use super::{images, table};
+use crate::{Error, Job, Metadata, Network, Purpose, Result};
 
 /// Texts are sorted by length within this many batches, which leaves little padding and a well-mixed order.
 const BUCKETED_BATCHES: usize = 64;
@@ -40,13 +40,9 @@ impl Preprocessing {
             is_used_as_is && takes_floats && matches!(array.kind, ColumnKind::Array { dtype: DType::U8, .. })
         };
         match &job.description().input {
-            Input::Text { column } => {
-                let stored = stored.and_then(|stored| stored.text.as_ref());
-                let text = Some(text::open(network, stored, request, column)?);
-                let reads_pooling = stored.is_none() && request.edition > Edition::First;
-                let pooling = if reads_pooling { facts::pooling(&job.opened.original)? } else { None };
-                let pooling = pooling.inspect(|(_, source)| tracing::info!("pooling: from {source}"));
-                Ok((Self { text, pooling: pooling.unwrap_or_default().0, ..Self::default() }, network.clone()))
+            Input::Text { .. } | Input::Texts { .. } => {
+                let text = Some(text::open(job)?);
+                Ok((Self { text, pooling: pooling::own_pooling(job)?, ..Self::default() }, network.clone()))
             }
             Input::Images { .. } if stored.is_some_and(|stored| stored.image.is_none()) && guesses_scale => {
                 Err(Error::input(format!(
@@ -87,6 +83,11 @@ impl Preprocessing {
     /// For images alone.
     pub fn of_images(pipeline: ImagePipeline) -> Self {
         Self { image: Some(pipeline), ..Self::default() }
+    }
+
+    /// For texts alone.
+    pub fn of_text(text: Text) -> Self {
+        Self { text: Some(text), ..Self::default() }
     }
 
     /// The fields that the loader reads: the input, and then targets in this form.

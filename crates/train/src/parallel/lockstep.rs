@@ -39,7 +39,7 @@ impl<L: Learner> Lockstep<L> {
         parts: usize,
     ) -> Result<Learnt<(L::Stats, usize)>> {
         let mut averages = Averages::of((self.replica)(learner));
-        let learnt = gather(learner, share, step, parts)?;
+        let learnt = gather(learner, share, step, parts, |own| Ok(workers.exchange(own)?.concat()))?;
         // Whatever can fail must do so before the exchange, which is where the others can hear of it.
         (self.replica)(learner).gradients()?;
         let own = Share { learnt, samples: share.len(), terms: (self.replica)(learner).terms(), lr: step.lr };

@@ -105,6 +105,15 @@ impl Signature {
                 let (hash, words) = texts::signature(text);
                 Ok(Self { hash: Some(hash), words: words.filter(|_| depth == Depth::Near), ..Self::default() })
             }
+            (Input::Text { .. }, [Value::Names(words)]) => {
+                let (hash, words) = texts::signature(words);
+                Ok(Self { hash: Some(hash), words: words.filter(|_| depth == Depth::Near), ..Self::default() })
+            }
+            // A pair is the same either way round.
+            (Input::Texts { .. }, [Value::Text(first), Value::Text(second), ..]) => {
+                let [first, second] = [first, second].map(|text| texts::signature(text).0);
+                Ok(Self { hash: Some(hash::combined([first.min(second), first.max(second)])), ..Self::default() })
+            }
             _ => {
                 let mut is_whole = true;
                 let hashes = cells.iter().map(hash::of_cell).inspect(|hash| is_whole &= hash.is_some());

@@ -10,8 +10,6 @@ mod placements;
 mod target;
 mod text;
 
-use std::ops::Range;
-
 pub(super) use arrays::ArraysField;
 pub use features::FEATURES;
 pub(super) use features::FeaturesField;
@@ -23,7 +21,7 @@ pub use pixels::{PIXEL_WEIGHTS, PixelTarget, whole_files};
 pub(super) use placements::PlacementsField;
 pub(super) use target::TargetField;
 pub(super) use text::TextField;
-pub use text::{TextEncoder, Tokens};
+pub use text::{CellFault, TextCells, TextEncoder, Tokens};
 
 use super::objects::Scene;
 use super::target::cell_error;
@@ -35,11 +33,6 @@ use crate::{Error, NamedTensors, Placement, Result, Sample, Samples};
 pub trait Field: Send + Sync + 'static {
     /// Starts a batch of these samples.
     fn start<'a>(&'a self, samples: &Samples<'_, Rows>) -> Result<Box<dyn Collator + 'a>>;
-
-    /// Whether it reads [`SampleContext::token_offsets`], which take time to find.
-    fn follows_tokens(&self) -> bool {
-        false
-    }
 }
 
 /// One field's part of a batch, while that is filled.
@@ -74,8 +67,6 @@ pub struct SampleContext<'a, 'chunk> {
     degrees: f64,
     /// Set by a mosaic: the annotations of each of its images, and where that image went.
     tiles: Vec<(&'a Scene, Crop)>,
-    /// Set by a text, if a field [follows its tokens](Field::follows_tokens): the bytes that each token stands for.
-    pub token_offsets: Vec<Range<usize>>,
 }
 
 impl<'a, 'chunk> SampleContext<'a, 'chunk> {
@@ -87,7 +78,7 @@ impl<'a, 'chunk> SampleContext<'a, 'chunk> {
         cells: &'a mut Vec<Value<'chunk>>,
     ) -> Self {
         cells.clear();
-        Self { part, sample, cells, index, crop: None, degrees: 0.0, tiles: Vec::new(), token_offsets: Vec::new() }
+        Self { part, sample, cells, index, crop: None, degrees: 0.0, tiles: Vec::new() }
     }
 
     /// Splits the row into its cells, unless that has been done. A field that finds its result cached need not.

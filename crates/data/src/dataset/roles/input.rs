@@ -114,11 +114,12 @@ impl Chooser<'_> {
             _ if is_given => "not among the chosen columns",
             _ if index < self.table.partitions() => "a partition",
             _ if self.is_index(index) => "an index or an id",
-            Input::Text { .. } if self.evidence[index].holds_codes() => "an index or an id",
+            Input::Text { .. } | Input::Texts { .. } if self.evidence[index].holds_codes() => "an index or an id",
             Input::Text { .. } if self.columns[index].kind == ColumnKind::Text => {
                 "a second text; the input is one text"
             }
             Input::Text { .. } => "the input is a text",
+            Input::Texts { .. } => "the input is other texts",
             Input::Images { .. } => "the input is an image",
             _ if self.may_be_index(index) => "it numbers the rows, and the model is not known to have a place for it",
             _ => self.feature(index).err().unwrap_or("the model's input is for the columns of numbers alone"),
@@ -134,7 +135,7 @@ impl Chooser<'_> {
         match (input, unused.iter().find(is_half)) {
             (Input::Text { column }, Some(&other)) if is_for_model => {
                 let other = &self.columns[other].name;
-                let cause = format_args!("`{column}` and `{other}` are a pair of texts; choose one with --text");
+                let cause = format_args!("`{column}` and `{other}` are a pair of texts; name one or both with --text");
                 Err(Error::input(self.table.name(), cause))
             }
             _ => Ok(()),
@@ -217,7 +218,9 @@ impl Chooser<'_> {
             return Ok(Input::Arrays { arrays: chosen });
         } else if !are_features && chosen.iter().all(|column| column.kind == ColumnKind::Text) {
             let names = some_of(chosen.iter().map(|column| &column.name));
-            return fail(format!("several columns hold text ({names}); choose one with --text"));
+            return fail(format!(
+                "several columns hold text ({names}); name one with --text, or a pair with --text A,B"
+            ));
         }
         let width = |column: &Column| match &column.kind {
             ColumnKind::Array { shape, .. } => shape.iter().product(),

@@ -1,12 +1,15 @@
 //! Decides which columns are the input and which the target.
 
 mod input;
+mod language;
 mod target;
+
+pub use language::TextUse;
 
 use super::describe::some_of;
 use super::evidence::{Evidence, survey};
 use super::features::FeatureKind;
-use super::{Column, ColumnKind, Consumer, Form, Input, LeftOut, OpenOptions};
+use super::{Column, ColumnKind, Consumer, Form, Input, LeftOut, OpenOptions, TargetKind};
 use crate::format::Table;
 use crate::{Error, Result};
 
@@ -130,6 +133,8 @@ pub(super) struct Roles {
     pub columns: Vec<Column>,
     pub input: Input,
     pub targets: Vec<Column>,
+    /// What the target is, if it is neither classes nor numbers.
+    pub target_kind: Option<TargetKind>,
     /// What each column of the input holds, if they are to be encoded.
     pub features: Vec<FeatureKind>,
     pub left_out: Vec<LeftOut>,
@@ -138,7 +143,8 @@ pub(super) struct Roles {
 pub(super) fn assign(table: &dyn Table, form: Form, options: &OpenOptions) -> Result<Roles> {
     let chooser = Chooser::new(table, form, options)?;
     let given = chooser.given_inputs()?;
-    let (targets, is_given) = (chooser.targets(&given)?, !given.is_empty());
+    let (language, is_given) = (chooser.language(&given)?, !given.is_empty());
+    let targets = language.as_ref().map_or_else(|| chooser.targets(&given), |layout| Ok(layout.targets.clone()))?;
     if let Some(both) = chooser.split_columns().into_iter().find(|column| targets.contains(column)) {
         let option = if Some(both) == chooser.group { "--group" } else { "--time" };
         return Err(Error::Options(format!(
@@ -146,13 +152,16 @@ pub(super) fn assign(table: &dyn Table, form: Form, options: &OpenOptions) -> Re
             chooser.columns[both].name
         )));
     }
-    let inputs =
-        if is_given { given } else { chooser.default_inputs(&[&targets[..], chooser.group.as_slice()].concat()) };
-    let input = chooser.input(&inputs)?;
+    let inputs = match &language {
+        Some(layout) => layout.inputs.clone(),
+        None if is_given => given,
+        None => chooser.default_inputs(&[&targets[..], chooser.group.as_slice()].concat()),
+    };
+    let input = language.as_ref().map_or_else(|| chooser.input(&inputs), |layout| Ok(layout.input(&chooser)))?;
     let mut is_used = vec![false; chooser.columns.len()];
     inputs.iter().chain(&targets).for_each(|&index| is_used[index] = true);
     let unused = Vec::from_iter((0..is_used.len()).filter(|&index| !is_used[index] && form.has_names()));
-    if !is_given {
+    if !is_given && language.is_none() {
         chooser.check_lone_text(&input, &unused)?;
     }
     let left_out = Vec::from_iter(unused.into_iter().map(|index| LeftOut {
@@ -167,7 +176,8 @@ pub(super) fn assign(table: &dyn Table, form: Form, options: &OpenOptions) -> Re
     if options.consumer == Consumer::Unknown {
         chooser.check_cells(&inputs, &features)?;
     }
-    Ok(Roles { features, columns: chooser.columns, input, targets, left_out })
+    let target_kind = language.and_then(|layout| layout.kind);
+    Ok(Roles { features, columns: chooser.columns, input, targets, target_kind, left_out })
 }
 
 struct Chooser<'a> {
@@ -204,7 +214,11 @@ impl<'a> Chooser<'a> {
     }
 
     fn given_inputs(&self) -> Result<Vec<usize>> {
-        let names = self.options.text.as_ref().map_or(&self.options.columns[..], std::slice::from_ref);
-        names.iter().filter(|_| self.form.has_names()).map(|name| self.finder.find(name)).collect()
+        let names = match self.options.text.as_deref() {
+            Some(name) if self.finder.has(name) => vec![name],
+            Some(names) => names.split(',').collect(),
+            None => self.options.columns.iter().map(String::as_str).collect(),
+        };
+        names.into_iter().filter(|_| self.form.has_names()).map(|name| self.finder.find(name)).collect()
     }
 }

@@ -3,6 +3,8 @@
 //! Every fact is taken from the first of these that gives it: an option, onnxfit's own metadata, what is read here,
 //! what the graph shows, and last a convention, which is printed as a guess.
 
+#[cfg(feature = "text")]
+pub(crate) mod generation;
 mod labels;
 mod pooling;
 mod processor;
@@ -22,6 +24,8 @@ use crate::Edition;
 use crate::{Error, Result};
 pub use labels::in_config as labels_in_config;
 pub(crate) use labels::of_model as labels;
+#[cfg(feature = "text")]
+pub(crate) use pooling::module_types;
 pub(crate) use pooling::pooling;
 #[cfg(feature = "text")]
 pub(crate) use tokenizer::tokenizer_settings;

@@ -43,3 +43,11 @@ pub(crate) fn pooling(model: &Model) -> Result<Option<(Vec<Pooling>, String)>> {
     };
     Ok(Some((ways, file.name())))
 }
+
+/// The last word of each module's type, such as `Normalize`.
+#[cfg(feature = "text")]
+pub(crate) fn module_types(model: &Model) -> Result<Vec<String>> {
+    let modules = File::near(model, "modules.json")?;
+    let listed = modules.iter().filter_map(|modules| modules.value.as_array()).flatten();
+    Ok(listed.filter_map(|module| Some(module["type"].as_str()?.rsplit('.').next()?.to_owned())).collect())
+}

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use onnxfit_data::{Dataset, Description, Input, LeftOut, Location, OpenOptions};
+use onnxfit_data::{Dataset, Description, Form, Input, LeftOut, Location, OpenOptions, TextUse};
 
 use super::Opened;
 use crate::shared::labels::respelt;
-use crate::shared::{facts, maps, table};
+use crate::shared::{facts, maps, table, text};
 use crate::{Edition, Metadata, Request, Result, Task};
 
 impl Opened {
@@ -62,9 +62,7 @@ impl Opened {
         let of_pairs = |masks: bool| if masks { Task::Semantic } else { Task::ImageToImage };
         alike.task = training.pairs.as_ref().map(|pairs| of_pairs(pairs.masks.is_some())).or(alike.task);
         alike.columns = Self::input_columns(training).or(alike.columns);
-        if let Input::Text { column } = &training.input {
-            alike.text = Some(column.clone());
-        }
+        alike.text = training.input.text().or(alike.text);
         if alike.columns.is_some() || alike.text.is_some() {
             alike.target = training.target.as_ref().map(|target| target.name.clone());
         }
@@ -74,6 +72,14 @@ impl Opened {
             let other = matches!(training.input, Input::Images { .. }).then(|| open(&own).ok()).flatten();
             other.filter(|data| data.description().form != training.form).ok_or(error)
         })
+    }
+
+    /// A model that is trained may take up another task than its last.
+    fn text_use(&self, request: &Request) -> TextUse {
+        match request.task.or(self.stored_task().filter(|&task| !self.is_for_training || task == Task::Generate)) {
+            None if self.is_decoder => TextUse::Decoder,
+            task => text::text_use(task),
+        }
     }
 
     fn data_as_given(
@@ -86,6 +92,7 @@ impl Opened {
         let base = request.images.iter().map(Location::expose_secret).fold(base, OpenOptions::images);
         let base = base.format(request.format).of_edition(request.edition as u8);
         let base = base.pairing(maps::pairing(self, request, self.is_for_training));
+        let base = base.text_use(self.text_use(request));
         let base = base.split_by(request.group.clone(), request.time.clone());
         let base = base.consumer(table::consumer(self, self.is_for_training, request), table::width(&self.network));
         let is_multi_label = self.stored.as_ref().is_some_and(|stored| stored.label_separator.is_some());
@@ -102,7 +109,9 @@ impl Opened {
             let open = request.text.as_ref().or(text).into_iter().fold(open, OpenOptions::text);
             path.open(&request.target.as_ref().or(target).into_iter().fold(open, OpenOptions::target))
         };
-        let stored = self.stored.as_ref().filter(|stored| !stored.columns.is_empty() || stored.target.is_some());
+        let stored = self.stored.as_ref().filter(|stored| {
+            !stored.columns.is_empty() || stored.target.is_some() || (stored.text.is_some() && !self.is_for_training)
+        });
         let (columns, text, target, must_have_them) = match (stored, self.network.columns()) {
             (Some(Metadata { columns, text, target, .. }), _) => {
                 (columns.clone(), text.as_ref(), target.as_ref(), must_have_them)
@@ -119,7 +128,8 @@ impl Opened {
             Ok(data) if must_have_them && is_table(&data) => Err(first_error.into()),
             Ok(data) => {
                 if let (Input::Text { column }, Some(text), true) = (&data.description().input, text, must_have_them)
-                    && *column != text.column
+                    && text.column.split(',').all(|own| own != column)
+                    && data.description().form != Form::PlainText
                 {
                     let own = &text.column;
                     tracing::warn!("{path} has no column `{own}`, so the texts are those below the header `{column}`");

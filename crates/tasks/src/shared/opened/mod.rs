@@ -6,9 +6,10 @@ use std::collections::BTreeMap;
 
 use onnxfit_data::{Batch, Dataset, Encoding, Input, Target};
 use onnxfit_onnx::Model;
-use onnxfit_repair::{Adapted, Repair, RepairKind, Repaired, Undo};
+use onnxfit_repair::{Adapted, Quantized, Repair, RepairKind, Repaired, Undo};
 use onnxfit_tensor::Tensor;
 
+use super::decoder::{self, CacheEntry};
 pub use super::labels::OwnLabels;
 use super::network::Scored;
 use super::{facts, table};
@@ -31,6 +32,8 @@ pub struct Opened {
     pub aliases: BTreeMap<String, String>,
     /// Takes out again what serves only training.
     pub undo: Undo,
+    /// Whether it scores the next token.
+    pub(crate) is_decoder: bool,
     /// The model as it came.
     pub(crate) original: Model,
     is_for_training: bool,
@@ -62,9 +65,21 @@ impl Opened {
         }
         let repair = if is_for_training { Repaired::new } else { Repaired::for_inference };
         let as_trained = table::nodes::removed(registry::undo_export(original)?, stored.as_ref())?;
+        let (twin, quantized) = Quantized::take_out(&as_trained)?.unzip();
+        let as_trained = decoder::with_default_branch(twin.unwrap_or(as_trained))?;
+        // Its own weights never change, and its nodes must stay where they can be put back.
+        if quantized.is_some() {
+            use RepairKind::{Biases, Constants, Fused, Keras, Merged, Tables, Tied};
+            skipped.extend([Biases, Constants, Fused, Keras, Merged, Tables, Tied]);
+        }
+        // These run the model on made-up inputs, whose lengths would not fit each other.
+        if !CacheEntry::all(&as_trained).is_empty() {
+            skipped.extend([RepairKind::Axes, RepairKind::Batch, RepairKind::Softmax]);
+        }
         let adapted = Adapted::new(&as_trained, sample, &skipped, session)?;
-        let Repaired { model, repairs, fixed, aliases, undo, .. } =
+        let Repaired { model, repairs, fixed, aliases, mut undo, .. } =
             adapted.then(|model, skipped| repair(model, skipped, session))?;
+        undo.quantized = quantized;
         let is_current = |stored: &&Metadata| model.outputs().iter().any(|output| output.name == stored.output);
         let scored = match (&request.loss_output, &request.output, stored.as_ref().filter(is_current)) {
             (Some(loss), ..) => Scored::Loss(loss.clone()),
@@ -76,7 +91,8 @@ impl Opened {
         let (family, original) = (registry::family(&model), original.clone());
         let network =
             Network::new(model, &scored, session.clone())?.of_first_edition(request.edition == Edition::First);
-        Ok(Self { network, stored, family, repairs, fixed, aliases, undo, original, is_for_training })
+        let is_decoder = request.edition >= Edition::Third && decoder::is_decoder(&network, session);
+        Ok(Self { network, stored, family, repairs, fixed, aliases, undo, is_decoder, original, is_for_training })
     }
 
     /// Takes from the data what a graph leaves open: the values of its scalar inputs, and whether it takes a batch.

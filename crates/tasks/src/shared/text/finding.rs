@@ -4,15 +4,36 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::tokenizer::Tokenizer;
-use super::{Text, TextPipeline, TokenizerSettings, roles};
+use super::{Text, TokenizerSettings, roles};
 use crate::shared::facts::{self, file_near};
-use crate::{Edition, Error, Network, Request, Result};
+use crate::{Edition, Error, Job, Network, Purpose, Result};
 
 const FILE: &str = "tokenizer.json";
 const MAX_BYTES: u64 = 256 << 20;
 
-/// The options decide, then what the model stores, and last the files beside it.
-pub(crate) fn open(network: &Network, stored: Option<&TextPipeline>, request: &Request, column: &str) -> Result<Text> {
+/// For one answer for each text, or for each pair.
+pub(crate) fn open(job: &Job) -> Result<Text> {
+    let is_pair = job.description().input.columns().len() == 2;
+    let stored = job.opened.stored.as_ref().and_then(|stored| stored.text.as_ref());
+    if let Some(stored) = stored.filter(|stored| stored.is_pair != is_pair && job.purpose != Purpose::Train) {
+        let (what, column) = (if stored.is_pair { "pairs of texts" } else { "one text at a time" }, &stored.column);
+        let (model, input) = (job.model_name(), &job.description().input);
+        return Err(Error::input(format!("{model} reads {what} (--text {column}), but {} holds {input}", job.path)));
+    }
+    let mut tokenizer = find(job, &job.opened.network, None)?;
+    if is_pair {
+        tokenizer.read_pairs()?;
+    }
+    let (length, sides) = (tokenizer.pipeline().max_length, tokenizer.describe_sides());
+    tracing::info!("text: at most {length} tokens, {sides}; by {}", tokenizer.sources);
+    let tokenizer = Arc::new(tokenizer);
+    Ok(tokenizer.with_encoder(tokenizer.clone()))
+}
+
+/// The options decide, then what the model stores, and last the files beside it. `usual_length` bounds the default.
+pub(crate) fn find(job: &Job, network: &Network, usual_length: Option<usize>) -> Result<Tokenizer> {
+    let (request, column) = (job.request, &job.description().input.columns().join(","));
+    let stored = job.opened.stored.as_ref().and_then(|stored| stored.text.as_ref());
     let model = network.model().path().unwrap_or(Path::new("the model"));
     let read = |path: &Path| -> Result<_> {
         let settings = match request.edition {
@@ -21,7 +42,7 @@ pub(crate) fn open(network: &Network, stored: Option<&TextPipeline>, request: &R
         };
         Ok((onnxfit_data::read_text(path, MAX_BYTES)?, path.display().to_string(), settings))
     };
-    let (json, source, (settings, mut sources)) = match (&request.tokenizer, stored, file_near(model, FILE)) {
+    let (json, source, (mut settings, mut sources)) = match (&request.tokenizer, stored, file_near(model, FILE)) {
         (Some(folder), ..) if folder.is_dir() => read(&folder.join(FILE))?,
         (Some(file), ..) => read(file)?,
         (_, Some(stored), _) => {
@@ -38,9 +59,9 @@ pub(crate) fn open(network: &Network, stored: Option<&TextPipeline>, request: &R
         }
     };
     let max_length = request.max_length.or(stored.map(|stored| stored.max_length));
-    let tokenizer = Tokenizer::new(network, column, (json, &source), &settings, max_length)?;
+    settings.max_length = settings.max_length.into_iter().chain(usual_length).min();
+    let mut tokenizer = Tokenizer::new(network, column, (json, &source), &settings, max_length)?;
     sources.insert(0, source);
-    let (length, sides) = (tokenizer.pipeline().max_length, tokenizer.describe_sides());
-    tracing::info!("text: at most {length} tokens, {sides}; by {}", sources.join(" and "));
-    Ok(Text { pipeline: tokenizer.pipeline().clone(), pad_id: tokenizer.pad_id(), encoder: Arc::new(tokenizer) })
+    tokenizer.sources = sources.join(" and ");
+    Ok(tokenizer)
 }

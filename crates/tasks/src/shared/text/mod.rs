@@ -5,18 +5,36 @@ mod finding;
 #[cfg(feature = "text")]
 mod settings;
 #[cfg(feature = "text")]
-mod tokenizer;
+pub(crate) mod tokenizer;
+#[cfg(feature = "text")]
+pub(crate) mod windows;
 
 use std::sync::Arc;
 
+use onnxfit_data::TextUse;
 use onnxfit_data::fields::TextEncoder;
 use onnxfit_onnx::{Model, ValueSpec};
 use serde::{Deserialize, Serialize};
 
 #[cfg(feature = "text")]
-pub(crate) use {finding::open, settings::TokenizerSettings};
+pub(crate) use {finding::find, finding::open, settings::TokenizerSettings};
 
-use crate::Result;
+use super::pooling::Pooling;
+use crate::{Result, Task};
+
+/// Starts the name of each tensor that a task adds to a batch, and whose second axis runs over tokens.
+pub const TOKEN_PREFIX: &str = "target/text/";
+
+/// What texts are read for under a task, or for whichever suits them.
+pub fn text_use(task: Option<Task>) -> TextUse {
+    match task {
+        Some(Task::Tag) => TextUse::Tags,
+        Some(Task::Embed) => TextUse::Embeddings,
+        Some(Task::Generate) => TextUse::Generation,
+        Some(_) => TextUse::Labels,
+        None => TextUse::IfEvident,
+    }
+}
 
 /// A tokenizer, fitted to a model.
 #[derive(Clone)]
@@ -30,21 +48,27 @@ pub struct Text {
 }
 
 #[cfg(not(feature = "text"))]
-pub(crate) fn open(_: &crate::Network, _: Option<&TextPipeline>, _: &crate::Request, column: &str) -> Result<Text> {
-    Err(crate::Error::input(format!("the column `{column}` holds text, but this build lacks the feature `text`")))
+pub(crate) fn open(job: &crate::Job) -> Result<Text> {
+    Err(crate::Error::input(format!("{} holds text, but this build lacks the feature `text`", job.path)))
 }
 
 /// How texts become a model's input.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct TextPipeline {
-    /// The column that held the texts.
+    /// The column that held the texts. Several are joined by commas.
     pub column: String,
     /// Longer texts are cut to this many tokens.
     pub max_length: usize,
     /// The contents of `tokenizer.json`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub tokenizer: String,
+    /// Whether the model reads two texts as one sequence.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_pair: bool,
+    /// How an embedding model's tokens are pooled, if its graph does not do that.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) pooling: Vec<Pooling>,
 }
 
 /// What a text model's input holds.

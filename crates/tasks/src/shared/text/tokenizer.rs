@@ -1,12 +1,14 @@
 //! A `tokenizer.json`, fitted to a model's inputs.
 
-use onnxfit_data::fields::{TextEncoder, Tokens};
+use std::sync::Arc;
+
+use onnxfit_data::fields::{CellFault, TextCells, TextEncoder, Tokens};
 use onnxfit_data::{Batch, NamedTensors};
 use onnxfit_onnx::{Model, ValueSpec};
 use onnxfit_tensor::Tensor;
-use tokenizers::{PaddingDirection, TruncationDirection, TruncationParams};
+use tokenizers::{PaddingDirection, PostProcessor, TruncationDirection, TruncationParams};
 
-use super::{Role, TextPipeline, TokenizerSettings, roles};
+use super::{Role, Text, TextPipeline, TokenizerSettings, roles};
 use crate::{Error, Network, Result};
 
 /// The most tokens of a text, if neither the user, the model nor the tokenizer says.
@@ -21,11 +23,13 @@ const MAX_BYTES_PER_TOKEN: usize = 64;
 /// Turns texts into the ids, the mask, the segments and the positions that a model takes.
 pub struct Tokenizer {
     pipeline: TextPipeline,
-    inner: tokenizers::Tokenizer,
+    pub inner: tokenizers::Tokenizer,
+    /// All the files that it and its settings came from, for the log.
+    pub sources: String,
     /// Where it came from, for messages.
     source: String,
     inputs: Vec<(Role, ValueSpec)>,
-    is_length_fixed: bool,
+    pub is_length_fixed: bool,
     pad_id: u32,
     is_pad_guessed: bool,
     pads_start: bool,
@@ -53,10 +57,12 @@ impl Tokenizer {
         if let Some((fixed, asked)) = fixed.zip(max_length).filter(|(fixed, asked)| fixed != asked) {
             return Err(network.model().refusal(format!("it takes exactly {fixed} tokens, not --max-length {asked}")));
         }
-        let pipeline = TextPipeline { column: column.into(), max_length: 0, tokenizer: json };
+        let pipeline =
+            TextPipeline { column: column.into(), max_length: 0, tokenizer: json, is_pair: false, pooling: Vec::new() };
         let mut tokenizer = Self {
             pipeline,
             inner,
+            sources: String::new(),
             source: source.into(),
             inputs,
             is_length_fixed: fixed.is_some(),
@@ -82,9 +88,47 @@ impl Tokenizer {
         &self.pipeline
     }
 
+    /// What a run reads its texts with, if that is an encoder which is built on this tokenizer.
+    pub fn with_encoder(&self, encoder: Arc<dyn TextEncoder>) -> Text {
+        Text { encoder, pipeline: self.pipeline.clone(), pad_id: self.pad_id }
+    }
+
     /// The token that fills up short texts.
     pub fn pad_id(&self) -> u32 {
         self.pad_id
+    }
+
+    /// Has it read two texts as one sequence. The longer of them is cut first.
+    pub fn read_pairs(&mut self) -> Result<()> {
+        self.pipeline.is_pair = true;
+        self.cut_at(self.pipeline.max_length)
+    }
+
+    /// For a task that cuts texts into windows itself, and pads those on the right.
+    pub fn uncut(mut self) -> Result<Self> {
+        self.pads_start = false;
+        let unset = self.inner.with_truncation(None).map(drop);
+        unset.map_err(|cause| self.failure(cause))?;
+        Ok(self)
+    }
+
+    /// The name of the input with this role.
+    pub fn input(&self, wanted: Role) -> Option<&str> {
+        self.inputs.iter().find(|(role, _)| *role == wanted).map(|(_, input)| input.name.as_str())
+    }
+
+    /// A tensor for each input.
+    pub fn by_role(&self, tensor: impl Fn(Role) -> Tensor) -> NamedTensors {
+        self.inputs.iter().map(|(role, input)| (input.name.clone(), tensor(*role))).collect()
+    }
+
+    /// The length that a batch is padded to, if its longest text has so many tokens.
+    pub fn padded_length(&self, tokens: usize) -> usize {
+        if self.is_length_fixed {
+            self.pipeline.max_length
+        } else {
+            bucket(tokens).min(self.pipeline.max_length.max(tokens))
+        }
     }
 
     /// How texts are cut and padded, in words.
@@ -105,7 +149,8 @@ impl Tokenizer {
     }
 
     fn cut_at(&mut self, max_length: usize) -> Result<()> {
-        let special = self.inner.encode_fast("", true).map_err(|cause| self.failure(cause))?.len();
+        let special =
+            self.inner.get_post_processor().map_or(0, |processor| processor.added_tokens(self.pipeline.is_pair));
         if !(special + 1..=MAX_LENGTH).contains(&max_length) {
             let least = special + 1;
             return Err(Error::input(format!("--max-length must be {least} to {MAX_LENGTH}, not {max_length}")));
@@ -133,29 +178,42 @@ impl Tokenizer {
             return Ok(());
         }
         let length = self.pipeline.max_length.min(if self.is_length_fixed { MAX_LENGTH } else { MAX_TRACED_LENGTH });
-        network.output_shape(&Batch::new(self.tensors(&[Tokens::default()], length))?).map(drop)
+        network.output_shape(&Batch::new(self.tensors(&[&Tokens::default()], length))?).map(drop)
     }
 
-    fn tokens(&self, text: &str, with_offsets: bool) -> onnxfit_data::Result<Tokens> {
+    /// As much of a text as could be left after it is cut.
+    fn start_of<'a>(&self, text: &'a str) -> &'a str {
         let mut lengths = (0..=text.len().min(self.pipeline.max_length * MAX_BYTES_PER_TOKEN)).rev();
         let kept = match self.cut_side() {
             TruncationDirection::Right => lengths.find_map(|length| text.get(..length)),
             TruncationDirection::Left => lengths.find_map(|length| text.get(text.len() - length..)),
         };
-        let kept = kept.unwrap_or_default();
-        let encoded = if with_offsets { self.inner.encode(kept, true) } else { self.inner.encode_fast(kept, true) };
-        let encoded = encoded.map_err(|cause| self.failure(cause))?;
-        let skipped = if matches!(self.cut_side(), TruncationDirection::Left) { text.len() - kept.len() } else { 0 };
-        let offsets =
-            encoded.get_offsets().iter().filter(|_| with_offsets).map(|&(start, end)| skipped + start..skipped + end);
-        Ok(Tokens {
-            ids: encoded.get_ids().to_vec(),
-            type_ids: encoded.get_type_ids().to_vec(),
-            offsets: offsets.collect(),
-        })
+        kept.unwrap_or_default()
     }
 
-    fn tensors(&self, texts: &[Tokens], length: usize) -> NamedTensors {
+    /// The tokens of the text in a cell, or of the pair that starts there.
+    pub fn tokens(&self, cells: TextCells<'_, '_>, cell: usize) -> Result<Tokens, CellFault> {
+        let first = cells.text(cell)?;
+        let encoded = if self.pipeline.is_pair {
+            self.inner.encode_fast((self.start_of(&first), self.start_of(&cells.text(cell + 1)?)), true)
+        } else {
+            self.inner.encode_fast(self.start_of(&first), true)
+        };
+        let encoded = encoded.map_err(|cause| self.fault(cell, cause))?;
+        Ok(Tokens { ids: encoded.get_ids().to_vec(), type_ids: encoded.get_type_ids().to_vec(), ..Tokens::default() })
+    }
+
+    /// The fault of a cell that the tokenizer fails on.
+    pub fn fault(&self, cell: usize, cause: impl std::fmt::Display) -> CellFault {
+        CellFault { cell, cause: format!("{} cannot read it: {cause}", self.source) }
+    }
+
+    /// The model's inputs for some texts.
+    pub fn padded(&self, texts: &[&Tokens]) -> NamedTensors {
+        self.tensors(texts, self.padded_length(texts.iter().map(|text| text.ids.len()).max().unwrap_or(0)))
+    }
+
+    fn tensors(&self, texts: &[&Tokens], length: usize) -> NamedTensors {
         let tensor = |role: Role| {
             Tensor::from_fn([texts.len(), length], |index| {
                 let (text, place) = (&texts[index / length], index % length);
@@ -169,7 +227,7 @@ impl Tokenizer {
                 }
             })
         };
-        self.inputs.iter().map(|(role, input)| (input.name.clone(), tensor(*role))).collect()
+        self.by_role(tensor)
     }
 }
 
@@ -179,18 +237,17 @@ fn bucket(length: usize) -> usize {
 }
 
 impl TextEncoder for Tokenizer {
-    fn encode(&self, text: &str, with_offsets: bool) -> onnxfit_data::Result<Tokens> {
-        self.tokens(text, with_offsets)
+    fn encode(&self, cells: TextCells<'_, '_>) -> Result<Vec<Tokens>, CellFault> {
+        Ok(vec![self.tokens(cells, 0)?])
     }
 
-    fn collate(&self, texts: &[Tokens]) -> NamedTensors {
-        let (longest, most) = (texts.iter().map(|text| text.ids.len()).max().unwrap_or(0), self.pipeline.max_length);
-        self.tensors(texts, if self.is_length_fixed { most } else { bucket(longest).min(most) })
+    fn collate(&self, samples: &[Vec<Tokens>]) -> NamedTensors {
+        self.padded(&Vec::from_iter(samples.iter().flatten()))
     }
 
     /// Texts of one bucket stay in their shuffled order.
-    fn length(&self, text: &str) -> usize {
-        if self.is_length_fixed { 0 } else { self.tokens(text, false).map_or(0, |tokens| bucket(tokens.ids.len())) }
+    fn bucket(&self, tokens: usize) -> usize {
+        if self.is_length_fixed { 0 } else { bucket(tokens.min(self.pipeline.max_length)) }
     }
 }
 
