@@ -24,19 +24,19 @@ def sentence():
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "cause"),
+    ("name", "text", "form"),
     [
-        ("train.conll", TAGGED, "CoNLL"),
-        ("train.txt", TAGGED.replace("\t", " NN "), "CoNLL"),
-        ("questions.json", json.dumps(SQUAD, indent=1), "SQuAD"),
-        ("input.txt", VERSE, "plain text"),
+        ("train.conll", TAGGED, "conll"),
+        ("train.txt", TAGGED.replace("\t", " NN "), "conll"),
+        ("questions.json", json.dumps(SQUAD, indent=1), "squad"),
+        ("input.txt", VERSE, "plain_text"),
     ],
 )
-def test_a_form_that_is_not_trained_is_named(tmp_path, name, text, cause):
+def test_a_form_of_text_is_known_beside_its_notes(tmp_path, name, text, form):
     (tmp_path / name).write_text(text)
     (tmp_path / "README.txt").write_text("About this data\n" * 200)
     for path in (tmp_path, tmp_path / name):
-        assert f"{name}: " in (message := refused("inspect", path)) and cause in message
+        assert ((found := inspect(path))["form"], found["files"]) == (form, 1)
 
 
 def test_a_last_column_of_codes_is_no_target(tmp_path):
@@ -48,8 +48,8 @@ def test_a_last_column_of_codes_is_no_target(tmp_path):
 
 
 def test_free_text_is_no_target(tmp_path):
-    pd.DataFrame([dict(question=sentence(), answer=sentence()) for _ in range(40)]).to_csv(tmp_path / "a.csv")
-    assert "`answer` holds free text" in refused("inspect", tmp_path / "a.csv")
+    pd.DataFrame([dict(title=sentence(), body=sentence()) for _ in range(40)]).to_csv(tmp_path / "a.csv")
+    assert "`body` holds free text" in refused("inspect", tmp_path / "a.csv")
 
 
 def classes_learnt(root, folders, labels=None):

@@ -133,7 +133,8 @@ impl TaskKind for Embed {
             _ => Target::None,
         };
         let vectors = Vectors::new(&tokenizer, pooling, normalizes);
-        let model = Arc::new(Embedder { vectors, objective, texts: count, session: job.request.session.clone() });
+        let model =
+            Arc::new(Embedder { tokenizer, vectors, objective, texts: count, session: job.request.session.clone() });
         let metadata = Metadata::new(self.task(), network.output(), Criterion { kind: objective, normalizes });
         let encoding = preprocessing.encoding(target.clone());
         Ok(Adapted { network, metadata, new_weights: Vec::new(), preprocessing, target, encoding, model })

@@ -1,5 +1,8 @@
 //! An embedding model's graphs and answers.
 
+use std::cmp::Reverse;
+use std::sync::Arc;
+
 use onnxfit_data::{Batch, NamedTensors, Part};
 use onnxfit_engine::Scope;
 use onnxfit_graph::{Builder, Value};
@@ -15,6 +18,7 @@ use super::vectors::{Vectors, normalized};
 use crate::defaults::{Choices, Facts, Length};
 use crate::metrics::AnyMetric;
 use crate::shared::scores::TARGETS;
+use crate::shared::text::tokenizer::Tokenizer;
 use crate::{Answer, Error, Inference, JointLoss, Network, Result, Targets, TaskModel};
 
 /// The output that holds the first texts' embeddings, as the model gives them.
@@ -24,8 +28,11 @@ pub(super) const UNIT_VECTORS: &str = "unit vectors";
 /// So many bits of a hash are exact in `float32`.
 const KEY_BITS: u32 = 24;
 const BATCH_SIZE: usize = 32;
+/// A batch's texts are of all lengths. From this many tokens in all, the padding costs more than further plans do.
+const GROUPED_TOKENS: usize = 2048;
 
 pub(super) struct Embedder {
+    pub tokenizer: Arc<Tokenizer>,
     pub vectors: Vectors,
     pub objective: Objective,
     /// The texts of each sample.
@@ -34,8 +41,13 @@ pub(super) struct Embedder {
     pub session: SessionOptions,
 }
 
-fn input_name(text: usize, name: &str) -> String {
-    format!("onnxfit::{text}/{name}")
+fn input_name(text: usize, group: usize, name: &str) -> String {
+    format!("onnxfit::{text}/{group}/{name}")
+}
+
+/// The input that holds each sample's row among those of its text's groups.
+fn rows_name(text: usize) -> String {
+    format!("onnxfit::{text}/rows")
 }
 
 impl Embedder {
@@ -43,24 +55,57 @@ impl Embedder {
         self.texts + usize::from(self.objective != Objective::Ranking)
     }
 
-    /// The embeddings of each text, without the rows that only fill up a fixed batch.
-    fn unit_vectors(&self, network: &Network, scope: &Scope, options: &TraceOptions) -> Result<Vec<Value>> {
-        let (b, samples) = (scope.b, scope.b.shape(scope.input(TARGETS)?)[0]);
-        let of_text = |text: usize| {
-            let input =
-                |(name, first)| Ok((name, if text == 0 { first } else { scope.input(&input_name(text, name))? }));
-            let inputs = scope.model_inputs().map(input).collect::<Result<_>>()?;
-            // Running statistics can be updated only once in a step.
-            let options = if text == 0 { options.clone() } else { options.clone().without_updates() };
-            Ok(normalized(b, b.narrow(self.vectors.trace(network, scope, inputs, options)?, 0, 0, samples)?)?)
-        };
-        (0..self.texts).map(of_text).collect()
+    /// The inputs for each sample's text of this number. Long texts go in groups, each padded to its own length.
+    fn inputs_of(&self, network: &Network, part: &Batch, text: usize) -> Result<NamedTensors> {
+        let (texts, count) = (texts::column(part, text)?, part.len());
+        let longest = texts.iter().map(|text| text.ids.len()).max().unwrap_or(0);
+        let (mut order, mut ends) = (Vec::from_iter(0..count), vec![0, count]);
+        if count * longest > GROUPED_TOKENS && network.fixed_batch().is_none() && !self.tokenizer.is_length_fixed {
+            order.sort_by_key(|&sample| Reverse(texts[sample].ids.len()));
+            ends = vec![0, count / 8, count / 2, count];
+            ends.dedup();
+        }
+        let mut rows = vec![0; count];
+        order.iter().zip(0i64..).for_each(|(&sample, row)| rows[sample] = row);
+        let mut inputs = vec![(rows_name(text), Tensor::vector(rows))];
+        for (group, ends) in ends.windows(2).enumerate() {
+            let own =
+                self.tokenizer.padded(&Vec::from_iter(order[ends[0]..ends[1]].iter().map(|&sample| &texts[sample])));
+            inputs.extend(
+                network
+                    .feed(&Batch::new(own)?)?
+                    .into_iter()
+                    .map(|(name, tensor)| (input_name(text, group, &name), tensor)),
+            );
+        }
+        Ok(inputs)
+    }
+
+    /// The embeddings of each text, in the samples' order.
+    fn unit_vectors(&self, network: &Network, scope: &Scope, mut options: TraceOptions) -> Result<Vec<Value>> {
+        let (b, mut all) = (scope.b, Vec::new());
+        for text in 0..self.texts {
+            let inputs = |group| {
+                scope
+                    .model_inputs()
+                    .map(|(name, _)| Some((name, scope.find(&input_name(text, group, name))?)))
+                    .collect()
+            };
+            let mut groups = Vec::new();
+            for inputs in (0..).map_while(inputs) {
+                groups.push(self.vectors.trace(network, scope, inputs, options.clone())?);
+                // Running statistics can be updated only once in a step.
+                options = options.without_updates();
+            }
+            all.push(normalized(b, b.gather(b.concat(&groups, 0)?, scope.input(&rows_name(text))?, 0)?)?);
+        }
+        Ok(all)
     }
 }
 
 impl JointLoss for Embedder {
     fn rows(&self, network: &Network, scope: &Scope, options: TraceOptions) -> Result<Value> {
-        Ok(scope.b.concat(&[self.unit_vectors(network, scope, &options)?, vec![scope.input(TARGETS)?]].concat(), 1)?)
+        Ok(scope.b.concat(&[self.unit_vectors(network, scope, options)?, vec![scope.input(TARGETS)?]].concat(), 1)?)
     }
 
     fn sum(&self, b: &Builder, rows: Value) -> Result<Value> {
@@ -75,15 +120,8 @@ impl JointLoss for Embedder {
 
 impl TaskModel for Embedder {
     fn targets(&self, network: &Network, part: &Batch, _: &NamedTensors) -> Result<Targets> {
-        let mut tensors = Vec::new();
-        for text in 1..self.texts {
-            let prefix = texts::prefix(text);
-            let own =
-                part.tensors().iter().filter_map(|(name, tensor)| Some((name.strip_prefix(&prefix)?, tensor.clone())));
-            tensors.extend(
-                network.feed(&Batch::new(own)?)?.into_iter().map(|(name, tensor)| (input_name(text, &name), tensor)),
-            );
-        }
+        let mut tensors =
+            (0..self.texts).map(|text| self.inputs_of(network, part, text)).collect::<Result<Vec<_>>>()?.concat();
         let hashes = part.get(KEYS).ok_or_else(|| Error::internal("a batch has no keys"))?.values::<i64>()?;
         let (targets, columns) = (part.target().map(Tensor::to_vec::<f32>).unwrap_or_default(), self.key_columns());
         let key = |sample: usize, column: usize| match column {
@@ -104,7 +142,7 @@ impl TaskModel for Embedder {
                 .b
                 .output(EMBEDDINGS, self.vectors.trace(network, scope, scope.model_inputs().collect(), options)?)?);
         }
-        Ok(scope.b.output(UNIT_VECTORS, scope.b.concat(&self.unit_vectors(network, scope, &options)?, 1)?)?)
+        Ok(scope.b.output(UNIT_VECTORS, scope.b.concat(&self.unit_vectors(network, scope, options)?, 1)?)?)
     }
 
     fn metric(&self, _: &Part, _: &str) -> Result<AnyMetric> {
