@@ -27,7 +27,7 @@ impl Target for CpuTarget {
             Op::BatchNorm { .. } | Op::BatchNormGrad { .. } | Op::Normalize { .. } | Op::NormalizeGrad => true,
             Op::Softmax | Op::LogSoftmax | Op::CrossEntropy { .. } | Op::CrossEntropyGrad { .. } => true,
             Op::Random { .. } | Op::RoiAlign(_) | Op::RoiAlignGrad { .. } => true,
-            _ => false,
+            _ => op.is_fused(),
         }
     }
 

@@ -189,6 +189,8 @@ impl Device for GpuDevice {
     }
 
     fn compile(&self, graph: Graph, _: Precision, parameters: &Parameters) -> Result<Box<dyn Executable>> {
+        // The twins of fused primitives have tensors of their own, which must fit too.
+        let graph = onnxfit_graph::decompose(&graph, |_| false)?.unwrap_or(graph);
         for node in graph.nodes() {
             let words = |ty: &onnxfit_tensor::TensorType| ty.count().saturating_mul(words_in(ty.dtype));
             if let Some(ty) = graph.types(&node.outputs).into_iter().find(|ty| words(ty) > MAX_TENSOR_WORDS) {

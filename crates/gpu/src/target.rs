@@ -18,6 +18,7 @@ impl Target for Shared {
     fn supports(&self, op: &Op, inputs: &[TensorType], outputs: &[TensorType]) -> bool {
         match op {
             Op::Host(_) => false,
+            _ if op.is_fused() => false,
             Op::Gather { .. } | Op::GatherElements { .. } => true,
             _ => inputs.iter().chain(outputs).all(|ty| ty.dtype != DType::F64),
         }

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use crate::{Builder, Graph, Node, Op, Problem, Result, SpelledOutActivation, SpelledOutNorm, Value};
+use crate::fusion::Fusion;
+use crate::{Builder, Error, Graph, Node, Op, Problem, Result, SpelledOutActivation, SpelledOutNorm, Value};
 
 /// A gradient for each operand of a node. One that is `None`, or left off the end, is zero.
 pub(crate) type Gradients = Vec<Option<Value>>;
@@ -24,6 +25,10 @@ impl Backward<'_> {
         let gradient = |(index, &input): (usize, &Value)| self.wanted[index].then(|| rule(index, input)).transpose();
         self.inputs.iter().enumerate().map(gradient).collect()
     }
+
+    pub fn no_gradient(&self, op: &'static str) -> Error {
+        self.b.error(op, self.inputs, Problem::NoGradient)
+    }
 }
 
 /// Adds the gradients of `loss`, summed over its elements, with respect to any values `wrt`.
@@ -31,10 +36,20 @@ impl Backward<'_> {
 /// A gradient is `None` if the loss does not depend on that value, or only through steps such as comparisons,
 /// rounding and [`Op::StopGradient`].
 pub fn gradients(b: &Builder, loss: Value, wrt: &[Value]) -> Result<Vec<Option<Value>>> {
+    differentiate(b, loss, wrt, Some(&b.with_graph(|graph| graph.live_use_counts(Some(loss)))))
+}
+
+/// As [`gradients`], with no fused primitives, whose gradients cannot be differentiated in turn.
+pub fn unfused_gradients(b: &Builder, loss: Value, wrt: &[Value]) -> Result<Vec<Option<Value>>> {
+    differentiate(b, loss, wrt, None)
+}
+
+/// Layers are fused only if it is known how often each value is read.
+fn differentiate(b: &Builder, loss: Value, wrt: &[Value], uses: Option<&[usize]>) -> Result<Gradients> {
     if !b.dtype(loss).is_float() {
         return Err(b.error("Gradient", &[loss], Problem::DType { expected: "floating-point", got: b.dtype(loss) }));
     }
-    let active = b.with_graph(|graph| dependents(graph, wrt));
+    let mut active = b.with_graph(|graph| dependents(graph, wrt));
     let mut found: Gradients = vec![None; active.len()];
     if active[loss.index()] {
         found[loss.index()] = Some(b.full_like(loss, 1.0)?);
@@ -47,6 +62,15 @@ pub fn gradients(b: &Builder, loss: Value, wrt: &[Value]) -> Result<Vec<Option<V
                 for share in join(b, pieces, &b.shape(output))? {
                     accumulate(b, &mut found[output.index()], share)?;
                 }
+            }
+            let fusion = uses.zip(found[node.outputs[0].index()]).and_then(|(uses, dy)| {
+                let fusion = b.with_graph(|graph| Fusion::ending_in(graph, &node, uses))?;
+                let is_wanted = |value: &Value| wrt.contains(value);
+                let fits = !fusion.skipped.iter().any(is_wanted) && !fusion.fixed.iter().any(|x| active[x.index()]);
+                fits.then_some((fusion, dy))
+            });
+            if let Some((fusion, dy)) = fusion {
+                return propagate_fused(b, &fusion, dy, &mut active, &mut found);
             }
             match Piece::of(b, &node, &found).filter(|_| active[node.inputs[0].index()]) {
                 Some(piece) => pieces.entry(node.inputs[0]).or_default().push(piece),
@@ -67,7 +91,12 @@ fn dependents(graph: &Graph, sources: &[Value]) -> Vec<bool> {
     for &source in sources {
         active[source.index()] = graph.dtype(source).is_float();
     }
-    for node in graph.nodes() {
+    spread(graph, graph.nodes(), &mut active);
+    active
+}
+
+fn spread(graph: &Graph, nodes: &[Node], active: &mut [bool]) {
+    for node in nodes {
         if node.inputs.iter().any(|input| active[input.index()]) {
             let carriers = match &node.op {
                 Op::StopGradient => &[],
@@ -78,7 +107,26 @@ fn dependents(graph: &Graph, sources: &[Value]) -> Vec<bool> {
             carriers.iter().for_each(|&output| active[output.index()] = graph.dtype(output).is_float());
         }
     }
-    active
+}
+
+/// Builds the fused form of some nodes, and takes their result's gradient back through that instead.
+fn propagate_fused(
+    b: &Builder,
+    fusion: &Fusion,
+    dy: Value,
+    active: &mut Vec<bool>,
+    found: &mut Gradients,
+) -> Result<()> {
+    let first = b.with_graph(|graph| graph.nodes().len());
+    let result = (fusion.build)(b, &|value| value)?;
+    let nodes = b.with_graph(|graph| {
+        active.resize(graph.value_count(), false);
+        spread(graph, &graph.nodes()[first..], active);
+        graph.nodes()[first..].to_vec()
+    });
+    found.resize(active.len(), None);
+    found[result.index()] = Some(dy);
+    nodes.iter().rev().try_for_each(|node| propagate(b, node, active, found))
 }
 
 /// The gradient of the input of a spelled-out activation or normalisation in one step, unless that of an inner value

@@ -120,6 +120,16 @@ impl Graph {
         let filter = |weights: Value| self.shape(weights)[1..].iter().product();
         let (results, terms): (Value, usize) = match node.op {
             Op::MatMul => (result, self.shape(inputs[0]).last().copied().unwrap_or(0)),
+            Op::Attention(_) | Op::AttentionGrad(_) => {
+                let backward = usize::from(matches!(node.op, Op::AttentionGrad(_)));
+                let (key, value) = (self.shape(inputs[backward + 1]), self.shape(inputs[backward + 2]));
+                let rows: usize = self.shape(result)[..3].iter().product();
+                return 2.0 * (1 + backward) as f64 * rows as f64 * key[2] as f64 * (key[3] + value[3]) as f64;
+            }
+            Op::LinearCrossEntropy { .. } => (result, self.ty(inputs[1]).count()),
+            Op::LinearCrossEntropyGrad { wanted: [hidden, weights, _], .. } => {
+                (result, (1 + usize::from(hidden) + usize::from(weights)) * self.ty(inputs[2]).count())
+            }
             Op::Conv(_) => (result, filter(inputs[1])),
             Op::ConvGradInput { .. } => (inputs[0], filter(inputs[1])),
             Op::ConvGradWeight(_) => (inputs[1], filter(result)),
@@ -132,6 +142,28 @@ impl Graph {
     pub fn use_counts(&self) -> Vec<usize> {
         let mut counts = vec![0; self.value_count()];
         for value in self.nodes.iter().flat_map(|node| node.inputs.iter().copied()).chain(self.results()) {
+            counts[value.0] += 1;
+        }
+        counts
+    }
+
+    /// By node: whether any of `values` depends on it.
+    pub(crate) fn needed_by(&self, values: impl IntoIterator<Item = Value>) -> Vec<bool> {
+        let mut needed = vec![false; self.nodes.len()];
+        values.into_iter().for_each(|value| needed[self.producer_index(value)] = true);
+        for (index, node) in self.nodes.iter().enumerate().rev() {
+            if needed[index] {
+                node.inputs.iter().for_each(|&input| needed[self.producer_index(input)] = true);
+            }
+        }
+        needed
+    }
+
+    /// As [`use_counts`](Self::use_counts), less the reads of dead nodes. `also` counts as one more result.
+    pub(crate) fn live_use_counts(&self, also: Option<Value>) -> Vec<usize> {
+        let (mut counts, needed) = (vec![0; self.value_count()], self.needed_by(self.results().chain(also)));
+        let live = self.nodes.iter().zip(needed).filter(|(_, needed)| *needed);
+        for value in live.flat_map(|(node, _)| node.inputs.iter().copied()).chain(self.results()).chain(also) {
             counts[value.0] += 1;
         }
         counts

@@ -26,6 +26,7 @@ mod autodiff;
 mod budget;
 mod builder;
 mod error;
+mod fusion;
 mod graph;
 mod normalization;
 mod ops;
@@ -36,15 +37,16 @@ pub mod reference;
 mod rewrite;
 
 pub use activation::SpelledOutActivation;
-pub use autodiff::gradients;
+pub use autodiff::{gradients, unfused_gradients};
 pub use builder::{BatchNormUpdate, Builder, RunningStatistics};
 pub use error::{Error, Problem, Result};
+pub use fusion::decompose;
 pub use graph::{Graph, Node, Value};
 pub use normalization::SpelledOutNorm;
 pub use ops::check::{MAX_RANK, MAX_TENSOR_BYTES};
 pub use ops::{
-    Binary, Compare, ConvGeometry, Extreme, HostFunction, IGNORED_TARGET, Op, RandomStream, Reduce, RoiGrid, Scatter,
-    Unary, UpdateRule, Window, hyper,
+    Attention, Binary, Compare, ConvGeometry, Extreme, HostFunction, IGNORED_TARGET, Op, RandomStream, Reduce, RoiGrid,
+    Scatter, Unary, UpdateRule, Window, hyper,
 };
 pub use optimizer::{Optimizer, clip_factor, clip_grad_norm, skip_unless_finite};
 pub use passes::{Pass, optimize, verify};

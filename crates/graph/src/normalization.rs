@@ -34,7 +34,7 @@ impl SpelledOutNorm {
 
 impl Walk<'_> {
     /// What `mean` is the mean of, along the last axis.
-    fn averaged(&mut self, mean: Value) -> Option<Value> {
+    pub(crate) fn averaged(&mut self, mean: Value) -> Option<Value> {
         let [sum, factor] = self.operands(mean, &Op::Binary(Binary::Mul))?;
         let last = self.graph.shape(sum).len().checked_sub(1)?;
         let [terms] = self.operands(sum, &Op::Reduce { kind: Reduce::Sum, axes: vec![last] })?;

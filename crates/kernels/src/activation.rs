@@ -1,4 +1,4 @@
-//! Activation functions and their gradients, without branches or calls, so that loops over them vectorise.
+//! Activation functions and their gradients.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
@@ -34,51 +34,36 @@ pub(crate) use for_each_kind;
 
 impl Activation {
     #[inline(always)]
-    pub(crate) fn value(self, x: f32) -> f32 {
+    pub(crate) fn values<V: Vector>(self, x: V) -> V {
+        let (zero, half) = (x.like(0.0), x.like(0.5));
         match self {
-            Self::Relu if x <= 0.0 => 0.0,
-            Self::Relu => x,
+            Self::Relu => x.select_not_at_most(zero, x, zero),
             Self::Relu6 => x.clamp(0.0, 6.0),
-            Self::HardSwish => x * (x * (1.0 / 6.0) + 0.5).clamp(0.0, 1.0),
-            Self::Silu => x * sigmoid(x),
-            Self::Gelu => 0.5 * x * (1.0 + erf(x * FRAC_1_SQRT_2)),
+            Self::HardSwish => x * x.mul_add(x.like(1.0 / 6.0), half).clamp(0.0, 1.0),
+            Self::Silu => x / (x.like(1.0) + exp(zero - x)),
+            Self::Gelu => x * erf(x * x.like(FRAC_1_SQRT_2)).mul_add(half, half),
         }
     }
 
     /// The gradient of the input `x`, from that of the output.
     #[inline(always)]
-    pub(crate) fn gradient(self, dy: f32, x: f32) -> f32 {
-        let only_if = |holds: bool, value: f32| if holds { value } else { 0.0 };
+    pub(crate) fn gradients<V: Vector>(self, dy: V, x: V) -> V {
+        let (zero, half, one) = (x.like(0.0), x.like(0.5), x.like(1.0));
         match self {
-            Self::Relu => only_if(x > 0.0, dy),
-            Self::Relu6 => only_if((x > 0.0) & (x < 6.0), dy),
-            Self::HardSwish => only_if(x > -3.0, dy * if x < 3.0 { x * (1.0 / 3.0) + 0.5 } else { 1.0 }),
+            Self::Relu => x.select_greater(zero, dy, zero),
+            Self::Relu6 => x.select_greater(zero, x.like(6.0).select_greater(x, dy, zero), zero),
+            Self::HardSwish => {
+                let slope = x.like(3.0).select_greater(x, x.mul_add(x.like(1.0 / 3.0), half), one);
+                x.select_greater(x.like(-3.0), dy * slope, zero)
+            }
             Self::Silu => {
                 let gate = sigmoid(x);
-                dy * gate * (1.0 + x * (1.0 - gate))
+                dy * gate * x.mul_add(one - gate, one)
             }
             Self::Gelu => {
-                let density = exp(-0.5 * x * x) * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0);
-                dy * (0.5 + 0.5 * erf(x * FRAC_1_SQRT_2) + x * density)
+                let density = exp(x.like(-0.5) * x * x) * x.like(FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0);
+                dy * x.mul_add(density, erf(x * x.like(FRAC_1_SQRT_2)).mul_add(half, half))
             }
         }
-    }
-
-    #[inline(always)]
-    pub(crate) fn values<V: Vector>(self, x: V) -> V {
-        for_each_kind!(self, |KIND| x.map_with(
-            x,
-            #[inline(always)]
-            |x, _| KIND.value(x)
-        ))
-    }
-
-    #[inline(always)]
-    pub(crate) fn gradients<V: Vector>(self, dy: V, x: V) -> V {
-        for_each_kind!(self, |KIND| dy.map_with(
-            x,
-            #[inline(always)]
-            |dy, x| KIND.gradient(dy, x)
-        ))
     }
 }

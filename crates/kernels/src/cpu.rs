@@ -41,6 +41,13 @@ impl Cpu {
         });
     }
 
+    /// Sets all of `out` to zero.
+    pub fn zero<T: bytemuck::Pod>(&mut self, out: &mut [T]) {
+        let out = Shared::new(bytemuck::cast_slice_mut::<T, u8>(out));
+        // SAFETY: the ranges are disjoint.
+        self.run_ranges(out.len(), 16 * GRAIN, |range, _| unsafe { out.part(range) }.fill(0));
+    }
+
     /// Runs `task` once for each index below `count`, and returns when all are done.
     pub(crate) fn run(&mut self, count: usize, task: impl Fn(usize, &mut Scratch) + Sync) {
         self.run_erased(count, &task);

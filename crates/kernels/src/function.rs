@@ -87,20 +87,35 @@ pub(crate) unsafe fn apply<V: Vector>(function: Function, [a, b, c]: [Pieces; 3]
             }
         }};
     }
+    // For what the compiler would not vectorise well.
+    macro_rules! vectors {
+        (|$($x:ident),*| $result:expr) => {
+            for (at, out) in out.iter_mut().enumerate() {
+                let [$($x,)* ..] = [a, b, c].map(|pieces| pieces.start.wrapping_add(at & pieces.mask).cast::<f32>());
+                for lane in (0..PIECE).step_by(V::LANES) {
+                    // SAFETY: the caller vouches for the arguments and for the CPU.
+                    unsafe {
+                        $(let $x = V::load($x.add(lane), V::LANES);)*
+                        $result.store(out.as_mut_ptr().add(lane), V::LANES);
+                    }
+                }
+            }
+        };
+    }
     match function {
         Function::Identity => map!(|x| x),
         Function::Neg => map!(|x| -x),
         Function::Abs => map!(|x| x.abs()),
         Function::Sign => map!(|x| if x.abs() > 0.0 { 1f32.copysign(x) } else { x }),
-        Function::Exp => map!(|x| math::exp(x)),
+        Function::Exp => vectors!(|x| math::exp(x)),
         Function::Log => map!(|x| x.ln()),
         Function::Sqrt => map!(|x| x.sqrt()),
         Function::Reciprocal => map!(|x| 1.0 / x),
-        Function::Tanh => map!(|x| math::tanh(x)),
-        Function::Sigmoid => map!(|x| math::sigmoid(x)),
-        Function::Erf => map!(|x| math::erf(x)),
-        Function::Activate(kind) => for_each_kind!(kind, |KIND| map!(|x| KIND.value(x))),
-        Function::Softplus => map!(|x| x.max(0.0) + math::exp(-x.abs()).ln_1p()),
+        Function::Tanh => vectors!(|x| math::tanh(x)),
+        Function::Sigmoid => vectors!(|x| math::sigmoid(x)),
+        Function::Erf => vectors!(|x| math::erf(x)),
+        Function::Activate(kind) => for_each_kind!(kind, |KIND| vectors!(|x| KIND.values(x))),
+        Function::Softplus => vectors!(|x| math::softplus(x)),
         Function::Floor => map!(|x| x.floor()),
         Function::Ceil => map!(|x| x.ceil()),
         Function::Round => map!(|x| x.round_ties_even()),
@@ -117,27 +132,14 @@ pub(crate) unsafe fn apply<V: Vector>(function: Function, [a, b, c]: [Pieces; 3]
         Function::Pow => map!(|x, y| x.powf(y)),
         Function::Max => map!(|x, y| if x > y || x.is_nan() { x } else { y }),
         Function::Min => map!(|x, y| if x < y || x.is_nan() { x } else { y }),
-        Function::Backpropagate(kind) => for_each_kind!(kind, |KIND| map!(|dy, x| KIND.gradient(dy, x))),
+        Function::Backpropagate(kind) => for_each_kind!(kind, |KIND| vectors!(|dy, x| KIND.gradients(dy, x))),
         Function::Equal => map!(|x, y| truth(x == y)),
         Function::NotEqual => map!(|x, y| truth(x != y)),
         Function::Less => map!(|x, y| truth(x < y)),
         Function::LessOrEqual => map!(|x, y| truth(x <= y)),
         Function::Greater => map!(|x, y| truth(x > y)),
         Function::GreaterOrEqual => map!(|x, y| truth(x >= y)),
-        // Left to itself, the compiler selects between two addresses and then gathers.
-        Function::Select => {
-            for (at, out) in out.iter_mut().enumerate() {
-                let [a, b, c] = [a, b, c].map(|pieces| pieces.start.wrapping_add(at & pieces.mask).cast::<f32>());
-                for lane in (0..PIECE).step_by(V::LANES) {
-                    // SAFETY: the caller vouches for the arguments and for the CPU.
-                    unsafe {
-                        let (then, otherwise) = (V::load(b.add(lane), V::LANES), V::load(c.add(lane), V::LANES));
-                        let chosen = V::load(a.add(lane), V::LANES).select_greater(V::splat(0.0), then, otherwise);
-                        chosen.store(out.as_mut_ptr().add(lane), V::LANES);
-                    }
-                }
-            }
-        }
+        Function::Select => vectors!(|holds, x, y| holds.select_greater(x.like(0.0), x, y)),
     }
 }
 

@@ -22,11 +22,14 @@ mod isa;
 mod math;
 mod max_pool;
 mod pooled_norm;
+mod random;
 mod reduce;
 mod roi_align;
+mod rotary;
 mod rowwise;
 mod scratch;
 mod simd;
+mod strided_rows;
 mod update;
 mod window;
 mod window_sum;
@@ -41,13 +44,19 @@ pub use cpu::Cpu;
 pub use depthwise::Depthwise;
 pub use function::Function;
 pub use gather::{Gather, OutOfRange};
-pub use gemm::{Convolution, Epilogue, Gemm, Gradient, Matrix, Rounding, WeightGradient, Winograd};
+pub use gemm::{
+    Attention, AttentionOperands, Convolution, Epilogue, Gemm, Gradient, LinearCrossEntropy, LinearGradients, Matrix,
+    Rounding, WeightGradient, Winograd,
+};
 pub use isa::{Isa, IsaError};
 pub use max_pool::MaxPool;
 pub use pooled_norm::PooledNorm;
+pub use random::uniform;
 pub use reduce::{Reducer, Reduction};
 pub use roi_align::RoiAlign;
-pub use rowwise::{CrossEntropy, normalize, normalize_gradient, softmax};
+pub use rotary::rotary;
+pub use rowwise::{CrossEntropy, Norm, softmax};
+pub use strided_rows::StridedRows;
 pub use update::{Hyper, Rule, Update};
 pub use window::{Direction, WindowAxis};
 pub use window_sum::WindowSum;

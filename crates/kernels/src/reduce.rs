@@ -106,7 +106,7 @@ pub(crate) fn sum_of<const N: usize>(slices: [&[f32]; N], term: impl Fn([f32; N]
 }
 
 #[inline(always)]
-pub(crate) fn max_of(values: &[f32]) -> f32 {
+fn max_of(values: &[f32]) -> f32 {
     fold_lanes([values], f32::NEG_INFINITY, |[x]| x, larger)
 }
 

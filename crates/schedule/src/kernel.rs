@@ -38,6 +38,11 @@ pub enum Kernel {
     RoiAlign { grid: RoiGrid, direction: Direction },
     /// `x -> y`, over the middle of three dense axes.
     Reduce { kind: Reduce, outer: usize, len: usize, inner: usize },
+    /// A [fused](Op::is_fused) operation's own operands, by any strides but with dense rows, and its results.
+    ///
+    /// Those of attention lie in the order batch, position, head. That of `Rotary` lies as its operand does. A linear
+    /// loss's weights may have any strides or be packed, and their gradient lies as they do.
+    Fused(Op),
     /// The operation's own operands and results, row-major.
     Primitive(Op),
     /// The same, on the reference interpreter. Host calls are among these.
@@ -72,7 +77,7 @@ impl Kernel {
             Self::RoiAlign { direction: Forward, .. } => "RoiAlign",
             Self::RoiAlign { direction: Backward, .. } => "RoiAlign gradient",
             Self::Reduce { .. } => "reduction",
-            Self::Primitive(op) => op.name(),
+            Self::Fused(op) | Self::Primitive(op) => op.name(),
             Self::Interpret(Op::Host(_)) => "host call",
             Self::Interpret(_) => "reference",
         }

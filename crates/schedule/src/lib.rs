@@ -19,7 +19,7 @@ mod rewrites;
 mod target;
 mod view;
 
-use onnxfit_graph::{Graph, Pass, Result};
+use onnxfit_graph::{Graph, Node, Pass, Result, decompose};
 use onnxfit_tensor::{Tensor, TensorType};
 
 pub use kernel::{Chain, ConvShape, Direction, Epilogue, Instruction, Kernel, Layer, NormShape, PoolKind};
@@ -92,8 +92,14 @@ pub struct Schedule {
 impl Schedule {
     /// `stored` gives the order that a parameter is in now, which it keeps unless a product wants another.
     pub fn new(graph: &Graph, target: &dyn Target, stored: &dyn Fn(&str) -> Option<Packing>) -> Result<Self> {
-        let graph = Pass::DeadCode.run(&recompute::apply(&rewrites::apply(graph)?)?)?;
-        let (buffers, steps, outputs) = lower::lower(&graph, target, stored);
+        let has_kernel = |node: &Node| {
+            let (inputs, outputs) = (graph.types(&node.inputs), graph.types(&node.outputs));
+            inputs.iter().all(|ty| ty.count() > 0) && target.supports(&node.op, &inputs, &outputs)
+        };
+        let decomposed = decompose(graph, has_kernel)?;
+        let graph = Pass::DeadCode.run(&recompute::apply(&rewrites::apply(decomposed.as_ref().unwrap_or(graph))?)?)?;
+        let (mut buffers, mut steps, outputs) = lower::lower(&graph, target, stored);
+        memory::drop_cheap_inputs(&mut buffers, &mut steps, &outputs);
         Ok(Self { graph, buffers, steps, outputs, limits: target.limits() })
     }
 

@@ -7,8 +7,8 @@ use crate::{Layer, Step};
 
 /// What a device's kernels can do.
 pub trait Target {
-    /// Whether it has a kernel for the operation on these types. If not, the reference interpreter runs the node.
-    /// Views and copies are not asked about.
+    /// Whether it has a kernel for the operation on these types. If not, a fused one is decomposed, and the reference
+    /// interpreter runs any other. Views and copies are not asked about.
     fn supports(&self, op: &Op, inputs: &[TensorType], outputs: &[TensorType]) -> bool;
 
     /// Whether one of its kernels does these things at once.

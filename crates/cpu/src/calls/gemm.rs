@@ -53,7 +53,10 @@ pub(super) fn convolution(
 
 pub(super) fn weight_gradient(isa: Isa, layer: &Layer, reads: &[View], update: Option<UpdateRule>) -> Planned {
     let kernel = match layer {
-        Layer::Dense => WeightGradient::dense(isa, matrix(&reads[0]), reads[1].shape()[1]),
+        Layer::Dense => {
+            let gradient = Matrix { strides: [reads[1].shape()[1], 1], ..matrix(&reads[1]) };
+            WeightGradient::dense(isa, matrix(&reads[0]), gradient)
+        }
         Layer::Conv(shape) if !shape.is_depthwise() => WeightGradient::convolution(isa, &sizes(shape)),
         Layer::Conv(shape) => {
             let depthwise = Depthwise::new(&sizes(shape), direction_of(Direction::Forward));

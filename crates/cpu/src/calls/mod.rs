@@ -1,6 +1,7 @@
 //! Each kind of step as a call of a kernel.
 
 mod elementwise;
+mod fused;
 mod gemm;
 mod images;
 mod rows;
@@ -47,7 +48,7 @@ fn plan(isa: Isa, step: &Step) -> Planned {
                 copies.iter().for_each(|copy| copy.run(cpu, size, frame.read(0), target));
             })
         }
-        Kernel::Fill => infallible(0, |_, frame| frame.write::<u8>(0).fill(0)),
+        Kernel::Fill => infallible(0, |cpu, frame| cpu.zero(frame.write::<u8>(0))),
         Kernel::Elementwise(chain) => elementwise::chain(chain, step),
         Kernel::MatMul { packed, epilogue } => gemm::matmul(isa, &step.reads, *packed, *epilogue),
         Kernel::Conv { shape, direction, is_trained_through, epilogue } => {
@@ -62,6 +63,7 @@ fn plan(isa: Isa, step: &Step) -> Planned {
         Kernel::Pool { kind, shape, direction } => images::pool(*kind, shape, *direction, step.writes.len() > 1),
         Kernel::RoiAlign { grid, direction } => images::roi_align(*grid, *direction, step),
         &Kernel::Reduce { kind, outer, len, inner } => rows::reduce(kind, [outer, len, inner]),
+        Kernel::Fused(op) => fused::fused(isa, op, step),
         Kernel::Primitive(Op::CatchUp(rule)) => updates::catch_up(*rule),
         Kernel::Primitive(op) => rows::primitive(op, step),
         Kernel::Interpret(op) => interpret(op.clone(), step),

@@ -1,7 +1,7 @@
 //! Reductions, and the kernels that work on row-major operands.
 
 use onnxfit_graph::{IGNORED_TARGET, Op, Problem, RandomStream, Reduce};
-use onnxfit_kernels::{self as kernels, Cpu, CrossEntropy, Gather, OutOfRange, Reducer, Reduction};
+use onnxfit_kernels::{self as kernels, Cpu, CrossEntropy, Gather, Norm, OutOfRange, Reducer, Reduction};
 use onnxfit_schedule::Step;
 
 use super::{Planned, infallible};
@@ -39,16 +39,17 @@ pub(super) fn primitive(op: &Op, step: &Step) -> Planned {
     };
     let bad_label = |OutOfRange { index, size }| Problem::Label { label: index, classes: size };
     let bad_index = |OutOfRange { index, size }| Problem::Index { index, size };
+    let norm = if op.is_fused() { Norm::Rms } else { Norm::Layer };
     match *op {
         Op::Softmax | Op::LogSoftmax => {
             let (columns, logarithm) = (shape[shape.len() - 1], *op == Op::LogSoftmax);
             infallible(0, move |cpu, f| kernels::softmax(cpu, columns, logarithm, f.read(0), f.write(0)))
         }
-        Op::Normalize { eps } => {
-            infallible(0, move |cpu, f| kernels::normalize(cpu, eps as f32, f.read(0), f.write(0), f.write(1)))
+        Op::Normalize { eps } | Op::RmsNormalize { eps } => {
+            infallible(0, move |cpu, f| norm.run(cpu, eps as f32, f.read(0), f.write(0), f.write(1)))
         }
-        Op::NormalizeGrad => {
-            infallible(0, |cpu, f| kernels::normalize_gradient(cpu, f.read(0), f.read(1), f.read(2), f.write(0)))
+        Op::NormalizeGrad | Op::RmsNormalizeGrad => {
+            infallible(0, move |cpu, f| norm.gradient(cpu, f.read(0), f.read(1), f.read(2), f.write(0)))
         }
         Op::CrossEntropy { smoothing } => {
             let kernel = cross_entropy(0, smoothing);
@@ -67,8 +68,7 @@ pub(super) fn primitive(op: &Op, step: &Step) -> Planned {
             checking(bad_index, move |cpu, f| kernel.gradient(cpu, f.read(0), f.read(1), f.write(0)))
         }
         Op::Random { salt, .. } => infallible(0, move |cpu, f| {
-            let (stream, first) = (RandomStream::new(f.read(0)[0], salt), f.read::<u64>(1)[0]);
-            cpu.fill(f.write(0), |index| stream.uniform(first.wrapping_add(index as u64)));
+            kernels::uniform(cpu, RandomStream::new(f.read(0)[0], salt).seed(), f.read(1)[0], f.write(0));
         }),
         _ => unreachable!("the target does not support {}", op.name()),
     }

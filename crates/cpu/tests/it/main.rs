@@ -3,5 +3,6 @@
 mod case;
 mod graphs;
 mod harness;
+mod language;
 mod layers;
 mod session;

@@ -231,3 +231,35 @@ fn catching_up_agrees_with_the_reference() {
         assert!(fast.iter().zip(&slow).all(|(fast, slow)| (fast - slow).abs() < 1e-5), "{rule:?}");
     }
 }
+
+#[test]
+fn a_large_gated_product_is_made_again_for_the_weights_gradient() {
+    let program = Program::new(|b, inputs| {
+        let weight = |name, shape: [usize; 2]| b.parameter(name, TensorType::new(DType::F32, shape));
+        let (gate, up, down) = (weight("gate", [4, 512])?, weight("up", [4, 512])?, weight("down", [512, 4])?);
+        let (x, mut results) = (inputs.get("x")?, Vec::new());
+        for x in [x, b.neg(x)?, b.square(x)?, b.abs(x)?] {
+            results.push(b.matmul(b.mul(b.matmul(x, gate)?, b.matmul(x, up)?)?, down)?);
+        }
+        let found = gradients(b, b.sum_all(b.square(b.concat(&results, 1)?)?)?, &[gate, up, down])?;
+        Ok(["gate", "up", "down"]
+            .iter()
+            .zip(found)
+            .try_for_each(|(name, gradient)| b.output(name, gradient.unwrap()))?)
+    });
+    let mut session = Session::new(cpu());
+    for (name, shape) in [("gate", [4, 512]), ("up", [4, 512]), ("down", [512, 4])] {
+        session.parameters_mut().insert(name, &ramp(&shape)).unwrap();
+    }
+    // The rows repeat after seven, so the large batch's mean gradient is the small one's.
+    let [small, large] = [7, 7 * 3600].map(|rows| {
+        let x = ramp(&[rows, 4]);
+        let printed = session.compile(&program, &[("x", &x)]).unwrap().unwrap().to_string();
+        let sums = session.run(&program, &[("x", &x)]).unwrap()["down"].to_vec::<f64>();
+        (printed.matches("elementwise").count(), Vec::from_iter(sums.iter().map(|sum| sum / rows as f64)))
+    });
+    // The four products, and the three functions of `x`.
+    assert_eq!(large.0, small.0 + 7);
+    let scale = small.1.iter().fold(0.0, |scale: f64, mean| scale.max(mean.abs()));
+    assert!(small.1.iter().zip(large.1).all(|(small, large)| (small - large).abs() < 1e-4 * scale));
+}

@@ -59,7 +59,9 @@ impl<'a> Generator<'a> {
             &Kernel::Reduce { kind, outer, len, inner } => g.reduce(kind, [outer, len, inner]),
             Kernel::Primitive(op) => g.primitive(op),
             Kernel::Interpret(_) => {}
-            Kernel::PooledNorm { .. } | Kernel::PooledNormGrad { .. } => unreachable!("the target does not fuse these"),
+            Kernel::PooledNorm { .. } | Kernel::PooledNormGrad { .. } | Kernel::Fused(_) => {
+                unreachable!("the target does not fuse these")
+            }
         }
         g
     }

@@ -6,6 +6,8 @@ mod device;
 #[path = "../../../cpu/tests/it/graphs.rs"]
 mod graphs;
 mod harness;
+#[path = "../../../cpu/tests/it/language.rs"]
+mod language;
 #[path = "../../../cpu/tests/it/layers.rs"]
 mod layers;
 mod primitives;

@@ -1,10 +1,12 @@
 //! The primitives. Each family's file holds its shape rules and its gradient rules.
 
+mod attention;
 pub(crate) mod check;
 mod conv;
 mod elementwise;
 mod host;
 mod indexing;
+mod linear_loss;
 mod matmul;
 mod movement;
 mod norm;
@@ -18,6 +20,7 @@ mod window;
 
 use onnxfit_tensor::{DType, Tensor, TensorType};
 
+pub use attention::Attention;
 pub use conv::ConvGeometry;
 pub use elementwise::{Binary, Compare, Unary};
 pub use host::HostFunction;
@@ -30,7 +33,7 @@ pub use update::{UpdateRule, hyper};
 pub use window::Window;
 
 use crate::autodiff::{Backward, Gradients};
-use crate::{Problem, Result};
+use crate::{Builder, Problem, Result, Value};
 use check::operands;
 
 /// A primitive operation. Operands share one element type unless stated otherwise, and images are `[N, C, ...]`.
@@ -174,6 +177,21 @@ pub enum Op {
     },
     /// `(dy, y, inverse_std) -> dx`.
     NormalizeGrad,
+    /// `x -> (y, inverse_rms [..., 1])`: a root mean square of 1 along the last axis.
+    RmsNormalize {
+        eps: f64,
+    },
+    /// `(dy, y, inverse_rms) -> dx`.
+    RmsNormalizeGrad,
+
+    /// `(query [B, H, Q, D], key [B, G, K, D], value [B, G, K, E], masks...) -> [B, H, Q, E]`, where each of the `G`
+    /// heads of keys serves `H / G` neighbouring heads of queries. No gradient flows to the bias.
+    Attention(Attention),
+    /// `(dy, query, key, value, masks...) -> (dquery, dkey, dvalue)`.
+    AttentionGrad(Attention),
+    /// `(x, cos, sin) -> x * cos + concat(-high, low) * sin`, where `low` and `high` are the halves of the last of the
+    /// four axes of `x`. The tables broadcast along the other axes, and get no gradient.
+    Rotary,
 
     /// Along the last axis.
     Softmax,
@@ -186,6 +204,17 @@ pub enum Op {
     /// `(dloss [R], logits, target) -> dlogits`.
     CrossEntropyGrad {
         smoothing: f64,
+    },
+    /// `(hidden [R, D], weights [D, C], target, bias [C]) -> loss [R]`: [`Op::CrossEntropy`] of a dense layer. The
+    /// bias may be left out.
+    LinearCrossEntropy {
+        smoothing: f64,
+    },
+    /// `(dloss [R], hidden, weights, target, bias) -> (loss, dhidden, dweights, dbias)`, less the gradients that are not
+    /// `wanted`.
+    LinearCrossEntropyGrad {
+        smoothing: f64,
+        wanted: [bool; 3],
     },
 
     /// `(key, first)`, each one int64: element `i` is `RandomStream::new(key, salt).uniform(first + i)`.
@@ -220,7 +249,31 @@ impl Op {
         names!(Input Parameter Constant Where Cast StopGradient Reshape Transpose Broadcast Slice SliceGrad Concat
             Gather GatherGrad GatherElements ScatterElements Reduce ArgReduce TopK CumSum MatMul Conv ConvGradInput
             ConvGradWeight MaxPool MaxPoolGrad SumPool SumPoolGrad BatchNorm BatchNormGrad Normalize NormalizeGrad
-            Softmax LogSoftmax CrossEntropy CrossEntropyGrad Random Update CatchUp Host RoiAlign RoiAlignGrad)
+            Softmax LogSoftmax CrossEntropy CrossEntropyGrad Random Update CatchUp Host RoiAlign RoiAlignGrad
+            RmsNormalize RmsNormalizeGrad Attention AttentionGrad Rotary LinearCrossEntropy LinearCrossEntropyGrad)
+    }
+
+    /// Whether this has a twin made of the other primitives, which defines it and which a device may run instead.
+    pub fn is_fused(&self) -> bool {
+        matches!(self, Op::RmsNormalize { .. } | Op::RmsNormalizeGrad | Op::Rotary)
+            || matches!(self, Op::Attention(_) | Op::AttentionGrad(_))
+            || matches!(self, Op::LinearCrossEntropy { .. } | Op::LinearCrossEntropyGrad { .. })
+    }
+
+    /// Adds the twin of a [fused](Self::is_fused) primitive, and gives its results. Any other is its own twin.
+    pub(crate) fn decomposed(&self, b: &Builder, inputs: &[Value]) -> Result<Vec<Value>> {
+        match (self, inputs) {
+            (Op::RmsNormalize { eps }, &[x]) => norm::decomposed_rms(b, *eps, x),
+            (Op::RmsNormalizeGrad, &[dy, y, inverse]) => Ok(vec![norm::decomposed_rms_grad(b, [dy, y, inverse])?]),
+            (Op::Attention(attention), _) => Ok(vec![attention.decomposed(b, inputs)?]),
+            (Op::AttentionGrad(attention), [dy, rest @ ..]) => attention.decomposed_gradient(b, *dy, rest),
+            (Op::Rotary, &[x, cos, sin]) => Ok(vec![attention::decomposed_rotary(b, [x, cos, sin])?]),
+            (&Op::LinearCrossEntropy { smoothing }, _) => linear_loss::decomposed(b, smoothing, inputs, None),
+            (&Op::LinearCrossEntropyGrad { smoothing, wanted }, [dloss, rest @ ..]) => {
+                linear_loss::decomposed(b, smoothing, rest, Some((*dloss, wanted)))
+            }
+            _ => b.apply(self.clone(), inputs),
+        }
     }
 
     /// Whether this is an input, a parameter or a constant.
@@ -265,8 +318,15 @@ impl Op {
             Op::RoiAlignGrad { grid, shape } => roi_align::roi_align_grad_type(grid, shape, operands(inputs)?),
             Op::BatchNorm { .. } => return norm::batch_norm_types(operands(inputs)?),
             Op::BatchNormGrad { .. } => return norm::batch_norm_grad_types(operands(inputs)?),
-            Op::Normalize { .. } => return norm::normalize_types(operands(inputs)?),
-            Op::NormalizeGrad => norm::normalize_grad_type(operands(inputs)?),
+            Op::Normalize { .. } | Op::RmsNormalize { .. } => return norm::normalize_types(operands(inputs)?),
+            Op::NormalizeGrad | Op::RmsNormalizeGrad => norm::normalize_grad_type(operands(inputs)?),
+            Op::Attention(attention) => attention.output_type(inputs),
+            Op::AttentionGrad(attention) => return attention.gradient_types(inputs),
+            Op::Rotary => attention::rotary_type(operands(inputs)?),
+            Op::LinearCrossEntropy { smoothing } => linear_loss::loss_type(*smoothing, inputs),
+            Op::LinearCrossEntropyGrad { smoothing, wanted } => {
+                return linear_loss::gradient_types(*smoothing, *wanted, inputs);
+            }
             Op::Softmax | Op::LogSoftmax => softmax::softmax_type(operands(inputs)?),
             Op::CrossEntropy { smoothing } => softmax::cross_entropy_type(*smoothing, operands(inputs)?),
             Op::CrossEntropyGrad { smoothing } => softmax::cross_entropy_grad_type(*smoothing, operands(inputs)?),
@@ -312,17 +372,24 @@ impl Op {
             &Op::RoiAlign(grid) => roi_align::gradient(|shape| Op::RoiAlignGrad { grid, shape }, cx),
             &Op::RoiAlignGrad { grid, .. } => roi_align::gradient(|_| Op::RoiAlign(grid), cx),
             Op::BatchNorm { eps } => norm::batch_norm_gradient(*eps, cx),
-            Op::Normalize { .. } => norm::normalize_gradient(cx),
+            Op::Normalize { .. } => norm::normalize_gradient(Op::NormalizeGrad, cx),
+            Op::RmsNormalize { .. } => norm::normalize_gradient(Op::RmsNormalizeGrad, cx),
+            Op::Attention(attention) => attention.gradient(cx),
+            Op::Rotary => attention::rotary_gradient(cx),
+            Op::LinearCrossEntropy { smoothing } => linear_loss::gradient(*smoothing, cx),
             Op::Softmax => softmax::softmax_gradient(cx),
             Op::LogSoftmax => softmax::log_softmax_gradient(cx),
             Op::CrossEntropy { smoothing } => softmax::cross_entropy_gradient(*smoothing, cx),
             Op::MaxPoolGrad { .. }
             | Op::BatchNormGrad { .. }
             | Op::NormalizeGrad
+            | Op::RmsNormalizeGrad
+            | Op::AttentionGrad(_)
+            | Op::LinearCrossEntropyGrad { .. }
             | Op::CrossEntropyGrad { .. }
             | Op::Host(_)
             | Op::CatchUp(_)
-            | Op::Update(_) => Err(cx.b.error(self.name(), cx.inputs, Problem::NoGradient)),
+            | Op::Update(_) => Err(cx.no_gradient(self.name())),
         }
     }
 }

@@ -4,7 +4,7 @@ use onnxfit_tensor::TensorType;
 
 use super::check::{self, Checked, Operands};
 use crate::autodiff::{Backward, Gradients};
-use crate::{Op, Result};
+use crate::{Builder, Op, Result, Value};
 
 /// The type of `x` and twice that of `vectors`, each of which must have an element per channel.
 fn with_channel_vectors(x: &TensorType, vectors: &[&TensorType]) -> Checked<Vec<TensorType>> {
@@ -38,12 +38,23 @@ pub(super) fn normalize_types([x]: Operands<1>) -> Checked<Vec<TensorType>> {
     Ok(vec![x.clone(), inverse_std])
 }
 
-pub(super) fn normalize_gradient(cx: &Backward) -> Result<Gradients> {
-    cx.each(|_, _| cx.b.op(Op::NormalizeGrad, &[cx.dy, cx.outputs[0], cx.outputs[1]]))
+pub(super) fn normalize_gradient(rule: Op, cx: &Backward) -> Result<Gradients> {
+    cx.each(|_, _| cx.b.op(rule.clone(), &[cx.dy, cx.outputs[0], cx.outputs[1]]))
 }
 
 pub(super) fn normalize_grad_type([dy, y, inverse_std]: Operands<3>) -> Checked {
     check::same(dy, y)?;
     check::same(inverse_std, &normalize_types([y])?[1])?;
     Ok(y.clone())
+}
+
+/// The twin of [`Op::RmsNormalize`].
+pub(super) fn decomposed_rms(b: &Builder, eps: f64, x: Value) -> Result<Vec<Value>> {
+    let inverse = b.reciprocal(b.sqrt(b.add_scalar(b.mean(b.square(x)?, &[b.rank(x) - 1])?, eps)?)?)?;
+    Ok(vec![b.mul(x, inverse)?, inverse])
+}
+
+/// The twin of [`Op::RmsNormalizeGrad`].
+pub(super) fn decomposed_rms_grad(b: &Builder, [dy, y, inverse]: [Value; 3]) -> Result<Value> {
+    b.mul(b.sub(dy, b.mul(y, b.mean(b.mul(dy, y)?, &[b.rank(y) - 1])?)?)?, inverse)
 }

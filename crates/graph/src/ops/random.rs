@@ -16,6 +16,11 @@ impl RandomStream {
         Self { seed: split_mix(split_mix(key as u64, 0), salt) }
     }
 
+    /// The state of SplitMix64 before the first position, for kernels that draw many numbers at once.
+    pub fn seed(self) -> u64 {
+        self.seed
+    }
+
     /// The number at `position`: a multiple of 2^-24 in `[0, 1)`, and so the same in `f32` and `f64`.
     #[inline]
     pub fn uniform(self, position: u64) -> f32 {

@@ -1,4 +1,4 @@
-//! Optional passes. None changes what a graph computes, so a graph without them is their oracle.
+//! Optional passes. None changes what a graph computes, but for rounding, so a graph without them is their oracle.
 
 mod fold;
 mod simplify;
@@ -18,6 +18,9 @@ use crate::{Graph, Op, Result, Value, rewrite};
 pub enum Pass {
     /// Removes the nodes that no output or update needs. Inputs stay.
     DeadCode,
+    /// Puts a fused primitive in the place of attention, RMSNorm, rotary positions and the cross-entropy of a large
+    /// layer, where they are spelled out. It must see them as autodiff did, so it comes before other rewrites.
+    Fuse,
     /// Computes ahead what depends on constants only, unless the result is much larger than they are. A graph
     /// that asks for too much of that is refused.
     FoldConstants,
@@ -30,12 +33,13 @@ pub enum Pass {
 impl Pass {
     /// Every pass, in an order in which each helps the next.
     pub const PIPELINE: &[Pass] =
-        &[Pass::DeadCode, Pass::FoldConstants, Pass::Simplify, Pass::CommonSubexpressions, Pass::DeadCode];
+        &[Pass::Fuse, Pass::DeadCode, Pass::FoldConstants, Pass::Simplify, Pass::CommonSubexpressions, Pass::DeadCode];
 
     /// Runs the pass.
     pub fn run(self, graph: &Graph) -> Result<Graph> {
         match self {
             Pass::DeadCode => remove_dead_code(graph),
+            Pass::Fuse => crate::fusion::fuse(graph),
             Pass::FoldConstants => fold::fold_constants(graph),
             Pass::Simplify => rewrite(graph, simplify::simplify),
             Pass::CommonSubexpressions => merge_common_subexpressions(graph),
@@ -56,15 +60,7 @@ pub fn optimize(graph: Graph, passes: &[Pass]) -> Result<Graph> {
 }
 
 fn remove_dead_code(graph: &Graph) -> Result<Graph> {
-    let mut live = vec![false; graph.nodes().len()];
-    for value in graph.results().chain(graph.inputs().map(|(_, value)| value)) {
-        live[graph.producer_index(value)] = true;
-    }
-    for (index, node) in graph.nodes().iter().enumerate().rev() {
-        if live[index] {
-            node.inputs.iter().for_each(|&input| live[graph.producer_index(input)] = true);
-        }
-    }
+    let live = graph.needed_by(graph.results().chain(graph.inputs().map(|(_, value)| value)));
     let nodes = graph.nodes().iter().zip(live).filter_map(|(node, live)| live.then_some(node));
     rebuild(graph, nodes, |_, _, _| Ok(None))
 }

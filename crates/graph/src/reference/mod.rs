@@ -19,7 +19,7 @@ use std::collections::HashMap;
 use onnxfit_tensor::{DType, Tensor, TensorType};
 
 use crate::ops::check;
-use crate::{Error, Graph, Op, Problem, RandomStream, Result, Value, rewrite};
+use crate::{Builder, Error, Graph, Op, Problem, RandomStream, Result, Value, rewrite};
 use number::with_number;
 
 /// Tensors by name.
@@ -136,8 +136,27 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor], output_types: &[TensorType]) -> Res
         Op::Update(rule) => return Ok(update::update(*rule, inputs)),
         Op::CatchUp(rule) => return Ok(update::catch_up(*rule, inputs)),
         Op::Host(function) => return function.call(inputs),
+        Op::RmsNormalize { .. }
+        | Op::RmsNormalizeGrad
+        | Op::Attention(_)
+        | Op::AttentionGrad(_)
+        | Op::Rotary
+        | Op::LinearCrossEntropy { .. }
+        | Op::LinearCrossEntropyGrad { .. } => {
+            let problem = |error: Error| error.problem().cloned().unwrap_or(Problem::Invalid(error.to_string()));
+            return run_twin(op, inputs).map_err(problem);
+        }
     };
     Ok(vec![single])
+}
+
+/// A fused primitive is defined by its twin.
+fn run_twin(op: &Op, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+    let b = Builder::new();
+    let results = op.decomposed(&b, &Vec::from_iter(inputs.iter().map(|&input| b.constant(input.clone()))))?;
+    results.iter().enumerate().try_for_each(|(at, &result)| b.output(&at.to_string(), result))?;
+    let outputs = run(&b.finish(), &Tensors::new(), &Tensors::new())?.outputs;
+    Ok((0..results.len()).map(|at| outputs[&at.to_string()].clone()).collect())
 }
 
 /// The same graph with `f64` in place of every floating-point type, in its inputs and parameters too.

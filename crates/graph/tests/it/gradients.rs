@@ -31,7 +31,6 @@ impl Checker {
         let inputs: Vec<_> =
             points.iter().enumerate().map(|(at, x)| b.input(&at.to_string(), x.ty()).unwrap()).collect();
         let y = build(&b, &inputs).unwrap();
-        b.with_graph(|graph| self.seen.extend(graph.nodes().iter().map(|node| node.op.name())));
         // Unequal weights, or a rule that mixed up the output's elements would pass.
         let loss = b.sum_all(b.mul(y, b.constant(random(&b.shape(y), 99, [-1.0, 1.0]))).unwrap()).unwrap();
         b.output("loss", loss).unwrap();
@@ -39,6 +38,7 @@ impl Checker {
         for (index, gradient) in gradients(&b, loss, &inputs).unwrap().into_iter().enumerate() {
             b.output(&index.to_string(), gradient.unwrap_or(b.full_like(inputs[index], 0.0).unwrap())).unwrap();
         }
+        b.with_graph(|graph| self.seen.extend(graph.nodes().iter().map(|node| node.op.name())));
         let analytic = reference::run(&b.finish(), &feed, &Tensors::new()).unwrap().outputs;
         for (name, point) in &feed {
             assert_eq!(analytic[name].ty(), point.ty());
@@ -195,6 +195,51 @@ fn norms_and_losses(c: &mut Checker) {
     });
 }
 
+/// The spelled-out layers are differentiated in their fused form, and the differences are taken of the nodes as written.
+fn language(c: &mut Checker) {
+    let fused =
+        |c: &mut Checker, name: &str, shapes: &[&[usize]], build: &dyn Fn(&Builder, &[Value]) -> Result<Value>| {
+            c.seen.remove(name);
+            c.check(shapes, build);
+            assert!(c.seen.contains(name), "{name} was not recognised");
+        };
+    fused(c, "RmsNormalize", &[&[2, 5]], &|b, x| {
+        let root = b.sqrt(b.add_scalar(b.mean(b.square(x[0])?, &[1])?, 0.1)?)?;
+        b.add(b.mul(x[0], b.div(b.scalar_like(root, 1.0), root)?)?, root)
+    });
+    fused(c, "Rotary", &[&[2, 3, 4]], &|b, x| {
+        let table = |salt| b.constant(random(&[3, 4], salt, [-1.0, 1.0]));
+        let turned = b.concat(&[b.neg(b.narrow(x[0], 2, 2, 2)?)?, b.narrow(x[0], 2, 0, 2)?], 2)?;
+        b.add(b.mul(table(7), turned)?, b.mul(x[0], table(8))?)
+    });
+    c.check(&[&[2, 3, 1], &[1, 5]], |b, x| b.mul_scalar(b.matmul(x[0], x[1])?, 3.0));
+
+    // Grouped heads, with every kind of mask, and a query that sees no key.
+    fused(c, "Attention", &[&[2, 4, 3, 2], &[2, 2, 4, 2], &[2, 2, 4, 3]], &|b, x| {
+        let repeated = |x, width| b.reshape(b.broadcast(b.unsqueeze(x, 2)?, [2, 2, 2, 4, width])?, [2, 4, 4, width]);
+        let scores = b.matmul(b.mul_scalar(x[0], 0.7)?, b.matrix_transpose(repeated(x[1], 2)?)?)?;
+        let scores = b.mul_scalar(b.add(scores, b.constant(random(&[4, 1, 4], 7, [-1.0, 1.0])))?, 0.9)?;
+        let hidden = b.constant(Tensor::from_fn([3, 4], |at| at % 4 >= at / 4));
+        let weights = b.softmax(b.select(hidden, b.scalar_like(scores, -3.0), scores)?, 3)?;
+        let weights = b.select(b.unary(Unary::IsNan, weights)?, b.scalar_like(weights, 0.0), weights)?;
+        let [key, first] = [7i64, 3].map(|number| b.constant(Tensor::scalar(number)));
+        b.matmul(b.dropout(weights, 0.25, key, 1, first)?.0, repeated(x[2], 3)?)
+    });
+    // The heads are one axis with the batch for the products, and their own for the mask.
+    let merged = |b: &Builder, x: &[Value], bias: Value| {
+        let scores = b.add(b.reshape(b.matmul(x[0], x[1])?, [2, 2, 3, 4])?, bias)?;
+        b.matmul(b.softmax(b.reshape(scores, [4, 3, 4])?, 2)?, x[2])
+    };
+    let shapes: [&[usize]; 4] = [&[4, 3, 2], &[4, 2, 4], &[4, 4, 2], &[2, 1, 1, 4]];
+    fused(c, "Attention", &shapes[..3], &|b, x| merged(b, x, b.constant(random(shapes[3], 7, [-1.0, 1.0]))));
+    c.check(&shapes, |b, x| merged(b, x, x[3]));
+
+    c.check(&[&[3, 2], &[2, 4], &[4]], |b, x| {
+        let target = b.constant(Tensor::vector(vec![2, IGNORED_TARGET, 0]));
+        b.op(Op::LinearCrossEntropy { smoothing: 0.1 }, &[x[0], x[1], target, x[2]])
+    });
+}
+
 /// Sorts the primitives into those that must have a case and the rest. A new one does not compile until it is listed.
 macro_rules! differentiable {
     ($($checked:ident)*; $($other:ident)*) => {{
@@ -206,19 +251,20 @@ macro_rules! differentiable {
 #[test]
 fn every_rule_matches_finite_differences() {
     let mut checker = Checker::default();
-    for family in [elementwise, movement, indexing, reductions, products, regions, norms_and_losses] {
+    for family in [elementwise, movement, indexing, reductions, products, regions, norms_and_losses, language] {
         family(&mut checker);
     }
     let wanted = differentiable!(
         Where Cast Reshape Transpose Broadcast Slice SliceGrad Concat Gather GatherGrad GatherElements ScatterElements
         Reduce CumSum MatMul Conv ConvGradInput ConvGradWeight MaxPool SumPool SumPoolGrad BatchNorm Normalize Softmax
-        LogSoftmax CrossEntropy RoiAlign RoiAlignGrad;
+        LogSoftmax CrossEntropy RoiAlign RoiAlignGrad RmsNormalize Attention Rotary LinearCrossEntropy;
         // Checked kind by kind above.
         Unary Binary
         // No gradient flows through these.
         Input Parameter Constant Compare StopGradient ArgReduce TopK Random
         // Differentiating these is an error.
         MaxPoolGrad BatchNormGrad NormalizeGrad CrossEntropyGrad Update CatchUp Host
+        RmsNormalizeGrad AttentionGrad LinearCrossEntropyGrad
     );
     let unchecked: Vec<_> = wanted.iter().filter(|name| !checker.seen.contains(*name)).collect();
     assert!(unchecked.is_empty(), "no case covers {unchecked:?}");

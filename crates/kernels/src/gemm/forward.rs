@@ -20,6 +20,8 @@ const BLOCK_DEPTH: usize = 640;
 const TASK_ROWS: usize = 512;
 /// A matrix's rows in a task hold at most this many floats, so that they are still there for the next panel.
 const TASK_FLOATS: usize = 128 << 10;
+/// With more terms than this, not even a few rows stay there.
+const DEEP: usize = 4096;
 /// With fewer terms than this, a product mostly waits for the cache lines of its results.
 const SHALLOW: usize = 64;
 /// The epilogue takes about this many rows at a time, which are still in the first-level cache.
@@ -45,6 +47,8 @@ pub struct Gemm {
     lens: [usize; 3],
     /// Whether the operands are rounded to bf16. The left one's offsets and terms then count pairs.
     is_bf16: bool,
+    /// Whether the results are added to what is there.
+    adds: bool,
 }
 
 impl Gemm {
@@ -56,7 +60,17 @@ impl Gemm {
         let (right, columns) = Self::packed(panels, direction);
         let groups = (0..convolution.groups).map(|g| [g * rows.channels, g * columns, g * columns]).collect();
         let [left_len, out_len] = rows.image_lens();
-        Self { isa, rows, right, groups, columns, lens: [left_len, panels.count(), out_len], is_bf16: false }.paired()
+        Self {
+            isa,
+            rows,
+            right,
+            groups,
+            columns,
+            lens: [left_len, panels.count(), out_len],
+            is_bf16: false,
+            adds: false,
+        }
+        .paired()
     }
 
     /// `left` times weights in [`Panels::matrix`] order or, backward, times their transpose. The result is row-major.
@@ -67,8 +81,17 @@ impl Gemm {
         };
         let lens = [left.extent(), panels.count(), left.shape[0] * columns];
         let right = Self::packed(panels, direction).0;
-        Self { isa, rows: Rows::matrix(left, columns), right, groups: vec![[0; 3]], columns, lens, is_bf16: false }
-            .paired()
+        Self {
+            isa,
+            rows: Rows::matrix(left, columns),
+            right,
+            groups: vec![[0; 3]],
+            columns,
+            lens,
+            is_bf16: false,
+            adds: false,
+        }
+        .paired()
     }
 
     /// One product for each entry of `starts`, which says where its two operands lie. The results are row-major.
@@ -84,8 +107,22 @@ impl Gemm {
             columns,
             lens: [last(0) + left.extent(), last(1) + right.extent(), starts.len() * each],
             is_bf16: false,
+            adds: false,
         }
         .paired()
+    }
+
+    /// The same product of two matrices, with the rows of its result so far apart.
+    pub(super) fn with_row_stride(mut self, stride: usize) -> Self {
+        assert!(self.groups.len() == 1 && self.rows.taps == 1 && stride >= self.columns);
+        self.rows.set_target_stride(stride);
+        self.lens[2] = self.rows.count * stride;
+        self
+    }
+
+    /// The same product, added to the results that are there if it `adds`. It then takes no bias.
+    pub(super) fn adding(self, adds: bool) -> Self {
+        Self { adds, ..self }
     }
 
     /// The same product in bf16, if that is asked for, pays and can be done.
@@ -133,7 +170,11 @@ impl Gemm {
         let work = out.len() * self.depth();
         // Rows are cut finer only when the panels alone cannot keep the threads evenly busy.
         let wanted = if cpu.threads() == 1 { 1 } else { (work / TASK_WORK).clamp(1, 2 * cpu.threads()) };
-        let most_rows = if self.rows.taps == 1 { (TASK_FLOATS / self.depth()).clamp(96, TASK_ROWS) } else { TASK_ROWS };
+        let most_rows = if self.rows.taps == 1 && self.depth() <= DEEP {
+            (TASK_FLOATS / self.depth()).clamp(96, TASK_ROWS)
+        } else {
+            TASK_ROWS
+        };
         let mut chunks =
             self.rows.count.div_ceil(most_rows).max(wanted.div_ceil(panels).min(self.rows.count.div_ceil(24)));
         if chunks > 1 && !panels.is_multiple_of(cpu.threads()) {
@@ -230,7 +271,7 @@ impl Gemm {
                     terms: &scratch.terms,
                     has_runs,
                     is_bf16: self.is_bf16,
-                    start: if begun { Start::Output } else { first_sums },
+                    start: if begun || self.adds { Start::Output } else { first_sums },
                     relu: finishes && tile_relu,
                     ..Tile::new(a, b.unwrap_or(std::ptr::null()), c, columns)
                 };

@@ -6,9 +6,11 @@
 //!
 //! Every output element is one chain of multiply-adds in term order, however the work is shared out.
 
+mod attention;
 mod bf16;
 mod epilogue;
 mod forward;
+mod linear_loss;
 mod panels;
 mod right;
 mod rows;
@@ -16,8 +18,10 @@ mod tile;
 mod weights;
 mod winograd;
 
+pub use attention::{Attention, AttentionOperands};
 pub use epilogue::Epilogue;
 pub use forward::Gemm;
+pub use linear_loss::{LinearCrossEntropy, LinearGradients};
 pub(crate) use panels::Panels;
 pub use rows::{Convolution, Matrix};
 pub(crate) use tile::tiles;

@@ -36,6 +36,10 @@ pub struct Matrix {
 }
 
 impl Matrix {
+    pub(super) fn transposed(self) -> Self {
+        Self { shape: [self.shape[1], self.shape[0]], strides: [self.strides[1], self.strides[0]] }
+    }
+
     /// One past the offset of the last element.
     pub(super) fn extent(&self) -> usize {
         (self.shape[0] - 1) * self.strides[0] + (self.shape[1] - 1) * self.strides[1] + 1
@@ -99,6 +103,11 @@ impl Rows {
             taps: walk.taps,
             count,
         }
+    }
+
+    /// Sets the distance between the results of a matrix's rows.
+    pub(super) fn set_target_stride(&mut self, stride: usize) {
+        self.image_strides[1] = stride;
     }
 
     /// Makes each term stand for two neighbouring channels, if they can be paired so. Says whether they could.

@@ -35,12 +35,15 @@ const _: () = assert!((PASS_SAMPLES + TASK_DEPTH) * 64 <= SCRATCH_FLOATS);
 pub enum Gradient<'a> {
     /// Into memory, in the weights' order.
     Store(&'a mut [f32]),
+    /// Onto what is there.
+    Add(&'a mut [f32]),
     /// Straight into the optimizer, a cache-sized piece at a time.
     Apply(Update<'a>),
 }
 
 enum Sink<'a> {
     Store(Shared<'a, f32>),
+    Add(Shared<'a, f32>),
     Apply(SharedUpdate<'a>),
 }
 
@@ -52,6 +55,7 @@ impl Sink<'_> {
         unsafe {
             match self {
                 Self::Store(out) => out.part(at..at + gradient.len()).copy_from_slice(gradient),
+                Self::Add(out) => out.part(at..at + gradient.len()).iter_mut().zip(gradient).for_each(|(a, b)| *a += b),
                 Self::Apply(update) => update.apply(isa, at, gradient),
             }
         }
@@ -60,6 +64,10 @@ impl Sink<'_> {
     fn ahead(&self, at: usize, len: usize) -> Ahead {
         match self {
             Self::Store(_) => Ahead::Nothing,
+            Self::Add(out) => Ahead::Runs {
+                starts: [at, at + len / 2].map(|at| out.at(at).cast_const()),
+                lines: len.div_ceil(2 * LINE),
+            },
             Self::Apply(update) => Ahead::Runs { starts: update.streams(at), lines: len.div_ceil(LINE) },
         }
     }
@@ -104,10 +112,12 @@ impl WeightGradient {
         Self { isa, samples, panels, patches: Some(patches), splits: 1 << most.ilog2(), lens, partners: None }
     }
 
-    /// For a dense layer with this input, and a row-major gradient of `outputs` columns.
-    pub fn dense(isa: Isa, input: Matrix, outputs: usize) -> Self {
-        let lens = [input.extent(), input.shape[0] * outputs];
-        Self::new(isa, Rows::matrix(input, outputs), Panels::matrix(isa, input.shape[1], outputs), lens)
+    /// For a dense layer with this input, and a gradient whose rows are dense.
+    pub fn dense(isa: Isa, input: Matrix, gradient: Matrix) -> Self {
+        let Matrix { shape: [rows, outputs], strides: [stride, step] } = gradient;
+        assert!(rows == input.shape[0] && step == 1 && stride >= outputs);
+        let lens = [input.extent(), gradient.extent()];
+        Self::new(isa, Rows::matrix(input, stride), Panels::matrix(isa, input.shape[1], outputs), lens)
     }
 
     fn new(isa: Isa, mut samples: Rows, panels: Panels, lens: [usize; 2]) -> Self {
@@ -139,6 +149,7 @@ impl WeightGradient {
         let count = self.panels.count();
         let (len, sink) = match to {
             Gradient::Store(out) => (out.len(), Sink::Store(Shared::new(out))),
+            Gradient::Add(out) => (out.len(), Sink::Add(Shared::new(out))),
             Gradient::Apply(update) => (update.weight.len(), Sink::Apply(update.share())),
         };
         assert_eq!(len, count);

@@ -13,6 +13,9 @@ pub(crate) use x86::{Avx2, Avx512};
 /// The widest vector's lane count.
 pub(crate) const MAX_LANES: usize = 16;
 
+/// Adding this rounds a float to an integer, which is left in the low bits.
+pub(crate) const ROUNDER: f32 = (3 << 22) as f32;
+
 /// A vector of floats. Its constructors are unsafe and require a CPU that has the instructions, so holding a value
 /// proves that the other methods can run.
 pub(crate) trait Vector:
@@ -39,20 +42,52 @@ pub(crate) trait Vector:
     fn select_same_bits(self, other: Self, then: Self, otherwise: Self) -> Self;
     /// Interleaves the lanes of two vectors.
     fn zip(self, other: Self) -> (Self, Self);
+    /// `self` where that is larger or NaN; elsewhere `low`.
+    fn at_least(self, low: Self) -> Self;
+    /// `self` where that is smaller or NaN; elsewhere `high`.
+    fn at_most(self, high: Self) -> Self;
+    /// `self * 2^exponent`, for whole exponents from -250 to 250.
+    fn times_power_of_two(self, exponent: Self) -> Self;
+    /// The sum of the lanes.
+    fn sum(self) -> f32;
+    /// The largest lane. It may overlook a NaN.
+    fn largest(self) -> f32;
 
-    /// Applies a function lane by lane. One without branches or calls compiles to vector instructions.
+    /// Reads `count` bools as ones and zeros, and zeroes the rest.
     #[inline(always)]
-    fn map_with(self, other: Self, function: impl Fn(f32, f32) -> f32) -> Self {
-        let (mut own, mut others) = ([0.0; MAX_LANES], [0.0; MAX_LANES]);
-        // SAFETY: the arrays hold any vector, and `self` shows that the CPU has the instructions.
+    unsafe fn load_bools(from: *const u8, count: usize) -> Self {
+        let mut floats = [0.0; MAX_LANES];
+        // SAFETY: the caller vouches for `count` bytes and for the CPU, and the array holds any vector.
         unsafe {
-            self.store(own.as_mut_ptr(), Self::LANES);
-            other.store(others.as_mut_ptr(), Self::LANES);
-            for lane in 0..Self::LANES {
-                own[lane] = function(own[lane], others[lane]);
+            for (lane, float) in floats[..count].iter_mut().enumerate() {
+                *float = f32::from(*from.add(lane));
             }
-            Self::load(own.as_ptr(), Self::LANES)
+            Self::load(floats.as_ptr(), Self::LANES)
         }
+    }
+
+    /// `value` in every lane.
+    #[inline(always)]
+    fn like(self, value: f32) -> Self {
+        // SAFETY: `self` shows that the CPU has the instructions.
+        unsafe { Self::splat(value) }
+    }
+
+    /// NaN stays NaN.
+    #[inline(always)]
+    fn clamp(self, low: f32, high: f32) -> Self {
+        self.at_least(self.like(low)).at_most(self.like(high))
+    }
+
+    /// `self` in the first `count` lanes, and minus infinity in the rest.
+    #[inline(always)]
+    fn lowest_from(self, count: usize) -> Self {
+        const ONES: [f32; MAX_LANES] = [1.0; MAX_LANES];
+        if count >= Self::LANES {
+            return self;
+        }
+        // SAFETY: the array holds any vector, and `self` shows that the CPU has the instructions.
+        unsafe { Self::load(ONES.as_ptr(), count) }.select_greater(self.like(0.0), self, self.like(f32::NEG_INFINITY))
     }
 }
 

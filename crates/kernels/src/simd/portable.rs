@@ -3,7 +3,7 @@
 use std::array::from_fn;
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::Vector;
+use super::{ROUNDER, Vector};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable([f32; 4]);
@@ -85,6 +85,36 @@ impl Vector for Portable {
     #[inline(always)]
     fn select_same_bits(self, other: Self, then: Self, otherwise: Self) -> Self {
         self.select(other, then, otherwise, |a, b| a.to_bits() == b.to_bits())
+    }
+
+    #[inline(always)]
+    fn at_least(self, low: Self) -> Self {
+        self.select(low, low, self, |a, b| a < b)
+    }
+
+    #[inline(always)]
+    fn at_most(self, high: Self) -> Self {
+        self.select(high, high, self, |a, b| a > b)
+    }
+
+    #[inline(always)]
+    fn times_power_of_two(self, exponent: Self) -> Self {
+        let power = |exponent: i32| f32::from_bits((exponent.wrapping_add(127) as u32) << 23);
+        Self(from_fn(|lane| {
+            let whole = (exponent.0[lane] + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+            // In two halves, since the whole power may not be a float.
+            self.0[lane] * power(whole >> 1) * power(whole.wrapping_sub(whole >> 1))
+        }))
+    }
+
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        (self.0[0] + self.0[2]) + (self.0[1] + self.0[3])
+    }
+
+    #[inline(always)]
+    fn largest(self) -> f32 {
+        self.0[0].max(self.0[2]).max(self.0[1].max(self.0[3]))
     }
 
     #[inline(always)]

@@ -61,6 +61,11 @@ impl Vector for Avx512 {
             let same = _mm512_cmpeq_epi32_mask(_mm512_castps_si512(self.0), _mm512_castps_si512(other.0));
             Self(_mm512_mask_blend_ps(same, otherwise.0, then.0))
         }
+        fn at_least(self, low: Self) -> Self { Self(_mm512_max_ps(low.0, self.0)) }
+        fn at_most(self, high: Self) -> Self { Self(_mm512_min_ps(high.0, self.0)) }
+        fn times_power_of_two(self, exponent: Self) -> Self { Self(_mm512_scalef_ps(self.0, exponent.0)) }
+        fn sum(self) -> f32 { _mm512_reduce_add_ps(self.0) }
+        fn largest(self) -> f32 { _mm512_reduce_max_ps(self.0) }
         fn zip(self, other: Self) -> (Self, Self) {
             let first = _mm512_set_epi32(23, 7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
             let second = _mm512_set_epi32(31, 15, 30, 14, 29, 13, 28, 12, 27, 11, 26, 10, 25, 9, 24, 8);
@@ -132,6 +137,25 @@ impl Vector for Avx2 {
         fn select_same_bits(self, other: Self, then: Self, otherwise: Self) -> Self {
             let same = _mm256_cmpeq_epi32(_mm256_castps_si256(self.0), _mm256_castps_si256(other.0));
             Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_castsi256_ps(same)))
+        }
+        fn at_least(self, low: Self) -> Self { Self(_mm256_max_ps(low.0, self.0)) }
+        fn at_most(self, high: Self) -> Self { Self(_mm256_min_ps(high.0, self.0)) }
+        fn times_power_of_two(self, exponent: Self) -> Self {
+            // In two halves, since the whole power may not be a float.
+            let biased = _mm256_add_epi32(_mm256_cvtps_epi32(exponent.0), _mm256_set1_epi32(2 * 127));
+            let half = _mm256_srai_epi32::<1>(biased);
+            let first = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(half));
+            self * Self(first) * Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_sub_epi32(biased, half))))
+        }
+        fn sum(self) -> f32 {
+            let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn largest(self) -> f32 {
+            let four = _mm_max_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         }
         fn zip(self, other: Self) -> (Self, Self) {
             let (low, high) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));

@@ -1,6 +1,6 @@
 //! Losses, optimizers and gradients that a model spells out itself.
 
-use onnxfit_graph::{Op, Result, Value, gradients};
+use onnxfit_graph::{Op, Result, Value, unfused_gradients};
 use onnxfit_tensor::{DType, Tensor};
 
 use super::Role::{Data, Discrete, Setting};
@@ -126,7 +126,7 @@ fn gradient(n: &Call) -> Result<Vec<Item>> {
     let copy = |x| b.op(Op::Reshape { shape: b.shape(x) }, &[x]);
     let inputs = n.all_inputs()?.into_iter().map(copy).collect::<Result<Vec<_>>>()?;
     let y = n.scope.replay(n.node.label(), names.into_iter().zip(inputs.iter().copied()), n.text("y", "")?)?;
-    let found = gradients(b, n.tensor_of(&y)?, &inputs[..varied.len()])?;
+    let found = unfused_gradients(b, n.tensor_of(&y)?, &inputs[..varied.len()])?;
     found
         .into_iter()
         .zip(inputs)

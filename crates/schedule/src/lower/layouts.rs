@@ -6,6 +6,7 @@ use onnxfit_graph::{Op, Value};
 use onnxfit_tensor::DType;
 
 use super::Lowering;
+use super::fused::weights_of;
 use super::images::convolution_of;
 use crate::view::Layout;
 use crate::{Buffer, Kernel, Packing, StridedCopy, View};
@@ -44,8 +45,13 @@ impl Lowering<'_> {
                 Op::Conv(_) | Op::ConvGradInput { .. } => {
                     (node.inputs[1], Packing::convolution(width, &convolution_of(graph, node)))
                 }
-                Op::MatMul => {
-                    let (right, &[inputs, outputs]) = (node.inputs[1], graph.shape(node.inputs[1])) else { continue };
+                Op::Gather { .. } => {
+                    wanted.insert(node.inputs[0], None);
+                    continue;
+                }
+                _ => {
+                    let Some(right) = weights_of(node) else { continue };
+                    let &[inputs, outputs] = graph.shape(right) else { continue };
                     match graph.producer(right) {
                         flip if flip.op == (Op::Transpose { perm: vec![1, 0] }) => {
                             (flip.inputs[0], Packing::matrix(width, [outputs, inputs], 0))
@@ -53,11 +59,6 @@ impl Lowering<'_> {
                         _ => (right, Packing::matrix(width, [inputs, outputs], 1)),
                     }
                 }
-                Op::Gather { .. } => {
-                    wanted.insert(node.inputs[0], None);
-                    continue;
-                }
-                _ => continue,
             };
             while let Op::Reshape { .. } | Op::StopGradient = graph.producer(weight).op {
                 weight = graph.producer(weight).inputs[0];

@@ -5,6 +5,7 @@
 
 mod elementwise;
 mod epilogue;
+mod fused;
 mod images;
 mod layouts;
 mod matmul;
@@ -151,6 +152,9 @@ impl Lowering<'_> {
             Op::BatchNorm { eps } => self.batch_norm(node, *eps),
             Op::BatchNormGrad { eps } => self.batch_norm_gradient(node, *eps),
             Op::Reduce { kind, axes } => self.reduce(node, *kind, axes),
+            Op::Attention(_) | Op::AttentionGrad(_) => self.attention(node),
+            Op::Rotary => self.rotary(node),
+            Op::LinearCrossEntropy { .. } | Op::LinearCrossEntropyGrad { .. } => self.linear_loss(node),
             _ => self.lower_row_major(node, Kernel::Primitive),
         }
         true

@@ -4,10 +4,12 @@
 //! needed. That repeats the very tasks that made them, on the same bytes, so it changes no bit of any result.
 
 mod arena;
+mod cheap_inputs;
 mod costs;
 mod dependencies;
 mod rematerialise;
 
+pub(crate) use cheap_inputs::drop_cheap_inputs;
 pub use costs::Footprint;
 use dependencies::Dependencies;
 use rematerialise::{Checkpoints, Trace, rematerialise};
