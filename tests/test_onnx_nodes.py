@@ -285,6 +285,49 @@ def onnxruntime_cases():
         )
 
 
+def decoder_cases():
+    rotary, attention = "com.microsoft.RotaryEmbedding", "com.microsoft.GroupQueryAttention"
+    tables, places = [np.cos(normal(12, 8)), np.sin(normal(12, 8))], np.array([[0, 1, 2, 5, 4], [3, 3, 7, 11, 0]])
+    for positions, interleaved in itertools.product([places, np.array([3])], [0, 1]):
+        for x in [normal(2, 5, 48), normal(2, 3, 5, 16)]:
+            yield rotary, [x, positions, *tables], 1, dict(interleaved=interleaved, scale=0.5)
+        partial = dict(interleaved=interleaved, num_heads=2, rotary_embedding_dim=16)
+        yield rotary, [normal(2, 5, 48), positions, *tables], 1, partial
+
+    def grouped(steps, cached, lengths, width=16):
+        batch, new = len(lengths), normal(len(lengths), steps, 2 * width)
+        past = normal(batch, 2, cached, width)
+        return [
+            normal(batch, steps, 4 * width),
+            new,
+            -new * new,
+            past,
+            past + 1,
+            np.int32(lengths) - 1,
+            np.array(max(lengths), np.int32),
+        ]
+
+    # A first prompt, with and without room to spare; a later one; one token, for samples of unequal lengths.
+    calls = [(5, 0, [5, 5]), (5, 8, [5, 5]), (3, 4, [7]), (3, 9, [7]), (1, 6, [7, 4]), (1, 9, [3, 8])]
+    settings = [{}, dict(local_window_size=2), dict(softcap=1.5, scale=0.4), dict(smooth_softmax=1)]
+    heads = dict(num_heads=4, kv_num_heads=2)
+    for call in calls:
+        inputs, (steps, _, lengths) = grouped(*call), call
+        for extra in settings:
+            yield attention, inputs, 3, heads | extra
+        yield (
+            attention,
+            [np.concatenate(inputs[:3], axis=2), None, None, *inputs[3:], *tables],
+            3,
+            heads | dict(do_rotary=1),
+        )
+        yield attention, [*grouped(*call, 32), *tables], 3, heads | dict(do_rotary=1, rotary_interleaved=1)
+        positions = places[: len(lengths), :steps].copy() if steps < 5 else np.tile(np.arange(5), (2, 1))
+        yield attention, [*inputs, *tables, positions], 3, heads | dict(do_rotary=1)
+        bias = normal(len(lengths), 1, steps, max(lengths))
+        yield attention, [*inputs, None, None, None, bias, normal(4)], 3, heads
+
+
 def pipeline_cases():
     ml, x, codes = "ai.onnx.ml.", normal(5, 4), np.array([[3, 7], [-1, 5]])
     gaps = np.where(x > 0.5, np.nan, x.round())
@@ -323,7 +366,9 @@ def old_cases():
     yield "Relu", [image], 1, {"__note": "of some tool"}
 
 
-@pytest.mark.parametrize(("cases", "opset"), [(onnxruntime_cases, 21), (pipeline_cases, 21), (old_cases, 8)])
+@pytest.mark.parametrize(
+    ("cases", "opset"), [(onnxruntime_cases, 21), (decoder_cases, 21), (pipeline_cases, 21), (old_cases, 8)]
+)
 def test_operators_match_onnxruntime(cases, opset, tmp_path):
     jobs = []
     for operator, inputs, count, attributes in cases():

@@ -42,6 +42,12 @@ pub(super) fn scores(n: &Call, query: Value, key: Value) -> Result<Value> {
     n.b.matmul(n.b.mul_scalar(query, scale)?, n.b.matrix_transpose(key)?)
 }
 
+/// The scores, squashed to within the attribute `softcap` if that is positive.
+pub(super) fn capped(n: &Call, scores: Value) -> Result<Value> {
+    let (b, cap) = (n.b, n.float("softcap", 0.0)?);
+    if cap > 0.0 { b.mul_scalar(b.tanh(b.mul_scalar(scores, cap.recip())?)?, cap) } else { Ok(scores) }
+}
+
 /// How far each key lies after each query, as `[queries, keys]`.
 pub(super) fn lead_of_keys(n: &Call, queries: usize, keys: usize) -> Result<Value> {
     n.b.sub(n.positions(keys, 1, 2)?, n.positions(queries, 0, 2)?)
@@ -60,8 +66,7 @@ fn attention(n: &Call) -> Result<Vec<Value>> {
     let shared = |x| repeat(n, x, 1, heads / key_heads, true);
 
     let products = scores(n, query, shared(key)?)?;
-    let cap = n.float("softcap", 0.0)?;
-    let capped = if cap > 0.0 { b.mul_scalar(b.tanh(b.mul_scalar(products, cap.recip())?)?, cap)? } else { products };
+    let capped = capped(n, products)?;
     let (biased, weights) = match attention_bias(n, capped)? {
         Some(bias) => (b.add(capped, bias)?, masked_softmax(b, capped, bias)?),
         None => (capped, b.softmax(capped, 3)?),
@@ -121,23 +126,32 @@ fn attention_bias(n: &Call, scores: Value) -> Result<Option<Value>> {
 
 fn rotary(n: &Call) -> Result<Value> {
     let (b, x) = (n.b, in_heads(n, n.input(0)?, "num_heads")?);
-    let [batch, heads, steps, width] = n.dims(x)?;
-    let rotated = Some(n.size(n.int("rotary_embedding_dim", 0)?)?).filter(|&rotated| rotated > 0).unwrap_or(width);
-    let (half, interleaved) = (rotated / 2, n.flag("interleaved", false)?);
+    let rotated = match n.size(n.int("rotary_embedding_dim", 0)?)? {
+        0 => n.dims::<4>(x)?[3],
+        given => given,
+    };
     let table =
         |index| b.unsqueeze(n.optional(3)?.map_or(n.input(index), |places| b.gather(n.input(index)?, places, 0))?, 1);
-    let (cos, sin) = (table(1)?, table(2)?);
-    let part = |which: usize| {
-        let (start, step) = if interleaved { (which, 2) } else { (which * half, 1) };
-        b.slice(x, &[0, 0, 0, start], &[1, 1, 1, step], &[batch, heads, steps, half])
-    };
-    let (first, second) = (part(0)?, part(1)?);
-    let turned = [b.sub(b.mul(cos, first)?, b.mul(sin, second)?)?, b.add(b.mul(sin, first)?, b.mul(cos, second)?)?];
-    let mut y = b.reshape(stack(n, &turned, if interleaved { 4 } else { 3 })?, [batch, heads, steps, rotated])?;
-    if rotated < width {
-        y = b.concat(&[y, b.narrow(x, 3, rotated, width - rotated)?], 3)?;
-    }
+    let y = rotate(n, x, [table(1)?, table(2)?], rotated, n.flag("interleaved", false)?)?;
     if b.rank(n.input(0)?) == 3 { merge_heads(n, y) } else { Ok(y) }
+}
+
+/// Turns pairs of the first `rotated` features of each head. They are neighbours if `interleaved`, and else lie half of
+/// those features apart. The tables have a column for each pair.
+pub(super) fn rotate(n: &Call, x: Value, [cos, sin]: [Value; 2], rotated: usize, interleaved: bool) -> Result<Value> {
+    let (b, [batch, heads, steps, width], half) = (n.b, n.dims(x)?, rotated / 2);
+    let own = b.narrow(x, 3, 0, rotated)?;
+    let y = if interleaved {
+        let part = |start: usize| b.slice(own, &[0, 0, 0, start], &[1, 1, 1, 2], &[batch, heads, steps, half]);
+        let (first, second) = (part(0)?, part(1)?);
+        let turned = [b.sub(b.mul(cos, first)?, b.mul(sin, second)?)?, b.add(b.mul(sin, first)?, b.mul(cos, second)?)?];
+        b.reshape(stack(n, &turned, 4)?, b.shape(own))?
+    } else {
+        // As transformers spells it, which has a fused kernel.
+        let turned = b.concat(&[b.neg(b.narrow(own, 3, half, half)?)?, b.narrow(own, 3, 0, half)?], 3)?;
+        b.add(b.mul(own, b.concat(&[cos; 2], 3)?)?, b.mul(turned, b.concat(&[sin; 2], 3)?)?)?
+    };
+    if rotated < width { b.concat(&[y, b.narrow(x, 3, rotated, width - rotated)?], 3) } else { Ok(y) }
 }
 
 fn write_cache(n: &Call) -> Result<Value> {

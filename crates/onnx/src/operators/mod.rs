@@ -6,6 +6,7 @@ mod attention;
 mod control;
 mod convolution;
 mod creation;
+mod decoders;
 mod einsum;
 mod fused;
 mod indexing;
@@ -56,6 +57,7 @@ pub(crate) const FAMILIES: &[(&str, &[Operator])] = &[
     ("Sequences and optionals", sequence::OPERATORS),
     ("Losses and optimizers", training::OPERATORS),
     ("Fused by onnxruntime", fused::OPERATORS),
+    ("Decoders by onnxruntime", decoders::OPERATORS),
     ("scikit-learn's pipelines", ml::OPERATORS),
     ("Retired", retired::OPERATORS),
 ];
