@@ -53,6 +53,7 @@ pub use error::{Error, Origin, Result};
 pub use fingerprint::Fingerprint;
 pub use format::composed;
 pub use format::npz::{read_npz, write_npz};
+pub use format::own_cells::{image_column, text_column};
 #[doc(hidden)]
 pub use format::{DateOrder, TextFormat};
 #[doc(hidden)]

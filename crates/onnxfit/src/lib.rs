@@ -81,7 +81,8 @@ pub mod data {
         Augment, BOXES, Batch, COUNTS, Channels, Chunk, ChunkReader, DType, Dataset, Description, Encoding, Error,
         Fingerprint, Form, Image, ImagePipeline, InMemory, Input, Layout, Loader, LoaderOptions, LoaderState, MASKS,
         NamedTensors, Normalize, ObjectTarget, OnBadSample, OpenOptions, Part, Placement, Resize, Result, Rng, Sample,
-        SampleId, Samples, Split, TARGET, Target, TargetKind, Tensor, TensorType, open, read_npz, sampler, write_npz,
+        SampleId, Samples, Split, TARGET, Target, TargetKind, Tensor, TensorType, image_column, open, read_npz,
+        sampler, text_column, write_npz,
     };
 }
 

@@ -6,7 +6,6 @@ use serde_json::{Value, json};
 
 use crate::detect::{self, Detection};
 use crate::shared::feed::without_ones;
-use crate::shared::labels::is_numbered;
 
 /// A model's answer for one sample. Where the model answers for several positions, each field is a nested array.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -121,9 +120,12 @@ impl Answer {
     pub(crate) fn mask(counts: &[u64], labels: &[String], png: Vec<u8>) -> Self {
         let mut classes = Vec::from_iter((0..counts.len()).filter(|&class| counts[class] > 0));
         classes.sort_by_key(|&class| std::cmp::Reverse(counts[class]));
-        let (pixels, labels) = (counts.iter().sum::<u64>() as f64, if is_numbered(labels) { &[] } else { labels });
-        let entry =
-            |class| json!({"label": name(labels, class), "share": number((counts[class] as f64 / pixels) as f32)});
+        // Classes with no names go by their values in a mask.
+        let value = |label: &String| label.parse::<u16>().ok().filter(|value| value.to_string() == *label);
+        let values = labels.iter().map(value).collect::<Option<Vec<_>>>();
+        let label = |class: usize| values.as_ref().map_or_else(|| name(labels, class), |values| values[class].into());
+        let pixels = counts.iter().sum::<u64>() as f64;
+        let entry = |class| json!({"label": label(class), "share": number((counts[class] as f64 / pixels) as f32)});
         Self::Mask { classes: classes.into_iter().map(entry).collect(), mask: None, png }
     }
 

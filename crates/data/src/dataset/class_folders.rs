@@ -83,7 +83,7 @@ impl ClassFolders {
         if !entries.first().and_then(top).is_some_and(|top| self.has(top)) {
             unwrap_folders(&mut entries);
         }
-        if let Some((images, masks)) = mask_files::folders(&entries).filter(|_| split == Split::Train) {
+        if let Some((images, masks)) = mask_files::folders(&entries, options).filter(|_| split == Split::Train) {
             let cause = format_args!(
                 "`{masks}` holds the masks of `{images}`, so they are no classes; the task `semantic` trains on \
                  masks that are named as their images are"

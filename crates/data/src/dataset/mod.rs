@@ -98,6 +98,8 @@ pub struct OpenOptions {
     labels_images: bool,
     pairing: Pairing,
     text_use: TextUse,
+    wants_keypoints: bool,
+    model_inputs: Vec<String>,
 }
 
 impl Default for OpenOptions {
@@ -122,6 +124,8 @@ impl Default for OpenOptions {
             labels_images: false,
             pairing: Pairing::Never,
             text_use: TextUse::IfEvident,
+            wants_keypoints: false,
+            model_inputs: Vec::new(),
         }
     }
 }
@@ -208,6 +212,18 @@ impl OpenOptions {
         Self { text_use, ..self }
     }
 
+    /// Whether a file of keypoints comes before one of instances, where a folder has both.
+    #[doc(hidden)]
+    pub fn wants_keypoints(self, wants_keypoints: bool) -> Self {
+        Self { wants_keypoints, ..self }
+    }
+
+    /// The names of the model's inputs. An array of such a name is never left out.
+    #[doc(hidden)]
+    pub fn model_inputs(self, names: impl IntoIterator<Item = String>) -> Self {
+        Self { model_inputs: names.into_iter().collect(), ..self }
+    }
+
     /// Chooses columns, headers and parts as this edition did, for a run that began with it. The first is 1.
     #[doc(hidden)]
     pub fn of_edition(self, edition: u8) -> Self {
@@ -273,7 +289,7 @@ impl Location {
     /// As [`open`], also for data that is not in files.
     pub fn open(&self, options: &OpenOptions) -> Result<Dataset> {
         let data = match self.in_program() {
-            Some(given) => given.open(&self.to_string(), options)?,
+            Some(given) => given.open(self, options)?,
             None => open_path(self, options)?,
         };
         data.description.target.iter().for_each(TargetSummary::warn_of_respellings);
@@ -304,7 +320,7 @@ fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {
     if let Some(found) = text_forms::discover(&listing, options).filter(|_| !is_list) {
         return Ok(Dataset { tables: beside, ..open_found((data, &name), found, archive, options, spool)? });
     }
-    let wants_pairs = !matches!(options.pairing, Pairing::Never | Pairing::IfEvident);
+    let wants_pairs = !matches!(options.pairing, Pairing::Never | Pairing::Classes | Pairing::IfEvident);
     if wants_pairs && !options.labelled {
         pairs::leave_out_targets(&name, &mut listing, options, &mut spool);
     } else if wants_pairs && let Some(paired) = pairs::open(&name, &listing, options, &mut spool)? {

@@ -13,6 +13,7 @@ pub(crate) mod mapped;
 mod npy;
 pub(crate) mod npz;
 pub(crate) mod own;
+pub(crate) mod own_cells;
 #[cfg(feature = "parquet")]
 pub(crate) mod parquet;
 #[cfg(feature = "parquet")]
@@ -52,6 +53,8 @@ pub(crate) struct Index {
     pub row_labels: Vec<String>,
     /// The columns that hold each file's bytes, or else its path.
     pub file_columns: Vec<String>,
+    /// The columns whose arrays are decoded images.
+    pub image_columns: Vec<String>,
 }
 
 impl Index {
@@ -64,6 +67,7 @@ impl Index {
             classes: HashMap::new(),
             row_labels: Vec::new(),
             file_columns: Vec::new(),
+            image_columns: Vec::new(),
         }
     }
 }

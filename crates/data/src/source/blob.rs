@@ -74,6 +74,10 @@ impl Blob {
         &self.name
     }
 
+    pub fn rename(&mut self, name: &str) {
+        self.name = name.into();
+    }
+
     pub fn len(&self) -> u64 {
         self.span.end - self.span.start
     }

@@ -53,6 +53,11 @@ impl Listing {
     /// The files at a path, a glob or a URL. Remote ones are copied to the spool if they hold at most `copy_bytes`.
     #[cfg_attr(not(feature = "object-store"), expect(unused_variables))]
     pub fn new(data: &Location, copy_bytes: u64, spool: &mut Spool) -> Result<Self> {
+        if let Some(crate::dataset::Given::Copy(path)) = data.in_program() {
+            let mut listing = Self::local(path)?;
+            listing.entries.iter_mut().for_each(|entry| entry.blob.rename(&entry.path));
+            return Ok(listing);
+        }
         let Some(url) = data.parts() else { return Self::local(data) };
         if data.is_masked() {
             return Err(Error::input(url, "a URL's credentials are never stored, so give the whole URL again"));

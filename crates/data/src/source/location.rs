@@ -45,6 +45,11 @@ impl Location {
         Self { in_program: Some(Given::Texts(texts, column).into()), ..name.into() }
     }
 
+    /// A temporary file or folder that holds a program's data. It is read as if it lay in the working folder.
+    pub fn of_copy(path: &Path) -> Self {
+        Self { in_program: Some(Given::Copy(path.into()).into()), ..path.file_name().unwrap_or_default().into() }
+    }
+
     pub(crate) fn in_program(&self) -> Option<&Given> {
         self.in_program.as_deref()
     }
@@ -80,6 +85,14 @@ impl<T: Into<PathBuf>> From<T> for Location {
         let url = given.to_str().filter(|_| is_url(&given)).map(Parts::of);
         let public = url.map_or_else(|| given.clone(), |url| [url.scheme, url.address].concat().into());
         Self { public, given, in_program: None }
+    }
+}
+
+impl std::str::FromStr for Location {
+    type Err = std::convert::Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Ok(text.into())
     }
 }
 

@@ -149,6 +149,7 @@ pub fn pairing_for(task: Option<Task>) -> Pairing {
     match task {
         Some(Task::Semantic) => Pairing::Masks,
         Some(Task::ImageToImage) => Pairing::Images,
+        Some(Task::Classify) => Pairing::Classes,
         Some(_) => Pairing::Never,
         None => Pairing::IfEvident,
     }

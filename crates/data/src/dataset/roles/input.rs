@@ -50,7 +50,7 @@ impl Chooser<'_> {
     pub(super) fn is_index(&self, index: usize) -> bool {
         let (name, seen) = (&self.columns[index].name, &self.evidence[index]);
         if self.options.is_first_edition || !self.form.is_table() {
-            return self.is_named(index, &ROW_NUMBER_NAMES);
+            return self.is_named(index, &ROW_NUMBER_NAMES) || self.is_array_of_ids(index);
         }
         let is_counter = name == "#" || COUNTER_WORDS.contains(&self.last_word(index).to_lowercase().as_str());
         self.is_named(index, &ROW_NUMBER_NAMES)
@@ -59,6 +59,21 @@ impl Chooser<'_> {
             || self.table.index().row_labels.contains(name)
             || self.has_id_name(index)
             || (self.columns.len() > 2 && is_counter && seen.is_run(self.rows))
+    }
+
+    /// Whether it is an array with a whole number for each sample, named as ids are, and no input of the model.
+    fn is_array_of_ids(&self, index: usize) -> bool {
+        let Column { name, kind: ColumnKind::Array { dtype, shape } } = &self.columns[index] else { return false };
+        let is_named = self.is_named(index, &ROW_NUMBER_NAMES) || self.is_named(index, &INDEX_NAMES);
+        !self.options.is_before_third_edition
+            && shape.iter().all(|&side| side == 1)
+            && !self.options.model_inputs.contains(name)
+            && (is_named || (!dtype.is_float() && self.last_word(index).eq_ignore_ascii_case("id")))
+    }
+
+    /// Whether it holds images that a program has decoded.
+    fn holds_decoded_images(&self, index: usize) -> bool {
+        self.table.index().image_columns.contains(&self.columns[index].name)
     }
 
     /// What a column gives a row of features, or why it gives nothing.
@@ -160,7 +175,12 @@ impl Chooser<'_> {
         let free = || (0..self.columns.len()).filter(|index| !targets.contains(index));
         let is_text = |index: &usize| self.columns[*index].kind == ColumnKind::Text;
         if matches!(self.form, Form::Npz | Form::Npy | Form::Idx) {
-            let (texts, arrays): (_, Vec<_>) = free().partition(is_text);
+            if let Some(only) = free().find(|&index| self.holds_decoded_images(index)) {
+                return vec![only];
+            }
+            let has_others = free().any(|index| !self.is_array_of_ids(index));
+            let kept = free().filter(|&index| !(has_others && self.is_array_of_ids(index)));
+            let (texts, arrays): (_, Vec<_>) = kept.partition(is_text);
             return if arrays.is_empty() { texts } else { arrays };
         }
         let is_index = |index: usize| self.is_index(index) || (!with_counters && self.may_be_index(index));
@@ -204,7 +224,10 @@ impl Chooser<'_> {
         if let [Column { name, kind }] = &chosen[..] {
             let size = self.evidence[indices[0]].image_size;
             let is_raw_image = matches!(kind, ColumnKind::Array { dtype: DType::U8, .. }) && size.is_some();
-            if *kind == ColumnKind::Image || (self.form == Form::Idx && is_raw_image) {
+            if *kind == ColumnKind::Image
+                || (self.form == Form::Idx && is_raw_image)
+                || self.holds_decoded_images(indices[0])
+            {
                 return Ok(Input::Images { column: name.clone(), size });
             } else if (*kind == ColumnKind::Text && !are_features)
                 || (self.options.text.is_some() && self.form.has_names())

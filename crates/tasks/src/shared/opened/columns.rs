@@ -93,6 +93,9 @@ impl Opened {
         let base = base.format(request.format).of_edition(request.edition as u8);
         let base = base.pairing(maps::pairing(self, request, self.is_for_training));
         let base = base.text_use(self.text_use(request));
+        let task = request.task.or(self.stored_task()).or(self.family.as_ref().map(|family| family.task));
+        let base = base.wants_keypoints(task == Some(Task::Keypoints) && request.edition >= Edition::Third);
+        let base = base.model_inputs(self.original.inputs().into_iter().map(|input| input.name));
         let base = base.split_by(request.group.clone(), request.time.clone());
         let base = base.consumer(table::consumer(self, self.is_for_training, request), table::width(&self.network));
         let is_multi_label = self.stored.as_ref().is_some_and(|stored| stored.label_separator.is_some());
