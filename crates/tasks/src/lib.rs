@@ -19,6 +19,7 @@ mod image_to_image;
 mod job;
 mod keypoints;
 mod learner;
+mod loss_source;
 pub mod measure;
 mod metadata;
 pub mod metrics;

@@ -6,6 +6,7 @@ use onnxfit_onnx::{Model, TraceOptions, ValueSpec};
 use onnxfit_tensor::DType;
 use onnxfit_train::{Goal, Metric};
 
+pub use crate::loss_source::LossSource;
 use crate::shared::scores::{self, TARGETS};
 use crate::{Adapted, Error, Network, Result, Task};
 
@@ -78,7 +79,7 @@ impl LossGraph {
 #[derive(Clone, Debug, Default)]
 #[allow(missing_docs)]
 pub struct Own {
-    pub loss: Option<LossGraph>,
+    pub loss: Option<LossSource>,
     pub metrics: Vec<Metric>,
 }
 
@@ -121,7 +122,8 @@ impl Own {
         let fitting = shapes.into_iter().find(|shape| shape.iter().product::<usize>() == count);
         let target = b.reshape(target, fitting.expect("the last is the target's own"))?;
         b.set_name("loss");
-        let sum = self.loss.as_ref().map_or(Ok(b.scalar(DType::F32, 0.0)), |loss| loss.sum(b, output, target))?;
+        let loss = self.loss.as_ref().map(|loss| loss.graph([b.ty(output), b.ty(target)])).transpose()?;
+        let sum = loss.map_or(Ok(b.scalar(DType::F32, 0.0)), |loss| loss.sum(b, output, target))?;
         Ok([output, target, sum])
     }
 }

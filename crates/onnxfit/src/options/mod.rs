@@ -11,6 +11,7 @@ mod python;
 mod request;
 mod resolved;
 mod rules;
+mod typed;
 mod values;
 
 use std::path::PathBuf;

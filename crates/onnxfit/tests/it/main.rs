@@ -3,6 +3,7 @@
 mod bad_input;
 mod effects;
 mod forms;
+mod given;
 mod heads;
 mod new_task;
 mod options;
