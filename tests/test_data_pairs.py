@@ -1,11 +1,12 @@
 """Finding each image's mask or better version, and reading masks in any coding."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 from conftest import onnxfit, refused
-from PIL import Image, ImageFilter
+from PIL import Image, ImageDraw, ImageFilter
 from pixel_support import UNet, built, exported, inspected, masks_beside_images, save, scene, trained, written
 
 COLOURS = np.uint8([[0, 0, 0], [10, 200, 30], [250, 20, 90]])
@@ -123,6 +124,73 @@ def test_the_same_photographs_in_a_class_called_mask_are_no_targets(tmp_path):
     assert inspected(tmp_path)["form"] == "images"
 
 
+def test_drawings_are_taken_for_masks_only_if_they_show_their_images(tmp_path):
+    for number in range(10):
+        save(scene(number)[0], tmp_path / f"set/photo/{number}.png")
+        drawing = Image.new("L", (48, 32), 255)
+        ImageDraw.Draw(drawing).line(np.random.default_rng(100 + number).integers(2, 30, 6).tolist(), width=2)
+        save(drawing, tmp_path / f"set/sketch/{number}.png")
+    assert "give --task classify or --task semantic" in refused("inspect", tmp_path / "set")
+    (tmp_path / "names.txt").write_text("photo\nsketch\n")
+    for options in dict(task="classify"), dict(labels=tmp_path / "names.txt"):
+        found = inspected(tmp_path / "set", **options)
+        assert [entry["name"] for entry in found["target"]["classes"]] == ["photo", "sketch"]
+    assert inspected(tmp_path / "set", task="semantic")["pairs"]["masks"]["classes"] == [0, 255]
+
+    for number in range(10):
+        outline = Image.fromarray(100 * scene(number)[1]).filter(ImageFilter.FIND_EDGES)
+        save(np.array(outline) > 0, tmp_path / f"set/sketch/{number}.png")
+    assert inspected(tmp_path / "set")["form"] == "pairs"
+
+
+def test_files_beside_each_image_do_not_hide_the_pairs(tmp_path):
+    for file in list(fill(tmp_path, "images/{}.png", "masks/{}.png").rglob("*.png")):
+        for ending in ".png.aux.xml", ".pgw", ".prj":
+            file.with_suffix(ending).write_text("<PAMDataset/>")
+    assert inspected(tmp_path)["form"] == "pairs"
+
+
+@pytest.mark.parametrize(
+    ("image", "masks", "code"),
+    [
+        ("benign/benign ({}).png", ["benign/benign ({})_mask.png", "benign/benign ({})_mask_1.png"], np.copy),
+        ("images/{}.png", ["masks/{}.png", "masks/{}-2.bmp"], lambda mask: 255 * np.uint8(~mask)),
+        ("images/{}.png", ["masks/{}_0.png", "masks/{}_1.png"], lambda mask: paletted(np.uint8(mask))),
+        (
+            "c{0}/images/c{0}.png",
+            ["c{0}/masks/e{0}f3.png", "c{0}/masks/9a{0}.png"],
+            lambda mask: stencil(np.uint8(mask)),
+        ),
+        ("images/{}.png", ["masks/{}_mask.jpg", "masks/{}_mask2.jpg"], lambda mask: 255 * np.uint8(mask)),
+    ],
+)
+def test_several_masks_of_an_image_are_merged(tmp_path, image, masks, code):
+    for number in range(6):
+        pixels, mask = scene(number, classes=2 + number % 2)
+        for root in "apart", "whole":
+            save(pixels, tmp_path / root / image.format(number))
+        save(code(mask > 0), tmp_path / "whole" / masks[0].format(number))
+        for label in range(1, 1 + mask.max()):
+            save(code(mask == label), tmp_path / "apart" / masks[label - 1].format(number))
+    apart, whole = inspected(tmp_path / "apart"), inspected(tmp_path / "whole")
+    assert (apart["samples"], apart["pairs"], apart.get("left_out", [])) == (6, whole["pairs"], [])
+    objects = np.mean([scene(number, classes=2 + number % 2)[1] > 0 for number in range(6)])
+    assert min(shares(apart)) == pytest.approx(objects, abs=1e-3 if "jpg" in masks[0] else 1e-9)
+
+
+@pytest.mark.parametrize("endings", [["_1", "_2"], ["_liver", "_spleen"]])
+def test_masks_that_may_be_for_different_classes_are_not_merged(tmp_path, endings):
+    for ending in endings:
+        fill(tmp_path, "images/{}.png", "masks/{}" + f"{ending}.png")
+    assert "has several masks" in refused("inspect", tmp_path)
+
+
+def test_a_mask_that_has_lost_its_image_is_not_given_to_another(tmp_path):
+    fill(fill(tmp_path, "images/{}.png", "masks/{}.png"), "images/{}_1.png", "masks/{}_1.png")
+    (tmp_path / "images/2_1.png").unlink()
+    assert [entry["reason"] for entry in inspected(tmp_path)["left_out"]] == ["targets with no image"]
+
+
 def blurred(mask):
     return Image.fromarray(255 * np.uint8(mask > 0)).filter(ImageFilter.GaussianBlur(1))
 
@@ -131,6 +199,7 @@ def stencil(mask):
     return np.dstack([0 * mask] * 3 + [255 * np.uint8(mask > 0)])
 
 
+INKS = np.uint8([[0, 0, 0, 0], [0, 0, 0, 255], [255, 0, 0, 255]])
 CODINGS = {
     "indices": (np.copy, "png", [0, 1, 2]),
     "levels": (lambda mask: np.uint8([0, 127, 255])[mask], "bmp", [0, 127, 255]),
@@ -146,6 +215,7 @@ CODINGS = {
     "colours": (COLOURS.__getitem__, "png", [0, *COLOURS[1:].tolist()]),
     "gray as colours": (lambda mask: np.dstack([mask] * 3), "png", [0, 1, 2]),
     "transparency": (stencil, "png", [0, 255]),
+    "clear and black": (INKS.__getitem__, "png", [[0, 0, 0, 0], 0, [255, 0, 0]]),
     "soft edges": (blurred, "png", [0, 255]),
     "jpeg": (lambda mask: 255 * np.uint8(mask > 0), "jpg", [0, 255]),
 }
@@ -163,7 +233,7 @@ def test_masks_are_read_and_written_in_their_coding(tmp_path, name):
 
     run = trained(tmp_path / "run", exported(built(UNet, 5), tmp_path / "m.onnx"), tmp_path / "set", steps=40, lr=0.03)
     [mask] = written(run / "last.onnx", tmp_path / "set/images/00.png", tmp_path / "out", "mask")
-    table = np.array([np.broadcast_to(value, np.shape(values[-1])) for value in values])
+    table = INKS if "clear" in name else np.array([np.broadcast_to(value, np.shape(values[-1])) for value in values])
     assert (np.array(mask) == table[truth[0]]).mean() > 0.95
     if code is paletted:
         assert (np.array(mask.convert("RGB")) == COLOURS[np.array(mask)]).all()
@@ -175,6 +245,79 @@ def test_lossy_colours_are_gathered(tmp_path, suffix):
     found, truth = inspected(tmp_path), np.array([mask for _, mask in scenes])
     np.testing.assert_allclose(found["pairs"]["masks"]["classes"][1:], COLOURS[1:], atol=6)
     np.testing.assert_allclose(shares(found), np.bincount(truth.flat) / truth.size, atol=0.01)
+
+
+@pytest.mark.parametrize("levels", [[0, 15, 30], [100, 110, 120], [0, 15, 255]])
+@pytest.mark.parametrize(("suffix", "blur"), [("jpg", 0), ("webp", 0), ("png", 0.6)])
+def test_near_levels_stay_apart(tmp_path, levels, suffix, blur):
+    def code(mask):
+        return Image.fromarray(np.uint8(levels)[mask]).filter(ImageFilter.GaussianBlur(blur))
+
+    truth = np.array([mask for _, mask in masks_beside_images(tmp_path, sizes=[(96, 128)], code=code, suffix=suffix)])
+    found = inspected(tmp_path)
+    np.testing.assert_allclose(found["pairs"]["masks"]["classes"], levels, atol=2)
+    np.testing.assert_allclose(shares(found), np.bincount(truth.flat) / truth.size, atol=0.015)
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg"])
+def test_a_wide_blur_adds_no_class(tmp_path, suffix):
+    def code(mask):
+        return Image.fromarray(255 * mask).filter(ImageFilter.GaussianBlur(12))
+
+    masks_beside_images(tmp_path, count=4, sizes=[(384, 384)], classes=2, code=code, suffix=suffix)
+    assert inspected(tmp_path)["pairs"]["masks"]["classes"] == [0, 255]
+
+
+@pytest.mark.parametrize("levels", [[0, 2, 255], [0, 3, 23]])
+def test_levels_that_jpeg_would_merge_are_refused(tmp_path, levels):
+    masks_beside_images(tmp_path, sizes=[(96, 128)], code=np.uint8(levels).__getitem__, suffix="jpg")
+    assert "save the original masks as PNG" in refused("inspect", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "form"),
+    [("png", "RGBA"), ("tif", "RGBA"), ("png", "P")],
+)
+def test_clear_and_black_stay_apart_whatever_else_a_file_holds(tmp_path, suffix, form):
+    masks = [scene(number)[1] for number in range(6)]
+    masks = [masks[0] % 2, masks[1] // 2 * 2, masks[2].clip(1), 0 * masks[3], *masks[4:]]
+    for number, mask in enumerate(masks):
+        image = Image.fromarray(INKS[mask])
+        save(scene(number)[0], tmp_path / f"images/{number}.png")
+        save(image.quantize(4) if form == "P" else image, tmp_path / f"masks/{number}.{suffix}")
+    assert [entry["count"] for entry in inspected(tmp_path)["target"]["classes"]] == list(np.bincount(np.ravel(masks)))
+
+
+def test_clear_is_black_where_no_mask_has_both(tmp_path):
+    backgrounds = iter([0, 1] * 4)
+    masks_beside_images(tmp_path, code=lambda mask: INKS[np.where(mask, 2, next(backgrounds))])
+    assert inspected(tmp_path)["pairs"]["masks"]["classes"] == [0, [255, 0, 0]]
+
+
+def test_a_name_for_each_value_makes_white_a_class(tmp_path):
+    data, names = tmp_path / "set", tmp_path / "names.txt"
+    masks_beside_images(data, code=np.uint8([0, 1, 255]).__getitem__)
+    assert inspected(data)["pairs"]["masks"] == dict(classes=[0, 1], void=[255])
+    names.write_text("soil\nweed\ncrop\n")
+    model = exported(built(UNet, 5), tmp_path / "m.onnx")
+    run = trained(tmp_path / "run", model, data, labels=names, steps=40, lr=0.03)
+    [mask] = written(run / "last.onnx", data / "images/00.png", tmp_path / "out", "mask")
+    assert np.mean(np.array(mask) == np.array(Image.open(data / "masks/00.png"))) > 0.95
+    scores = [
+        json.loads(onnxfit("eval", run / "last.onnx", data, json=True, **own)) for own in ({}, dict(labels=names))
+    ]
+    assert scores[0] == scores[1] and scores[0]["miou"] > 0.9
+    for text in "soil\nweed\ncrop\n", "0 soil\n1 weed\n255 crop\n":
+        (data / "classes.txt").write_text(text)
+        assert inspected(data)["pairs"]["masks"] == dict(classes=[0, 1, 255])
+
+
+@pytest.mark.parametrize("levels", [[0, 1, 2], [0, 127, 255]])
+def test_classes_with_no_names_are_answered_by_their_values(tmp_path, levels):
+    masks_beside_images(tmp_path / "set", code=np.uint8(levels).__getitem__)
+    run = trained(tmp_path / "run", exported(built(UNet, 3), tmp_path / "m.onnx"), tmp_path / "set", steps=40, lr=0.03)
+    row = json.loads(onnxfit("predict", run / "last.onnx", tmp_path / "set/images/00.png"))
+    assert sorted(entry["label"] for entry in row["classes"]) == levels
 
 
 def test_palettes_that_differ_from_file_to_file_are_colours(tmp_path):
@@ -194,6 +337,12 @@ def test_palettes_that_differ_from_file_to_file_are_colours(tmp_path):
             COLOURS.__getitem__,
         ),
         ("labelmap.txt", "# label:color_rgb::\nsoil:0,0,0::\nweed:10,200,30::\ncrop row:250,20,90::\n", paletted),
+        ("classes.csv", "Class\nsoil\nweed\ncrop row\n", np.copy),
+        ("classes.csv", "note;count;id;name\nok;7;0.0;soil\nok;7;1.0;weed\nsee 2;9;2.0;crop row\n", np.copy),
+        ("classes.txt", "0,soil,0,0,0\n5,weed,10,200,30\n9,crop row,250,20,90\n", np.uint8([0, 5, 9]).__getitem__),
+        ("label_colors.txt", "0 0 0\tsoil\n10 200 30\tweed\n250 20 90\t\tcrop row\n", COLOURS.__getitem__),
+        ("class_dict.csv", "b,g,r,name\n0,0,0,soil\n30,200,10,weed\n90,20,250,crop row\n", COLOURS.__getitem__),
+        ("classes.csv", 'soil,"(0, 0, 0)"\nweed,#0ac81e\n"crop row","(250, 20, 90)"\n', COLOURS.__getitem__),
         ("codes.txt", "soil\nweed\ncrop row\nVoid\n", lambda mask: with_void(mask, 3)),
     ],
 )
@@ -206,8 +355,16 @@ def test_a_file_beside_the_masks_names_the_classes(tmp_path, name, text, code):
 @pytest.mark.parametrize("names", [["soil", "grade 1", "grade 2"], ["soil", "row 2", "weed"]])
 def test_a_number_may_be_part_of_a_name(tmp_path, names):
     masks_beside_images(tmp_path)
-    (tmp_path / "labels.txt").write_text("\n".join(["__ignore__", *names]))
-    assert [entry["name"] for entry in inspected(tmp_path)["target"]["classes"]] == names
+    for lines in ["__ignore__", *names], ["id,name", *(f"{at},{name}" for at, name in enumerate(names))]:
+        (tmp_path / "labels.txt").write_text("\n".join(lines))
+        assert [entry["name"] for entry in inspected(tmp_path)["target"]["classes"]] == names
+
+
+@pytest.mark.parametrize("text", ["value\n0\n1\n2\n", "id,name\n0,\n1,\n2,\n", "0,soil\n?,weed\n2,crop\n3,road\n"])
+def test_a_list_with_gaps_shifts_no_name(tmp_path, text):
+    masks_beside_images(tmp_path)
+    (tmp_path / "classes.csv").write_text(text)
+    assert [entry["name"] for entry in inspected(tmp_path)["target"]["classes"]] == ["0", "1", "2"]
 
 
 @pytest.mark.parametrize(("contents", "cause"), [(b"\x89PNG\r\n\x1a\nxx", "cannot be decoded"), (None, "9x48")])

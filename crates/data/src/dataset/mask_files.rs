@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::OpenOptions;
 use super::class_folders::{part_of, words};
 use super::files::stem;
+use super::pairs::{Pairing, are_related};
 use crate::Image;
 use crate::limits::check_sample_bytes;
 use crate::source::{Blob, Entry};
@@ -48,7 +50,7 @@ const IMAGE_WORDS: [&str; 14] = [
 const COMPARED_FOLDERS: usize = 16;
 const COMPARED_PAIRS: usize = 4;
 
-fn is_mask_folder(name: &str) -> bool {
+pub(super) fn is_mask_folder(name: &str) -> bool {
     let is_mask = |word: &String| {
         MASK_WORDS
             .iter()
@@ -87,8 +89,23 @@ fn look_like_masks(pairs: &[(&Blob, &Blob)]) -> bool {
     pairs.iter().step_by(pairs.len().div_ceil(COMPARED_PAIRS).max(1)).all(is_mask) && has_shapes
 }
 
-/// A top folder of images, and the one beside it that holds their masks.
-pub(super) fn folders(entries: &[Entry]) -> Option<(&str, &str)> {
+/// A top folder of images, and the one beside it that holds their masks. Where the user calls that a class, it
+/// takes more than flatness to say otherwise.
+pub(super) fn folders<'a>(entries: &'a [Entry], options: &OpenOptions) -> Option<(&'a str, &'a str)> {
+    let (images, masks) = likely_folders(entries)?;
+    if options.pairing == Pairing::Classes || options.classes.iter().any(|class| class.eq_ignore_ascii_case(masks)) {
+        return folders_by(entries, |pairs| look_like_masks(pairs) && are_related(pairs));
+    }
+    Some((images, masks))
+}
+
+/// The same by names and flatness alone, so the second may as well be a class of drawings.
+pub(super) fn likely_folders(entries: &[Entry]) -> Option<(&str, &str)> {
+    folders_by(entries, look_like_masks)
+}
+
+/// `are_masks` decides where the names say nothing.
+fn folders_by(entries: &[Entry], are_masks: impl Fn(&[(&Blob, &Blob)]) -> bool) -> Option<(&str, &str)> {
     let mut folders = BTreeMap::<&str, BTreeMap<&str, &Blob>>::new();
     for entry in entries {
         let Some((top, rest)) = entry.path.split_once('/') else { continue };
@@ -112,7 +129,7 @@ pub(super) fn folders(entries: &[Entry]) -> Option<(&str, &str)> {
         let is_named = folders.len() == 2 && is_mask_folder(masks) && masks.ends_with('s') && !is_mask_folder(images);
         images != masks
             && 10 * pairs.len() >= 9 * folders[masks].len()
-            && if is_named { could_be_masks(&pairs) } else { look_like_masks(&pairs) }
+            && if is_named { could_be_masks(&pairs) } else { are_masks(&pairs) }
     };
     let names = || folders.keys().copied().filter(|_| folders.len() <= COMPARED_FOLDERS);
     let by_name = by_name.filter(|(images, masks)| {

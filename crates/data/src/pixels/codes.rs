@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{ClassMap, MaskImage, VOID};
 use crate::dataset::some_of;
 
-/// A gray level of up to 16 bits, a place in a palette, or a colour. A gray colour is its level.
+/// A gray level of up to 16 bits, a place in a palette, a colour, or an opacity. A gray colour is its level.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(from = "Written", into = "Written")]
 pub struct Code(u32);
@@ -18,6 +18,7 @@ pub struct Code(u32);
 enum Written {
     Level(u16),
     Colour([u8; 3]),
+    WithAlpha([u8; 4]),
 }
 
 impl From<Written> for Code {
@@ -25,17 +26,41 @@ impl From<Written> for Code {
         match written {
             Written::Level(level) => Self::gray(level),
             Written::Colour(colour) => Self::of(colour),
+            Written::WithAlpha([.., alpha]) => Self::of_alpha(alpha),
         }
     }
 }
 
 impl From<Code> for Written {
     fn from(code: Code) -> Self {
-        code.level().map_or(Self::Colour(code.colour()), Self::Level)
+        let opaque = code.level().map_or(Self::Colour(code.colour()), Self::Level);
+        code.alpha().map_or(opaque, |alpha| Self::WithAlpha([0, 0, 0, alpha]))
     }
 }
 
 impl Code {
+    pub(crate) const CLEAR: Self = Self::of_alpha(0);
+    pub(crate) const BLACK: Self = Self::gray(0);
+
+    /// A pixel that holds nothing but its opacity. It looks like that gray level.
+    pub(crate) const fn of_alpha(alpha: u8) -> Self {
+        Self(u32::from_be_bytes([2, alpha, alpha, alpha]))
+    }
+
+    pub(crate) fn alpha(self) -> Option<u8> {
+        if let [2, .., alpha] = self.0.to_be_bytes() { Some(alpha) } else { None }
+    }
+
+    /// What an opacity stands for: a gray level, unless the masks tell clear from black.
+    pub(crate) fn settled(self, keeps_clear: bool) -> Self {
+        match self.alpha() {
+            Some(..128) if keeps_clear => Self::CLEAR,
+            Some(_) if keeps_clear => Self::BLACK,
+            Some(alpha) => Self::gray(alpha.into()),
+            None => self,
+        }
+    }
+
     pub(crate) const fn gray(level: u16) -> Self {
         Self(level as u32)
     }
@@ -59,6 +84,9 @@ impl Code {
 
     /// The mean squared difference of their channels, on the scale of bytes.
     pub(crate) fn squared_distance(self, other: Self) -> u32 {
+        if self != other && [self, other].contains(&Self::CLEAR) && self.alpha().and(other.alpha()).is_none() {
+            return u32::from(u8::MAX).pow(2);
+        }
         let ([a, b, c], [x, y, z]) = (self.colour(), other.colour());
         let square = |own: u8, other: u8| u32::from(own.abs_diff(other)).pow(2);
         (square(a, x) + square(b, y) + square(c, z)) / 3
@@ -68,6 +96,7 @@ impl Code {
 impl fmt::Display for Code {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.level(), self.colour()) {
+            _ if *self == Self::CLEAR => f.write_str("clear"),
             (Some(level), _) => level.fmt(f),
             (None, [red, green, blue]) => write!(f, "#{red:02x}{green:02x}{blue:02x}"),
         }
@@ -124,6 +153,17 @@ impl MaskCodes {
         }
     }
 
+    /// The coding for a list of so many names. One for each value that occurs makes a void value a class.
+    pub fn for_names(&self, count: usize) -> Option<Self> {
+        let follow_on = self.classes == self.numbered(self.classes.len()).classes;
+        match self.void[..] {
+            [void] if count == self.classes.len() + 1 && (follow_on || self.for_count(count).is_none()) => {
+                Some(Self { classes: [&self.classes[..], &[void]].concat(), void: Vec::new(), ..self.clone() })
+            }
+            _ => self.for_count(count),
+        }
+    }
+
     /// Whether each class of other masks is one of these, or void here. Void must leave them two, if they have two.
     pub fn includes(&self, other: &Self) -> bool {
         let (exact, is_soft) = (Self { is_soft: false, ..self.clone() }, self.is_soft || other.is_soft);
@@ -163,6 +203,7 @@ impl MaskCodes {
             let classes = self.classes.iter().zip(0..);
             classes.chain(self.void.iter().map(|code| (code, VOID))).map(|(&code, class)| (code, class))
         };
+        let [value, shown] = [value, shown].map(|code| code.settled(known().any(|(own, _)| own == Code::CLEAR)));
         let own = if self.palette.is_empty() { shown } else { value };
         let is_painted = |code: Code| !self.palette.is_empty() && self.looks(code) == shown;
         let found = known().find(|&(code, _)| code == own);
@@ -196,7 +237,9 @@ impl MaskCodes {
     pub fn to_png(&self, map: &ClassMap) -> Vec<u8> {
         use png::{BitDepth, ColorType};
         let greatest = self.classes.iter().max().map_or(Some(0), |code| code.level());
+        let has_alpha = self.classes.iter().any(|code| code.alpha().is_some());
         let bytes_of = |code: &Code| match (greatest, code.level().unwrap_or(0).to_be_bytes()) {
+            _ if has_alpha => code.alpha().map_or([&code.colour()[..], &[255]].concat(), |alpha| vec![0, 0, 0, alpha]),
             (None, _) => code.colour().to_vec(),
             (Some(256..), bytes) => bytes.to_vec(),
             (_, [_, level]) => vec![level],
@@ -207,7 +250,7 @@ impl MaskCodes {
         let mut file = Vec::new();
         let mut encoder = png::Encoder::new(&mut file, map.width as u32, map.height as u32);
         match greatest {
-            None => encoder.set_color(ColorType::Rgb),
+            None => encoder.set_color(if has_alpha { ColorType::Rgba } else { ColorType::Rgb }),
             Some(256..) => encoder.set_depth(BitDepth::Sixteen),
             Some(greatest) if !self.palette.is_empty() => {
                 let mut palette = self.palette.clone();
@@ -226,7 +269,7 @@ impl MaskCodes {
     pub fn colours(&self) -> Vec<Option<[u8; 3]>> {
         let looks = Vec::from_iter(self.classes.iter().map(|&code| self.looks(code)));
         let has_colours = looks.iter().any(|code| code.level().is_none());
-        looks.into_iter().map(|code| has_colours.then(|| code.colour())).collect()
+        looks.into_iter().map(|code| (has_colours && code != Code::CLEAR).then(|| code.colour())).collect()
     }
 }
 

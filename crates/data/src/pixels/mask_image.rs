@@ -20,6 +20,8 @@ pub(crate) struct MaskImage {
     /// Row by row. With a palette, these are places in it.
     pub values: Vec<Code>,
     pub palette: Vec<[u8; 3]>,
+    /// The places in the palette that only their transparency tells from black or from another place.
+    clear: Vec<Code>,
     /// Whether its format blurs edges.
     pub is_lossy: bool,
 }
@@ -53,11 +55,14 @@ impl MaskImage {
 
     /// The level or the colour that one of its values shows.
     pub fn shown(&self, value: Code) -> Code {
+        if self.clear.contains(&value) {
+            return Code::CLEAR;
+        }
         value.level().and_then(|index| self.palette.get(usize::from(index))).map_or(value, |&colour| Code::of(colour))
     }
 
     fn new(height: usize, width: usize, values: Vec<Code>) -> Self {
-        Self { height, width, values, palette: Vec::new(), is_lossy: false }
+        Self { height, width, values, palette: Vec::new(), clear: Vec::new(), is_lossy: false }
     }
 
     fn of_bytes(height: usize, width: usize, channels: usize, pixels: &[u8]) -> Self {
@@ -68,7 +73,7 @@ impl MaskImage {
         Self::new(height, width, values)
     }
 
-    /// What is transparent is black, unless transparency is all that the file holds.
+    /// What is transparent is clear. If transparency is all that the file holds, each value is an opacity.
     fn with_alpha(file: &[u8]) -> Result<Self, String> {
         let image = decode_upright(file)?;
         let (height, width, colour) = (image.height() as usize, image.width() as usize, image.color());
@@ -82,8 +87,8 @@ impl MaskImage {
         let pixels = image.as_chunks::<4>().0;
         let is_stencil = pixels.iter().all(|pixel| pixel[..3] == [0; 3]) && pixels.iter().any(|pixel| pixel[3] == 0);
         let value = |&[red, green, blue, alpha]: &[u8; 4]| match alpha {
-            _ if is_stencil => Code::gray(alpha.into()),
-            0 => Code::gray(0),
+            _ if is_stencil => Code::of_alpha(alpha),
+            0 => Code::CLEAR,
             _ => Code::of([red, green, blue]),
         };
         Ok(Self::new(height, width, pixels.iter().map(value).collect()))
@@ -94,6 +99,11 @@ impl MaskImage {
         let mut tags = ::tiff::decoder::Decoder::new(Cursor::new(file)).ok();
         let mut tag = |tag| tags.as_mut().and_then(|tags| tags.get_tag_u16_vec(tag).ok()).unwrap_or_default();
         let (map, is_float) = (tag(Tag::ColorMap), tag(Tag::SampleFormat).contains(&SampleFormat::IEEEFP.to_u16()));
+        if !tag(Tag::ExtraSamples).is_empty()
+            && let Ok(mask) = Self::with_alpha(file)
+        {
+            return Ok((mask, None));
+        }
         let count = map.len() / 3;
         let palette = (0..count).map(|index| [0, 1, 2].map(|band| (map[band * count + index] >> 8) as u8));
         let palette = (1..=256).contains(&count).then(|| palette.collect());
@@ -126,7 +136,12 @@ fn indexed_png(file: &[u8]) -> Result<Option<MaskImage>, String> {
     let mut reader = png::Decoder::new(Cursor::new(file)).read_info().map_err(damaged)?;
     let (height, width) = (reader.info().height as usize, reader.info().width as usize);
     check_size(height as u64, width as u64)?;
-    let palette = reader.info().palette.as_deref().unwrap_or_default().as_chunks().0.to_vec();
+    let palette: Palette = reader.info().palette.as_deref().unwrap_or_default().as_chunks().0.to_vec();
+    let alphas = reader.info().trns.as_deref().unwrap_or_default();
+    let is_clear = |at: &usize| alphas.get(*at) == Some(&0);
+    let has_twin = |at: usize| (0..palette.len()).any(|other| !is_clear(&other) && palette[other] == palette[at]);
+    let clear = (0..palette.len()).filter(is_clear).filter(|&at| palette[at] == [0; 3] || has_twin(at));
+    let clear = clear.map(|at| Code::gray(at as u16)).collect();
     let mut rows = vec![0; reader.output_buffer_size().ok_or("the image is too large")?];
     let frame = reader.next_frame(&mut rows).map_err(damaged)?;
     if (frame.height as usize, frame.width as usize) != (height, width) {
@@ -139,7 +154,7 @@ fn indexed_png(file: &[u8]) -> Result<Option<MaskImage>, String> {
     }
     let image = DeepImage { height, width, channels: 1, levels }.upright(png_orientation(file));
     let values = image.levels.iter().map(|&index| Code::gray(index as u16)).collect();
-    Ok(Some(MaskImage { palette, ..MaskImage::new(image.height, image.width, values) }))
+    Ok(Some(MaskImage { palette, clear, ..MaskImage::new(image.height, image.width, values) }))
 }
 
 /// The global colour table.

@@ -39,11 +39,19 @@ impl Classes {
         let Some(given) = &job.request.labels else {
             return Ok(Some(Self { codes: codes.clone(), labels: target.labels() }));
         };
-        let mut fitted = codes.for_count(given.len()).ok_or_else(|| {
+        // A few masks that a model is scored on may just lack its last class.
+        let is_class = |stored: Self| codes.void.iter().any(|void| stored.codes.classes.contains(void));
+        let may_name_void = job.purpose == Purpose::Train || Self::stored(job).is_some_and(is_class);
+        let fitted = if may_name_void { codes.for_names(given.len()) } else { codes.for_count(given.len()) };
+        let mut fitted = fitted.ok_or_else(|| {
             let (path, count) = (job.path, given.len());
             Error::input(format!("--labels names {count} classes, but {path} has {}", shown(codes)))
         })?;
-        Ok(Some(Self { labels: fitted.without_void(given), codes: fitted }))
+        let labels = fitted.without_void(given);
+        if let Some((code, name)) = fitted.classes.iter().zip(&labels).find(|(code, _)| codes.void.contains(code)) {
+            tracing::info!("labels: there is one for each value of the masks, so {code} is `{name}` and not void");
+        }
+        Ok(Some(Self { labels, codes: fitted }))
     }
 
     /// With the names that came with the model, unless they have others.

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::matching::{self, File, Matches};
 use super::names::{Role, Vocabulary};
-use super::{PairKind, Pairing, lists, looks};
+use super::{PairKind, Pairing, are_related, lists, looks, pieces};
 use crate::dataset::class_folders::{is_plain, likely_classes, part_of, words};
 use crate::dataset::discover::unwrap_folders;
 use crate::dataset::{LeftOut, OpenOptions, Split, mask_files};
-use crate::source::Entry;
+use crate::source::{Blob, Entry};
 use crate::{Error, Result};
 
 /// Pairs that have been found.
@@ -16,6 +16,8 @@ pub(super) struct Claim {
     pub kind: PairKind,
     /// Each image, and its target.
     pub splits: BTreeMap<Split, Vec<[Entry; 2]>>,
+    /// By a target's name, the other masks of its image.
+    pub pieces: BTreeMap<String, Vec<Blob>>,
     pub left_out: Vec<LeftOut>,
     /// The names of all the targets' files.
     pub targets: BTreeSet<String>,
@@ -36,12 +38,12 @@ impl Images<'_> {
         let given = options.target.as_deref().map(words).unwrap_or_default();
         for has_qualities in [false, true] {
             let vocabulary = Vocabulary { has_qualities, given: given.clone() };
-            if let Some(claim) = self.by_words(&vocabulary, options.pairing, !given.is_empty())? {
+            if let Some(claim) = self.by_words(&vocabulary, options, !given.is_empty())? {
                 return Ok(Some(claim));
             }
         }
         match self.unnamed_masks().filter(|_| given.is_empty()) {
-            Some(given) => self.by_words(&Vocabulary { has_qualities: false, given }, options.pairing, false),
+            Some(given) => self.by_words(&Vocabulary { has_qualities: false, given }, options, false),
             None => Ok(None),
         }
     }
@@ -55,10 +57,12 @@ impl Images<'_> {
         let mut entries = self.entries.clone();
         unwrap_folders(&mut entries);
         let training = Vec::from_iter(entries.iter().filter_map(in_training));
-        mask_files::folders(if training.is_empty() { &entries } else { &training }).map(|(_, masks)| words(masks))
+        let found = mask_files::likely_folders(if training.is_empty() { &entries } else { &training });
+        found.map(|(_, masks)| words(masks))
     }
 
-    fn by_words(&self, vocabulary: &Vocabulary, pairing: Pairing, is_told: bool) -> Result<Option<Claim>> {
+    fn by_words(&self, vocabulary: &Vocabulary, options: &OpenOptions, is_told: bool) -> Result<Option<Claim>> {
+        let pairing = options.pairing;
         if vocabulary.given.is_empty()
             && self.given_inputs.is_empty()
             && !matching::may_be_paired(&self.entries, vocabulary)
@@ -89,6 +93,7 @@ impl Images<'_> {
         };
         let are_inputs = Vec::from_iter(files.iter().zip(&are_targets).map(is_input));
         let mut found = matching::find(&files, &are_targets, &are_inputs);
+        pieces::attach(&files, &are_inputs, vocabulary, is_told, &mut found);
         let mut unused = BTreeMap::<&'static str, Vec<usize>>::new();
         set_aside(&files, &mut found, &mut unused);
 
@@ -100,9 +105,28 @@ impl Images<'_> {
             return Ok(None);
         }
         let Some(kind) = asked.or_else(|| looks::kind(&pairs, is_sure)) else { return Ok(None) };
+        if kind == PairKind::Masks && pairing == Pairing::IfEvident && !is_sure && may_be_classes(&pairs) {
+            let [images, masks] = [pairs[0].0, pairs[0].1].map(File::folder);
+            let is_known = |name: &str| options.classes.iter().any(|class| class.eq_ignore_ascii_case(name));
+            if masks.split('/').any(is_known) {
+                return Ok(None);
+            }
+            let cause = format_args!(
+                "`{masks}` could be a class beside `{images}`, or hold its masks; give --task classify or --task semantic"
+            );
+            return Err(Error::input(self.name, cause));
+        }
         if let Some(doubt) = found.doubt {
             return Err(Error::input(self.name, doubt));
         }
+        if kind == PairKind::Images {
+            found.spare.extend(std::mem::take(&mut found.pieces).into_values().flatten());
+        }
+        let blob = |&at: &usize| files[at].entry.blob.clone();
+        let pieces = found.pieces.iter().filter_map(|(image, own)| {
+            Some((blob(found.pairs.get(image)?).name().to_owned(), own.iter().map(blob).collect()))
+        });
+        let pieces = pieces.collect();
 
         let top = |file: &File| file.folder().split('/').find(|name| !is_plain(name)).map(str::to_owned);
         if !is_sure && BTreeSet::from_iter(pairs.iter().map(|(image, _)| top(image))).len() > 1 {
@@ -124,7 +148,7 @@ impl Images<'_> {
         });
         let targets = files.iter().zip(&are_inputs).filter(|(_, is_input)| !**is_input);
         let targets = targets.map(|(file, _)| file.entry.blob.name().to_owned()).collect();
-        Ok(Some(Claim { kind, splits, left_out: left_out.collect(), targets }))
+        Ok(Some(Claim { kind, splits, pieces, left_out: left_out.collect(), targets }))
     }
 
     /// A few masks among class folders, or masks for the test part alone, are a note on other data.
@@ -164,6 +188,16 @@ impl Images<'_> {
         }
         splits
     }
+}
+
+/// Whether only their flatness calls the targets masks, in a folder of their own. Drawings are flat too.
+fn may_be_classes(pairs: &[(&File, &File)]) -> bool {
+    let (image, target) = pairs[pairs.len() / 2];
+    let is_named = target.is_tagged()
+        || target.folder().split('/').any(mask_files::is_mask_folder)
+        || (image.is_called_input() && target.role.is_some_and(Role::is_target));
+    let blobs = pairs.iter().map(|(image, target)| (&image.entry.blob, &target.entry.blob));
+    image.folder() != target.folder() && !is_named && !are_related(&Vec::from_iter(blobs))
 }
 
 /// Takes out the pairs that are no samples, if others remain.

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::class_rows::{self, Row, is_tabular, is_title_of_names};
 use super::names::Vocabulary;
 use crate::Split;
 use crate::dataset::discover::split_of_word;
@@ -14,57 +15,55 @@ use crate::source::text::peek;
 const CLASS_FILES: [&str; 9] =
     ["classes", "classnames", "classdict", "labels", "labelmap", "labelcolors", "labelcolours", "codes", "colormap"];
 
-/// A line with a name, and perhaps an index or a colour before or after it.
-fn class_in(line: &str) -> (Option<Code>, String) {
-    let cells = line.split([',', ':', ';', '\t', ' ', '"']).filter(|cell| !cell.is_empty());
-    let (numbers, name): (Vec<_>, Vec<_>) = cells.partition(|cell| cell.parse::<u16>().is_ok());
-    let code = match Vec::from_iter(numbers.iter().filter_map(|cell| cell.parse::<u16>().ok()))[..] {
-        [level] => Some(Code::gray(level)),
-        [.., red, green, blue] => Some(Code::of([red, green, blue].map(|level| level.min(255) as u8))),
-        _ => None,
-    };
-    (code, name.join(" "))
+/// The coding with these values for its classes, if they account for all the masks' values.
+fn with_values(codes: &MaskCodes, classes: Vec<Code>) -> Option<MaskCodes> {
+    let looks = |code: &Code| code.level().and_then(|at| codes.palette.get(usize::from(at))).map(|&own| Code::of(own));
+    let has =
+        |code: Code| classes.iter().any(|own| *own == code || (codes.is_soft && own.squared_distance(code) < 100));
+    if HashSet::<&Code>::from_iter(&classes).len() < classes.len() {
+        None
+    } else if codes.classes.iter().all(|&code| has(code)) {
+        let void = codes.void.iter().copied().filter(|code| !classes.contains(code)).collect();
+        Some(MaskCodes { classes, void, ..codes.clone() })
+    } else if codes.classes.iter().all(|code| looks(code).is_some_and(has)) {
+        let place = |colour: &Code| codes.palette.iter().position(|&own| Code::of(own) == *colour);
+        let classes = classes.iter().map(|colour| Some(Code::gray(place(colour)? as u16)));
+        Some(MaskCodes { classes: classes.collect::<Option<_>>()?, ..codes.clone() })
+    } else {
+        None
+    }
+}
+
+/// The coding for names that follow the order of the masks' values.
+fn in_order(codes: &MaskCodes, count: usize) -> Option<MaskCodes> {
+    // Colours have no order, and a list that is one short lacks either the background or the void.
+    let has_order = codes.classes.iter().all(|code| code.level().is_some());
+    codes.for_names(count).filter(|fitted| has_order && fitted.void.len() <= codes.void.len())
 }
 
 /// The coding and the names that a file of classes gives, if it accounts for all the masks' values.
 fn named_by(file: &Entry, codes: &MaskCodes) -> Option<(MaskCodes, Vec<String>)> {
     let text = peek(&file.blob, MAX_ROW_BYTES);
-    // Titles and headers have no value.
-    let mut rows = Vec::from_iter(lines(&text).map(|(_, line)| class_in(line)).filter(|(code, _)| code.is_some()));
-    let are_distinct = HashSet::<&String>::from_iter(rows.iter().map(|(_, name)| name)).len() == rows.len();
-    if rows.len() < 2 || 2 * rows.len() < lines(&text).count() || !are_distinct {
+    let lines = Vec::from_iter(lines(&text).map(|(_, line)| line).take(2 * MaskCodes::MAX_CLASSES));
+    let rows = class_rows::rows(&lines);
+    let are_distinct = HashSet::<&String>::from_iter(rows.iter().map(|row| &row.name)).len() == rows.len();
+    let (fitted, names) = if rows.len() >= 2 && 2 * rows.len() >= lines.len() && are_distinct {
+        let by = |value: fn(&Row) -> Option<Code>| with_values(codes, rows.iter().map(value).collect::<Option<_>>()?);
+        let fitted = by(|row| row.colour).or_else(|| by(|row| row.index));
+        // A row whose value cannot be read would shift all later names.
+        let is_whole = lines.iter().rev().take(rows.len()).all(|line| !class_rows::rows(&[line]).is_empty());
+        let fitted = fitted.or_else(|| in_order(codes, rows.len()).filter(|_| is_whole));
+        (fitted, Vec::from_iter(rows.into_iter().map(|row| row.name)))
+    } else {
         // Any numbers are parts of names such as `grade 2`. LabelMe lists its void first, as -1.
-        let names = lines(&text).map(|(_, line)| line).skip_while(|line| *line == "__ignore__");
-        rows = names.map(|name| (None, name.to_owned())).collect();
-    }
-    let names = Vec::from_iter(rows.iter().map(|(_, name)| name.clone()));
-    if rows.len() > MaskCodes::MAX_CLASSES || names.iter().any(|name| name.is_empty() || crate::is_image_name(name)) {
-        return None;
-    }
-    let given = rows.iter().map(|(code, _)| *code).collect::<Option<Vec<_>>>();
-    let by_value = given.map(|classes| {
-        let void = codes.void.iter().copied().filter(|code| !classes.contains(code)).collect();
-        MaskCodes { classes, void, is_soft: codes.is_soft, palette: Vec::new() }
-    });
-    let looks = |code: &Code| code.level().and_then(|at| codes.palette.get(usize::from(at))).map(|&own| Code::of(own));
-    let has = |named: &MaskCodes, code: Code| {
-        named.classes.iter().any(|own| *own == code || (codes.is_soft && own.squared_distance(code) < 100))
+        let has_title = file.extension() == "csv" && lines.first().is_some_and(|line| is_title_of_names(line));
+        let names = lines.iter().skip(has_title.into()).skip_while(|line| **line == "__ignore__");
+        let names = Vec::from_iter(names.map(|name| name.trim_matches('"').to_owned()));
+        let is_table = rows.iter().any(|row| row.name.is_empty()) || lines.iter().any(|line| is_tabular(line));
+        (in_order(codes, names.len()).filter(|_| !is_table), names)
     };
-    let found = match by_value {
-        Some(named) if codes.classes.iter().all(|&code| has(&named, code)) => {
-            MaskCodes { palette: codes.palette.clone(), ..named }
-        }
-        Some(named) if codes.classes.iter().all(|code| looks(code).is_some_and(|own| has(&named, own))) => {
-            let place = |colour: &Code| codes.palette.iter().position(|&own| Code::of(own) == *colour);
-            let classes = named.classes.iter().map(|colour| Some(Code::gray(place(colour)? as u16)));
-            MaskCodes { classes: classes.collect::<Option<_>>()?, ..codes.clone() }
-        }
-        // Colours have no order that a bare list could follow.
-        _ if codes.classes.iter().any(|code| code.level().is_none()) => return None,
-        // A list that is one short lacks either the background or the void.
-        _ => codes.for_count(names.len()).filter(|fitted| fitted.void.len() <= codes.void.len())?,
-    };
-    Some((found, names))
+    let are_names = names.iter().all(|name| !name.is_empty() && !crate::is_image_name(name));
+    Some((fitted.filter(|_| are_names && names.len() <= MaskCodes::MAX_CLASSES)?, names))
 }
 
 /// The coding and the names of the classes, by the first file beside the masks that fits them.

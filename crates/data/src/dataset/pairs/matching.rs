@@ -16,8 +16,10 @@ pub(super) struct File<'a> {
     pub role: Option<Role>,
     /// Whether only its own name or its format, and not its folder, tells it from the other of its pair.
     pub has_sibling: bool,
-    place: String,
-    key: String,
+    /// The words of its name that say which sample it belongs to.
+    pub key: String,
+    /// The same for its folder.
+    pub place: String,
     tag: String,
 }
 
@@ -108,6 +110,8 @@ pub(super) fn files<'a>(entries: &'a [Entry], vocabulary: &Vocabulary) -> Vec<Fi
 pub(super) struct Matches {
     /// Each image's target.
     pub pairs: BTreeMap<usize, usize>,
+    /// For an image, its further masks, each of which holds some of its objects.
+    pub pieces: BTreeMap<usize, Vec<usize>>,
     /// Targets whose image has a likelier one.
     pub spare: Vec<usize>,
     /// Targets that have no image.

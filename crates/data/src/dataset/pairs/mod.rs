@@ -1,11 +1,14 @@
 //! Images that each have another image file as their target: a mask, or a better version of themselves.
 
 mod claim;
+mod class_rows;
 mod coding;
 mod lists;
 mod looks;
 mod matching;
 mod names;
+mod pieces;
+mod relation;
 mod survey;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,12 +17,13 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+pub(super) use relation::are_related;
 pub use survey::{PixelCount, Survey};
 
 use super::part::Schema;
 use super::{
     Class, Column, ColumnKind, DRAWING_SUFFIX, Dataset, Description, Form, IMAGE, Input, OpenOptions, PICTURE_SUFFIX,
-    Part, Split, TargetKind, TargetSummary, identity, some_of,
+    Part, Split, TargetKind, TargetSummary, discover, identity, some_of,
 };
 use crate::format::folder::Folder;
 use crate::images::is_image_name;
@@ -42,6 +46,8 @@ pub enum Pairing {
     /// They are not.
     #[default]
     Never,
+    /// They are not, and a folder is a class unless it is known to hold masks.
+    Classes,
     /// If their names and their looks say so, and no annotations or table say otherwise.
     IfEvident,
     /// If their names and their looks say so.
@@ -129,8 +135,14 @@ fn claim(name: &str, listing: &Listing, options: &OpenOptions, spool: &mut Spool
         is_image_name(&entry.path) && ![DRAWING_SUFFIX, PICTURE_SUFFIX].iter().any(|own| entry.path.ends_with(own))
     };
     let mut entries = Vec::from_iter(listing.entries.iter().filter(is_image).cloned());
-    let is_beside_data = options.pairing == Pairing::IfEvident && 2 * entries.len() < listing.entries.len();
-    if options.pairing == Pairing::Never || listing.is_one_file || entries.is_empty() || is_beside_data {
+    let is_beside_data = options.pairing == Pairing::IfEvident
+        && 2 * entries.len() < listing.entries.len()
+        && !discover::holds_images(listing);
+    if matches!(options.pairing, Pairing::Never | Pairing::Classes)
+        || listing.is_one_file
+        || entries.is_empty()
+        || is_beside_data
+    {
         return Ok(None);
     }
     let mut given_inputs = BTreeSet::new();
@@ -161,7 +173,13 @@ pub(super) fn leave_out_targets(name: &str, listing: &mut Listing, options: &Ope
 
 /// The data set, or `None` if the files are no pairs.
 pub(super) fn open(name: &str, listing: &Listing, options: &OpenOptions, spool: &mut Spool) -> Result<Option<Dataset>> {
-    let Some(Claim { kind, splits, left_out, .. }) = claim(name, listing, options, spool)? else { return Ok(None) };
+    let Some(Claim { kind, mut splits, pieces, left_out, .. }) = claim(name, listing, options, spool)? else {
+        return Ok(None);
+    };
+    if let Some(first) = pieces.keys().next() {
+        tracing::info!("masks: {} images have several, which are merged, as with {first}", pieces.len());
+        splits.values_mut().try_for_each(|pairs| pieces::merge(pairs, &pieces, spool))?;
+    }
     if !left_out.is_empty() {
         tracing::warn!("left out {}", some_of(&left_out));
     }
@@ -199,7 +217,9 @@ pub(super) fn open(name: &str, listing: &Listing, options: &OpenOptions, spool: 
     }
     sides.iter_mut().for_each(|sides| sides.sort_unstable());
     let (masks, classes) = match kind {
-        PairKind::Masks => classes(name, &surveys, &listing.entries).map(|(codes, classes)| (Some(codes), classes))?,
+        PairKind::Masks => {
+            classes(name, &surveys, &listing.entries, options).map(|(codes, classes)| (Some(codes), classes))?
+        }
         PairKind::Images => (None, Vec::new()),
     };
     let pairs = PairSummary {
@@ -248,9 +268,18 @@ fn shares_folder(pair: &[Entry; 2]) -> bool {
 }
 
 /// The masks' coding, and their classes with the pixels of each.
-fn classes(name: &str, surveys: &[&Survey], entries: &[Entry]) -> Result<(MaskCodes, Vec<Class>)> {
+fn classes(
+    name: &str,
+    surveys: &[&Survey],
+    entries: &[Entry],
+    options: &OpenOptions,
+) -> Result<(MaskCodes, Vec<Class>)> {
     let codes = coding::infer(surveys).map_err(|cause| Error::input(name, cause))?;
-    let (codes, names) = lists::class_names(entries, &codes).unwrap_or_else(|| (codes.clone(), codes.names()));
+    let named = lists::class_names(entries, &codes);
+    if named.as_ref().is_none_or(|(named, _)| *named == codes) && options.classes.len() != 3 {
+        coding::check_white(surveys, &codes).map_err(|cause| Error::input(name, cause))?;
+    }
+    let (codes, names) = named.unwrap_or_else(|| (codes.clone(), codes.names()));
     let counts = Vec::from_iter(surveys.iter().map(|survey| survey.counts(&codes)));
     let class = |(at, name): (usize, String)| Class { name, count: counts.iter().map(|own| own[at].all).sum() };
     Ok((codes, names.into_iter().enumerate().map(class).collect()))

@@ -22,7 +22,8 @@ const INPUTS: &str = "image images img imgs jpegimages pngimages imagestr leftim
 const FILLERS: &str = "color colour ground res resolution bicubic x2 x3 x4 x8";
 /// Among several targets of one image, these come first and last.
 const PREFERRED: &str = "labeltrainids labelids segmentationclass 1st manual semantic";
-const AVOIDED: &str = "instanceids instance instances segmentationobject color colour rgb 2nd vis visualization";
+const AVOIDED: &str = "instanceids instance instances segmentationobject color colour rgb 2nd vis visualization \
+    overlay preview";
 
 fn is_in(list: &str, word: &str) -> bool {
     list.split(' ').any(|own| own == word)
@@ -129,9 +130,14 @@ pub(super) fn says_degraded(path: &str) -> bool {
     words(path).iter().any(|word| is_in(DEGRADED, word))
 }
 
+/// Whether its words call it a picture of a mask, or a mask of another kind.
+pub(super) fn is_avoided(path: &str) -> bool {
+    words(path).iter().any(|word| is_in(AVOIDED, word))
+}
+
 /// Lower for the likelier of several targets of one image.
 pub(super) fn target_rank(path: &str) -> usize {
     let words = words(path);
     let preferred = PREFERRED.split(' ').position(|own| words.iter().any(|word| word == own));
-    preferred.unwrap_or(10) + 100 * usize::from(words.iter().any(|word| is_in(AVOIDED, word)))
+    preferred.unwrap_or(10) + 100 * usize::from(is_avoided(path))
 }

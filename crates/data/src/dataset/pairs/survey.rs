@@ -25,6 +25,10 @@ pub struct PixelCount {
     /// Those in the upper half.
     pub upper: u64,
     pub(super) flat: u64,
+    /// Those in blocks that vary too little for an edge or its ringing. A block counts for the value at its middle.
+    pub(super) even: u64,
+    /// Those in blocks of just this value: in a lossy file JPEG's own, and otherwise small ones.
+    pub(super) uniform: u64,
 }
 
 impl PixelCount {
@@ -33,6 +37,8 @@ impl PixelCount {
         self.left += other.left;
         self.upper += other.upper;
         self.flat += other.flat;
+        self.even += other.even;
+        self.uniform += other.uniform;
     }
 }
 
@@ -57,6 +63,8 @@ pub struct Survey {
     pub(super) sizes: Vec<[usize; 2]>,
     /// Whether some mask holds both 1 and 255.
     pub(super) mixes_one_and_white: bool,
+    /// Whether some mask has black beside clear pixels, and whether some has any colour or level beside them.
+    pub(super) beside_clear: [bool; 2],
     pub(super) bad: u64,
     /// A file, and what is wrong with it.
     pub(super) first_fault: Option<Error>,
@@ -64,6 +72,17 @@ pub struct Survey {
 }
 
 type Tally = (Vec<(Stored, PixelCount)>, Vec<[u8; 3]>);
+
+/// The middle value of each block of this side whose pixels all lie within a squared distance of that.
+fn even_blocks(mask: &MaskImage, side: usize, within: u32) -> impl Iterator<Item = Code> {
+    let corners = (0..mask.height / side).flat_map(move |y| (0..mask.width / side).map(move |x| (y * side, x * side)));
+    corners.filter_map(move |(top, left)| {
+        let mut rows = (top..top + side).map(|y| &mask.values[y * mask.width + left..][..side]);
+        let middle = mask.values[(top + side / 2) * mask.width + left + side / 2];
+        let is_near = |&other: &Code| other == middle || (within > 0 && other.squared_distance(middle) <= within);
+        rows.all(|row| row.iter().all(is_near)).then_some(middle)
+    })
+}
 
 fn tally(mask: MaskImage) -> Tally {
     let (&MaskImage { height, width, ref values, is_lossy, .. }, is_index) = (&mask, !mask.palette.is_empty());
@@ -85,10 +104,26 @@ fn tally(mask: MaskImage) -> Tally {
             let (all, left) = (run.len() as u64, end.min(width / 2).saturating_sub(start) as u64);
             if counts.len() < MAX_VALUES || counts.contains_key(&value) {
                 let upper = if y < height / 2 { all } else { 0 };
-                counts.entry(value).or_default().add(PixelCount { all, left, upper, flat: flat as u64 });
+                counts.entry(value).or_default().add(PixelCount {
+                    all,
+                    left,
+                    upper,
+                    flat: flat as u64,
+                    even: 0,
+                    uniform: 0,
+                });
             }
             start = end;
         }
+    }
+    // JPEG keeps colours at half the resolution, and smears them far.
+    let (side, within) = if counts.keys().all(|code| code.level().is_some()) { (4, 9) } else { (16, 4) };
+    for run in Vec::from_iter(even_blocks(&mask, side, within)).chunk_by(Code::eq) {
+        counts.entry(run[0]).and_modify(|count| count.even += (run.len() * side * side) as u64);
+    }
+    let side = if is_lossy { 8 } else { 4 };
+    for run in Vec::from_iter(even_blocks(&mask, side, 0)).chunk_by(Code::eq) {
+        counts.entry(run[0]).and_modify(|count| count.uniform += (run.len() * side * side) as u64);
     }
     let stored = |(value, count)| (Stored { value, shown: mask.shown(value), is_index, is_lossy }, count);
     let mut counts = Vec::from_iter(counts.into_iter().map(stored));
@@ -132,6 +167,11 @@ impl Survey {
         self.sizes.push(size);
         let holds = |level| counts.iter().any(|(stored, _)| stored.value == Code::gray(level));
         self.mixes_one_and_white |= holds(1) && holds(255);
+        if counts.iter().any(|(stored, _)| stored.shown == Code::CLEAR) {
+            let flat = || counts.iter().filter(|(_, count)| count.flat > 0).map(|(stored, _)| stored.shown);
+            self.beside_clear[0] |= flat().any(|code| code.settled(true) == Code::BLACK);
+            self.beside_clear[1] |= flat().any(|code| code.alpha().is_none());
+        }
         if palette.len() > self.palette.len() {
             self.palette = palette;
         }
@@ -149,7 +189,8 @@ impl Survey {
             return Err(fault.clone());
         }
         // Soft edges let any value count as the nearest class's, but indices are no blurred forms of gray levels.
-        let is_index = |stored: &Stored| !stored.is_lossy && stored.shown.level().is_some_and(|level| level <= 16);
+        let is_index =
+            |stored: &Stored| !stored.is_lossy && stored.shown.settled(false).level().is_some_and(|level| level <= 16);
         let are_indices = self.values.keys().all(is_index);
         let Some(codes) = codes.filter(|codes| !codes.is_soft || are_indices) else { return Ok(()) };
         let codes = MaskCodes { is_soft: false, ..codes.clone() };
