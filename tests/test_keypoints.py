@@ -141,3 +141,18 @@ def test_bad_keypoints_are_refused_but_their_boxes_are_not(folder, tmp_path, set
         (data.parent / "labels/3.txt").write_text(line)
     assert cause in refused("train", folder / "model.onnx", data, out=tmp_path / "run")
     onnxfit("train", folder / "model.onnx", data, out=tmp_path / "run", task="detect", steps=1)
+
+
+def test_cocos_own_folder_gives_its_keypoints_when_those_are_wanted(folder, run, tmp_path):
+    for part in "train", "val":
+        file = write_coco(tmp_path, part, 4, sigmas=SIGMAS)
+        document = json.loads(file.rename(tmp_path / f"person_keypoints_{part}2017.json").read_text())
+        for one in document["annotations"] + document["categories"]:
+            del one["keypoints"]
+        (tmp_path / f"instances_{part}2017.json").write_text(json.dumps(document))
+        (tmp_path / f"captions_{part}2017.json").write_text(json.dumps(document | {"annotations": []}))
+    assert "points:" not in onnxfit("inspect", tmp_path)
+    assert "points:" in onnxfit("inspect", tmp_path, task="keypoints")
+    assert "keypoints/AP" in onnxfit("eval", run / "last.onnx", tmp_path)
+    onnxfit("train", folder / "model.onnx", tmp_path, task="keypoints", steps=1, out=folder / "own")
+    assert "keypoints/AP" in scores(folder / "own")

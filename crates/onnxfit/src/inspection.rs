@@ -14,7 +14,7 @@ use onnxfit_tasks::{Metadata, Task, registry};
 use serde::Serialize;
 
 use crate::paths::{is_model_name, is_on_hub};
-use crate::{EvalOptions, Result, model_files};
+use crate::{Data, EvalOptions, Result, model_files};
 
 const SHOWN_LABELS: usize = 12;
 
@@ -93,17 +93,19 @@ pub(crate) fn seems_model(given: &Path) -> bool {
 }
 
 /// Describes a model, if the name ends in `.onnx` or starts with `hf://`, and else a data set.
-pub fn inspect(path: impl AsRef<Path>, options: &EvalOptions) -> Result<Inspection> {
-    let path = path.as_ref();
-    if seems_model(path) {
+pub fn inspect(model_or_data: impl Into<Data>, options: &EvalOptions) -> Result<Inspection> {
+    let given = model_or_data.into().0;
+    let path = given.expose_secret();
+    if given.is_stored() && seems_model(path) {
         return Ok(Inspection::Model(ModelSummary::new(&model_files::load(path)?, options)?.into()));
     }
-    Ok(Inspection::Data(open_without_model(&path.into(), OpenOptions::new(), options)?.description().clone().into()))
+    Ok(Inspection::Data(open_without_model(&given, OpenOptions::new(), options)?.description().clone().into()))
 }
 
 /// Opens data for whichever model would suit it.
 pub(crate) fn open_without_model(path: &Location, base: OpenOptions, options: &EvalOptions) -> Result<Dataset> {
     let open = base.pairing(maps::pairing_for(options.task)).columns(options.columns.iter().flatten());
+    let open = open.wants_keypoints(options.task == Some(Task::Keypoints));
     let open = open.format(options.text_format()?).consumer(Consumer::Unknown, None);
     let open = options.images.iter().map(Location::expose_secret).fold(open, OpenOptions::images);
     let labels = options.read_labels()?;

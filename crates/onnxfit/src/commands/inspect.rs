@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use onnxfit::EvalOptions;
+use onnxfit::{EvalOptions, Task};
 
 use super::print;
 use crate::Result;
@@ -16,6 +16,9 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// Read the data as this task would, such as classify, semantic or keypoints (default: inferred)
+    #[arg(long, value_parser = task_named)]
+    task: Option<Task>,
     /// The folder of the images that annotations or a table name (default: found beside those)
     #[arg(long, value_name = "DIR")]
     images: Option<PathBuf>,
@@ -45,8 +48,13 @@ pub struct Args {
     labels: Option<std::path::PathBuf>,
 }
 
+fn task_named(name: &str) -> serde_json::Result<Task> {
+    serde_json::from_value(name.trim().to_lowercase().into())
+}
+
 pub fn run(args: Args) -> Result<()> {
     let options = args.target.into_iter().fold(EvalOptions::new().columns(args.columns), EvalOptions::target);
+    let options = args.task.into_iter().fold(options, EvalOptions::task);
     let options = args.images.into_iter().fold(options, EvalOptions::images);
     let options = args.labels.into_iter().fold(options, EvalOptions::labels);
     let options = args.text.into_iter().fold(options, EvalOptions::text);

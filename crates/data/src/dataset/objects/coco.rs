@@ -32,10 +32,19 @@ pub(super) fn read_folder(reading: &mut Reading<'_>, entries: &[Entry]) -> Resul
         return Err(empty.blob.error("the file is empty"));
     }
     // COCO's own download has captions and keypoints beside the instances.
-    let is_instances = |entry: &&Entry| entry.file_name().starts_with("instances");
-    if files.iter().any(is_instances) {
-        let others = Vec::from_iter(files.extract_if(.., |entry| !is_instances(entry)).cloned());
-        warn_unused(&others, "the `instances` files come first");
+    let is_instances: fn(&&Entry) -> bool = |entry| entry.file_name().starts_with("instances");
+    let is_keypoints: fn(&&Entry) -> bool = |entry| entry.file_name().to_lowercase().contains("keypoints");
+    let has_captions = files.iter().any(|entry| entry.file_name().starts_with("captions"));
+    let chosen = match (files.iter().any(is_instances), files.iter().any(is_keypoints)) {
+        (has_instances, true) if reading.options.wants_keypoints || (has_captions && !has_instances) => {
+            Some((is_keypoints, "the `keypoints` files come first"))
+        }
+        (true, true) => Some((is_instances, "the `instances` files come first, but for --task keypoints")),
+        (true, false) => Some((is_instances, "the `instances` files come first")),
+        _ => None,
+    };
+    if let Some((is_chosen, reason)) = chosen {
+        warn_unused(&Vec::from_iter(files.extract_if(.., |entry| !is_chosen(entry)).cloned()), reason);
     }
     let mut by_split = BTreeMap::<_, Vec<Entry>>::new();
     for &entry in &files {
