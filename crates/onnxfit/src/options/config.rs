@@ -2,14 +2,13 @@
 
 use std::path::Path;
 
-use clap::{Args, Command, FromArgMatches};
 use onnxfit_data::Location;
 use onnxfit_tasks::Edition;
 use onnxfit_train::{OnResume, Settings};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 use toml::{Table, Value};
 
-use super::{EvalOptions, LIST, TrainOptions, rules};
+use super::{TrainOptions, rules};
 use crate::paths::refuse_url;
 use crate::{Error, Result};
 
@@ -20,6 +19,10 @@ const RECORDS: [&str; 6] = ["model", "data", "model-checksum", "labels-checksum"
 const FACTS: &str = "facts-checksum";
 /// Runs of the first edition have no such key.
 const EDITION: &str = "edition";
+
+pub(super) fn is_record(key: &str) -> bool {
+    RECORDS.contains(&key) || key == EDITION
+}
 
 /// What tells a resume that it starts from the same model, read in the same way.
 #[derive(Clone, Copy, Default)]
@@ -56,9 +59,9 @@ impl TrainOptions {
     }
 
     fn from_table(mut table: Table) -> Result<Self, String> {
-        table.retain(|key, _| !RECORDS.contains(&key) && key != EDITION);
         let hooks = table.remove("hooks").map(Value::try_into).transpose();
-        Ok(Self { hooks: hooks.map_err(|_| "`hooks` must be [[hooks]] tables")?, ..parsed(table)? })
+        let options = Self::deserialize(table).map_err(|error| error.message().to_owned())?;
+        Ok(Self { hooks: hooks.map_err(|_| "`hooks` must be [[hooks]] tables")?, ..options })
     }
 
     /// If these options resume a run, fills in what they leave out from that run's settings.
@@ -117,13 +120,14 @@ impl TrainOptions {
     pub(crate) fn settings(&self, model: &Path, data: &Location, checksums: Checksums) -> Result<Settings> {
         let portable = Self { out: None, resume: None, ..self.clone() };
         let mut table = Table::try_from(portable).map_err(|error| Error::input(format!("an option is {error}")))?;
+        let loss = self.common.read_own()?.loss.and_then(|loss| loss.model());
         let records = [
             Some(model.display().to_string()),
             Some(data.to_string()),
             Some(format!("{:08x}", checksums.model)),
             self.common.read_labels()?.map(|names| format!("{:08x}", crc32c::crc32c(names.join("\n").as_bytes()))),
             (self.common.edition > Edition::First).then(|| format!("{:08x}", checksums.facts)),
-            self.common.read_own()?.loss.map(|loss| format!("{:08x}", crc32c::crc32c(&loss.model().to_bytes()))),
+            loss.map(|model| format!("{:08x}", crc32c::crc32c(&model.to_bytes()))),
         ];
         table.extend(RECORDS.into_iter().zip(records).filter_map(|(key, record)| Some((key.into(), record?.into()))));
         if self.common.edition > Edition::First {
@@ -144,52 +148,4 @@ fn masked_url(value: &Value) -> Option<&str> {
         Value::Table(table) => table.values().find_map(masked_url),
         _ => None,
     }
-}
-
-/// Reads the keys and values of a configuration file from any format.
-impl<'de> Deserialize<'de> for TrainOptions {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Self::from_table(Table::deserialize(deserializer)?).map_err(serde::de::Error::custom)
-    }
-}
-
-impl<'de> Deserialize<'de> for EvalOptions {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        parsed(Table::deserialize(deserializer)?).map_err(serde::de::Error::custom)
-    }
-}
-
-/// Keys go through the command line's parser, so that both take the same values and give the same messages.
-fn parsed<Options: Args + FromArgMatches>(table: Table) -> Result<Options, String> {
-    let mut command = Options::augment_args(Command::new("").no_binary_name(true).disable_help_flag(true));
-    let mut arguments = Vec::new();
-    for (key, value) in table {
-        let name = key.replace('_', "-");
-        let Some(known) = command.get_arguments().find(|argument| argument.get_long() == Some(&name)) else {
-            let error = command.try_get_matches_from_mut([format!("--{name}")]).err();
-            let similar = error.and_then(|error| Some(error.get(clap::error::ContextKind::SuggestedArg)?.to_string()));
-            // Python takes only underscores, and a file takes either.
-            let hint =
-                similar.map(|flag| format!("; did you mean `{}`?", flag.trim_start_matches('-').replace('-', "_")));
-            return Err(format!("there is no option `{key}`{}", hint.unwrap_or_default()));
-        };
-        let is_one_list = known.get_value_names().is_some_and(|names| names == [LIST]);
-        let words = value.clone().try_into::<Vec<String>>().ok().filter(|_| is_one_list);
-        let value = words.map_or(value, |words| words.join(",").into());
-        // An item of a list is whole, even if it holds a comma.
-        if value.is_array() && known.get_value_delimiter().is_some() {
-            let id = known.get_id().clone();
-            command = command.mut_arg(id, |argument| argument.value_delimiter(None));
-        }
-        for item in value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice) {
-            arguments.push(match item {
-                Value::String(text) => format!("--{name}={text}"),
-                Value::Table(_) | Value::Array(_) => return Err(format!("`{key}` cannot be {item}")),
-                _ => format!("--{name}={item}"),
-            });
-        }
-    }
-    let parsed = command.try_get_matches_from(arguments).and_then(|matches| Options::from_arg_matches(&matches));
-    parsed
-        .map_err(|error| error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").to_owned())
 }

@@ -77,6 +77,17 @@ macro_rules! options {
         ];
 
         impl EvalOptions {
+            const NAMES: &[&str] = &[$(stringify!($name)),*];
+
+            /// Sets the option of this name, and says whether there is one.
+            fn set(&mut self, name: &str, value: &serde_json::Value) -> Result<bool, String> {
+                match name {
+                    $(stringify!($name) => self.$name = declare::read!(value $(by $list)?; $($arg)*)?,)*
+                    _ => return Ok(false),
+                }
+                Ok(true)
+            }
+
             fn check_ranges(&self) -> crate::Result<()> {
                 $($(rules::check(stringify!($name), self.$name, $range)?;)?)*
                 Ok(())
@@ -95,6 +106,17 @@ macro_rules! options {
         }
 
         impl TrainOptions {
+            const NAMES: &[&str] = &[$(stringify!($t_name)),*];
+
+            /// As [`EvalOptions::set`], for the options that are only for training.
+            fn set(&mut self, name: &str, value: &serde_json::Value) -> Result<bool, String> {
+                match name {
+                    $(stringify!($t_name) => self.$t_name = declare::read!(value $(by $t_list)?; $($t_arg)*)?,)*
+                    _ => return Ok(false),
+                }
+                Ok(true)
+            }
+
             /// No option is set.
             pub fn new() -> Self {
                 Self::default()
@@ -144,4 +166,27 @@ macro_rules! type_of {
     };
 }
 
-pub(super) use {options, type_of};
+/// Reads a typed value for an entry with these arguments of `#[arg]`.
+macro_rules! read {
+    ($value:ident by list; $($arg:tt)*) => {
+        typed::list($value, declare::spelling_of!($($arg)*), declare::parser_of!($($arg)*))
+    };
+    ($value:ident; $($arg:tt)*) => {
+        typed::one($value, declare::spelling_of!($($arg)*), declare::parser_of!($($arg)*))
+    };
+}
+
+macro_rules! parser_of {
+    (value_parser = $parser:expr $(, $($rest:tt)*)?) => { $parser };
+    ($other:tt $($rest:tt)*) => { declare::parser_of!($($rest)*) };
+    () => { str::parse };
+}
+
+macro_rules! spelling_of {
+    (value_delimiter $($rest:tt)*) => { typed::Spelling::Delimited };
+    (LIST $($rest:tt)*) => { typed::Spelling::Words };
+    ($other:tt $($rest:tt)*) => { declare::spelling_of!($($rest)*) };
+    () => { typed::Spelling::Whole };
+}
+
+pub(super) use {options, parser_of, read, spelling_of, type_of};
