@@ -12,9 +12,11 @@ import onnxfit.backend
 import pytest
 from conftest import ROOT
 
+# `conftest.py` and `test_manual.py` run the pages that are left out.
 EXAMPLES = {
     f"{page}-{number}": code
-    for page in ("README.md", "docs/python.md", "docs/library.md")
+    for page in ["README.md", *(f"docs/{file.name}" for file in sorted(ROOT.glob("docs/*.md")))]
+    if page not in ("docs/deploying.md", "docs/images.md", "docs/torchvision-detectors.md")
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL), 1)
 }
 
