@@ -1,19 +1,22 @@
 """The forms in which data is given, and how each reaches the native library."""
 
 import contextlib
+import logging
 import numbers
 import os
+import re
+import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path as FilePath
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from . import _native
+from . import _cells, _native
 from ._arrays import Array, as_array
 from ._errors import InputError
 from ._map_style import MapStyle, MapStyleReader
@@ -31,8 +34,32 @@ class Frame(Protocol):
 
 Arrays: TypeAlias = Mapping[str, ArrayLike]
 Data: TypeAlias = Path | Arrays | tuple[ArrayLike | Arrays | Frame, ArrayLike] | Frame | ChunkReader | MapStyle
-#: A path or a reader.
-Source: TypeAlias = str | ChunkReader
+
+
+class Copy(NamedTuple):
+    """A temporary file or folder of data. Messages give only its name, and its paths start at the working folder."""
+
+    path: FilePath
+
+
+#: A path, a copy or a reader.
+Source: TypeAlias = str | Copy | ChunkReader
+_TARGETS = ("target", "label", "labels", "y")
+_FOLDER_PREFIX = "onnxfit-given-"
+_FOLDER = re.compile(rf"(?:{re.escape(os.path.join(tempfile.gettempdir(), ''))})?{_FOLDER_PREFIX}\w+[/\\]")  # noqa: PTH118
+
+
+def _without_folder(text: str) -> str:
+    """What was given in memory has no path that the caller knows."""
+    return _FOLDER.sub("", text)
+
+
+def _log_without_folder(record: logging.LogRecord) -> bool:
+    record.msg = _without_folder(str(record.msg))
+    return True
+
+
+logging.getLogger("onnxfit").addFilter(_log_without_folder)
 
 
 def _is_from_hub(data: object) -> bool:
@@ -46,6 +73,8 @@ def is_pair(value: object) -> bool:
         return False
     if isinstance(value[0], str | os.PathLike | tuple) or isinstance(value[1], str):
         return False
+    if are_samples(value[0]) and are_samples(value[1]):
+        return False
     return isinstance(value[1], Sequence) or (hasattr(value[1], "__array__") and not _are_frames(*value))
 
 
@@ -55,9 +84,44 @@ def _are_frames(first: object, second: object) -> bool:
     return bool(columns[0]) and columns[0] == columns[1]
 
 
+def is_frame(value: object) -> bool:
+    """A pandas Series has the interface too, but is an array."""
+    return isinstance(value, Frame) and len(getattr(value, "shape", (0, 0))) == 2
+
+
+def _rows(value: Any) -> int | None:
+    """`None` for what can only be part of one sample."""
+    if isinstance(value, Mapping):
+        return _rows(next(iter(value.values()), None))
+    is_column = isinstance(value, list | tuple) or hasattr(value, "__len__") and getattr(value, "shape", None) != ()
+    return len(value) if is_column and not isinstance(value, str) else None
+
+
+def are_samples(value: Any) -> bool:
+    """Whether it is a list of samples, and not of data sets, whose parts would each have a row for every sample."""
+    if not isinstance(value, list) or not value:
+        return False
+    if isinstance(first := value[0], Mapping) and not any(map(_is_from_hub, first.values())):
+        # A data set may hold one number for all its samples, such as a sampling rate.
+        telling = (one for name, one in first.items() if name in _TARGETS or not isinstance(one, numbers.Number))
+        counts = set(map(_rows, telling))
+    else:
+        counts = set(map(_rows, first)) if isinstance(first, tuple) else set()
+    return None in counts or len(counts) > 1 or _cells.is_pillow_image(first)
+
+
 def several(value: Any) -> list[Any]:
     """The data sets of a list or a tuple, or else the one."""
-    return list(value) if isinstance(value, list | tuple) and not is_pair(value) else [value]
+    is_one = not isinstance(value, list | tuple) or is_pair(value) or are_samples(value)
+    return [value] if is_one else list(value)
+
+
+def is_map_style(data: object) -> bool:
+    """Whether it gives a sample for each index."""
+    if isinstance(data, list):
+        return bool(data) and (isinstance(data[0], tuple | Mapping) or _cells.is_pillow_image(data[0]))
+    is_other = isinstance(data, str | bytes | tuple | Mapping | ChunkReader) or hasattr(data, "__array__")
+    return isinstance(data, MapStyle) and not is_other
 
 
 def named(x: Any, y: Any) -> dict[str, Any]:
@@ -80,6 +144,22 @@ def _storable(name: str, value: object) -> Array:
     # pandas marks a gap among strings by NaN or by its own NA.
     texts = ["" if not isinstance(cell, str) and str(cell) in ("None", "nan", "<NA>") else cell for cell in array.flat]
     return np.array([str(text) for text in texts]).reshape(array.shape)
+
+
+def _as_in_csv(frame: Any) -> Any:
+    """Arrow keeps pandas' periods, durations and intervals as bare numbers, where its CSV spells them out."""
+    pd = sys.modules.get("pandas")
+    if pd is not None and isinstance(frame, pd.Series):
+        return _as_in_csv(frame.to_frame()).iloc[:, 0]
+    if pd is None or not isinstance(frame, pd.DataFrame):
+        return frame
+    frame = frame.copy(deep=False)
+    for position, dtype in enumerate(frame.dtypes):
+        own = dtype.categories.dtype if isinstance(dtype, pd.CategoricalDtype) else dtype
+        if isinstance(own, pd.PeriodDtype | pd.IntervalDtype) or own.kind == "m":
+            column = frame.iloc[:, position]
+            frame.isetitem(position, column.astype(str).where(column.notna()))
+    return frame
 
 
 def _write_frame(frame: Any, target: Any, path: FilePath) -> None:
@@ -105,11 +185,11 @@ def _write_with_pyarrow(frame: Any, target: Any, path: FilePath) -> None:
     except ImportError as error:
         raise InputError(f"reading a {type(frame).__name__} needs the pyarrow package") from error
     try:
-        batches = pa.RecordBatchReader.from_stream(frame)
+        batches = pa.RecordBatchReader.from_stream(_as_in_csv(frame))
         if target is not None:
             if "target" in batches.schema.names:
                 raise InputError("x has a column `target` of its own; drop it, or give the frame alone")
-            values = as_array("y", target)
+            values = as_array("y", _as_in_csv(target))
             column = pa.array(list(values) if values.ndim > 1 else values, from_pandas=True)
             batches = batches.read_all().append_column("target", column).to_reader()
         with pq.ParquetWriter(path, batches.schema) as writer:
@@ -119,9 +199,9 @@ def _write_with_pyarrow(frame: Any, target: Any, path: FilePath) -> None:
         raise InputError(f"the {type(frame).__name__} cannot be read as a table: {error}") from error
 
 
-def to_native(source: Source) -> str | Adapter:
+def to_native(source: Source) -> str | Copy | Adapter:
     """What the native library takes for it."""
-    return source if isinstance(source, str) else Adapter(source)
+    return source if isinstance(source, str | Copy) else Adapter(source, for_task=True)
 
 
 class Files:
@@ -134,12 +214,8 @@ class Files:
     def folder(self) -> FilePath:
         """Only this user can read it. It is made when it is first needed."""
         return FilePath(
-            self._stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxfit-", ignore_cleanup_errors=True))
+            self._stack.enter_context(tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX, ignore_cleanup_errors=True))
         )
-
-    def without_folder(self, text: str) -> str:
-        """What was given in memory has no path that the caller knows."""
-        return text.replace(f"{self.folder}{os.sep}", "") if "folder" in vars(self) else text
 
     def model(self, model: object) -> str:
         source = path_or_bytes(model)
@@ -158,37 +234,36 @@ class Files:
         if isinstance(data, Mapping) and data and all(map(_is_from_hub, data.values())):
             return self._splits(data, self.folder / stem)
         x, y = data if is_pair(data) else (data, None)
-        # A pandas Series has the interface too, but is an array.
-        if _is_from_hub(x) or (isinstance(x, Frame) and len(getattr(x, "shape", (0, 0))) == 2):
+        if _is_from_hub(x) or is_frame(x):
             _write_frame(x, y, self.folder / f"{stem}.parquet")
-            return os.fspath(self.folder / f"{stem}.parquet")
+            return Copy(self.folder / f"{stem}.parquet")
         if y is not None or isinstance(x, Mapping):
             return self._arrays(x if y is None else named(x, y), self.folder / f"{stem}.npz")
-        if isinstance(data, MapStyle) and not isinstance(data, list | tuple | bytes) and not hasattr(data, "__array__"):
+        if is_map_style(data):
             return MapStyleReader(data)
         raise InputError(
-            "an ONNX model's data is a path or a dict of arrays, an (x, y) tuple, a frame, a ChunkReader or a "
-            f"map-style data set, not {type(data).__name__}"
+            "an ONNX model's data is a path or a dict of arrays, an (x, y) tuple, a frame, a ChunkReader, a "
+            f"map-style data set or a list of (x, y) samples, not {type(data).__name__}"
         )
 
     @staticmethod
-    def _splits(splits: Mapping[str, Any], folder: FilePath) -> str:
+    def _splits(splits: Mapping[str, Any], folder: FilePath) -> Copy:
         folder.mkdir()
         for name, split in splits.items():
             _write_frame(split, None, folder / f"{name}.parquet")
-        return os.fspath(folder)
+        return Copy(folder)
 
     @staticmethod
-    def _arrays(arrays: Arrays, path: FilePath) -> str:
+    def _arrays(arrays: Arrays, path: FilePath) -> Copy:
         with zipfile.ZipFile(path, "w") as archive:
             for name, value in arrays.items():
                 array = _storable(name, value)
                 with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                     np.save(member, array)
-        return os.fspath(path)
+        return Copy(path)
 
     def options(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The values as a configuration file would hold them. `None` leaves the choice to the default."""
+        """The values as the native options take them. `None` leaves the choice to the default."""
         given = {name: value for name, value in options.items() if value is not None}
         if isinstance(size := given.get("image_size"), tuple | list):
             given["image_size"] = "x".join(map(str, size))
@@ -208,9 +283,8 @@ def files() -> Iterator[Files]:
     """The files of one call."""
     _native.forward_log()
     with contextlib.ExitStack() as stack:
-        own = Files(stack)
         try:
-            yield own
+            yield Files(stack)
         except InputError as error:
-            error.args = (own.without_folder(str(error)),)
+            error.args = (_without_folder(str(error)),)
             raise

@@ -1,14 +1,15 @@
 """The data loader."""
 
 import atexit
+import contextlib
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 from . import _background, _native, _samplers
 from ._arrays import Arrays
-from ._data import Data, Frame, is_pair, named
+from ._data import Data, Files, is_frame, is_map_style, is_pair, named
 from ._errors import InputError
 from ._location import Location
 from ._map_style import MapStyle, MapStyleReader
@@ -64,20 +65,22 @@ class Loader:
         layout: Literal["nchw", "nhwc"] = "nchw",
         augment: str | Mapping[str, float] = "none",
     ) -> None:
-        """`data` is what the command takes, a dict of arrays, `(x, y)`, a `ChunkReader` or a map-style data set.
+        """`data` is anything that `train` takes, such as files, a frame, arrays or a `ChunkReader`.
 
         `sampler` orders the samples, and `chunk_sampler` the chunks that they are read in.
-        `worker=(i, n)` gives worker i of n its share of each batch. The options from `split` on apply to files, and
-        mean what the command's do. `split="all"` is all of the data, or its training part if it has parts; "train"
-        and "val" hold out a seeded tenth if it has none.
+        `worker=(i, n)` gives worker i of n its share of each batch. The options from `split` on apply to files and
+        frames, and mean what the command's do. `split="all"` is all of the data, or its training part if it has parts;
+        "train" and "val" hold out a seeded tenth if it has none.
         """
         if isinstance(data, tuple) and is_pair(data):
             data = named(*data)
-        elif isinstance(data, MapStyle) and not isinstance(data, str | bytes | list | tuple | Mapping | ChunkReader):
-            data = data if hasattr(data, "__array__") or isinstance(data, Frame) else MapStyleReader(data)
-        if not isinstance(data, str | os.PathLike | Mapping | ChunkReader):
-            raise InputError(f"the data is a path, a dict of arrays or a ChunkReader, not {type(data).__name__}")
-        self._data = Location(data) if isinstance(data, str | os.PathLike) else data
+        elif is_map_style(data) and not is_frame(data):
+            data = MapStyleReader(cast(MapStyle, data))
+        if not isinstance(data, str | os.PathLike | Mapping | ChunkReader) and not is_frame(data):
+            raise InputError(
+                f"the data is a path, a frame, a dict of arrays or a ChunkReader, not {type(data).__name__}"
+            )
+        self._data: Any = Location(data) if isinstance(data, str | os.PathLike) else data
         self._settings: dict[str, Any] = {
             "sampler": sampler,
             "chunk_sampler": chunk_sampler,
@@ -109,6 +112,10 @@ class Loader:
 
     def _start(self) -> None:
         _native.forward_log()
+        # A frame's copy lasts as long as the loader, since a run may open it anew.
+        stack = contextlib.ExitStack()
+        weakref.finalize(self, stack.close)
+        self._copy = Files(stack).data(self._data) if is_frame(self._data) else None
         self._native = _background.call(lambda _: self._new_native())
         _open.add(self)
 
@@ -122,7 +129,7 @@ class Loader:
             return _native.Loader(Adapter(data), settings, samplers)
         if isinstance(data, Mapping):
             return _native.Loader(dict(data), settings, samplers)
-        return _native.Loader(data.expose_secret(), settings, samplers)
+        return _native.Loader(self._copy or data.expose_secret(), settings, samplers)
 
     def __iter__(self) -> Iterator[Arrays]:
         """The rest of this epoch's batches. A loop that is left early goes on from there the next time."""

@@ -18,7 +18,7 @@ _GENERATORS = threading.Lock()
 
 @runtime_checkable
 class MapStyle(Protocol):
-    """Each sample is `(x, y)`, a dict of arrays, or an input alone."""
+    """Each sample is `(x, y)`, a dict, or an input alone. Its parts are arrays, numbers, strings or an image."""
 
     def __len__(self) -> int:
         """The number of samples."""
@@ -44,6 +44,8 @@ def _seeded(seed: int) -> Iterator[None]:
 
 class MapStyleReader(ChunkReader):
     """All indices are one chunk, so they are shuffled together."""
+
+    _gives_decoded_images = True
 
     def __init__(self, samples: MapStyle) -> None:
         self._samples = samples

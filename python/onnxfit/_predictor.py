@@ -1,21 +1,31 @@
 """A model that is loaded once, and answers many calls."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias, Unpack
+from typing import Any, Protocol, TypeAlias, Unpack
 
 import numpy as np
 
-from . import _background, _data, _native
+from . import _background, _cells, _data, _native
 from ._arrays import Array
 from ._data import Data
 from ._models import Model, Path
 from ._options import EvalOptions
 
-Inputs: TypeAlias = Data | Array | Sequence[Data | Array]
+
+class _Image(Protocol):
+    """One of Pillow's."""
+
+    def getbands(self) -> tuple[str, ...]:
+        """The names of its channels."""
+
+
+Inputs: TypeAlias = Data | Array | _Image | Sequence[Data | Array]
 
 
 def _each_input(inputs: Any) -> list[Any]:
     """Two arrays of samples alike are two inputs, and not `(x, y)`."""
+    if _cells.is_pillow_image(inputs):
+        return [[inputs]]
     are_alike = _data.is_pair(inputs) and all(isinstance(one, np.ndarray) for one in inputs)
     given = inputs if are_alike and inputs[0].shape[1:] == inputs[1].shape[1:] else _data.several(inputs)
     return [{"input": one} if hasattr(one, "__array__") and not isinstance(one, _data.Frame) else one for one in given]
@@ -58,8 +68,7 @@ class Predictor:
     def _rows(self, inputs: Inputs, wanted: dict[str, Any], interrupt: _native.Interrupt) -> list[dict[str, Any]]:
         with _data.files() as files:
             sources = [_source(one, f"inputs{number or ''}", files) for number, one in enumerate(_each_input(inputs))]
-            rows = self._native.predict(sources, wanted, interrupt)
-            return [row | {"input": files.without_folder(row["input"])} for row in rows]
+            return self._native.predict(sources, wanted, interrupt)
 
 
 def predict(
@@ -72,7 +81,7 @@ def predict(
     out: Path | None = None,
     **options: Unpack[EvalOptions],
 ) -> list[dict[str, Any]]:
-    """A model's answer for each sample of one array, of any data that `train` takes, or of a list of those.
+    """A model's answer for each sample of an array or an image, of any data that `train` takes, or of a list of those.
 
     Each row has `input`, and `label` and `score`, or `value`, or the `detections` that reach `min_score`. With
     `top_k`, a classifier's rows also have `top`: so many of the likeliest classes, each with `label` and `score`. With

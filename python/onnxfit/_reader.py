@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from . import _cells
+from ._arrays import Array
+
 
 class ChunkReader(abc.ABC):
     """A data set that is read in chunks. The loader calls it from several threads at once.
@@ -15,6 +18,9 @@ class ChunkReader(abc.ABC):
     The same chunk must always hold the same records: that is what makes order and resumption exact. A `ValueError`
     marks bad data, which `on_bad_sample="skip"` passes over.
     """
+
+    #: Whether an array of bytes that is shaped like an image is taken for one.
+    _gives_decoded_images = False
 
     @abc.abstractmethod
     def chunk_count(self) -> int:
@@ -25,7 +31,10 @@ class ChunkReader(abc.ABC):
         """One chunk's records, left undecoded; or a dict of arrays, each with a row for every record."""
 
     def decode(self, record: Any, random: np.random.Generator) -> Mapping[str, ArrayLike]:
-        """One sample's arrays. `random` depends only on the seed, the epoch and the sample's position."""
+        """One sample's arrays. `random` depends only on the seed, the epoch and the sample's position.
+
+        For `train`, `evaluate` and `predict`, a value can also be a string or a Pillow image.
+        """
         if not isinstance(record, Mapping):
             raise TypeError(f"a record is {type(record).__name__}, not a dict of arrays, so the reader needs `decode`")
         return record
@@ -67,8 +76,9 @@ def _record(chunk: Any, row: int) -> Any:
 class Adapter:
     """What the native loader calls."""
 
-    def __init__(self, reader: ChunkReader) -> None:
-        self._reader = reader
+    def __init__(self, reader: ChunkReader, *, for_task: bool = False) -> None:
+        """A task prepares strings and images for its model. Otherwise a batch holds only what the reader stacks."""
+        self._reader, self._for_task = reader, for_task
         self.reset = reader.reset
 
     def facts(self) -> list[tuple[str, str]]:
@@ -86,9 +96,24 @@ class Adapter:
         weights = [float(self._reader.weight(_record(chunk, row))) for row in range(count)] if has_weights else []
         return chunk, count, _size(chunk), weights
 
-    def decode(self, picks: list[tuple[Any, int, int]]) -> Mapping[str, ArrayLike]:
+    def decode(
+        self, picks: list[tuple[Any, int, int]]
+    ) -> tuple[Mapping[str, ArrayLike], list[tuple[str, list[str]]], list[tuple[str, list[Array]]]]:
+        """A batch's arrays, its columns of strings, and its column of images."""
         # Making a generator takes longer than taking a row, so only a reader that decodes gets one of its own.
         shared = np.random.default_rng(0) if type(self._reader).decode is ChunkReader.decode else None
         decode = self._reader.decode
         samples = [decode(_record(chunk, row), shared or np.random.default_rng(seed)) for chunk, row, seed in picks]
-        return self._reader.collate(samples)
+        if not self._for_task:
+            return self._reader.collate(samples), [], []
+        images = []
+        if type(self._reader).collate is ChunkReader.collate and (
+            name := _cells.image_name(samples[0], may_be_array=self._reader._gives_decoded_images)
+        ):
+            images.append((name, [_cells.pixels(sample[name]) for sample in samples]))
+            samples = [{own: value for own, value in sample.items() if own != name} for sample in samples]
+        arrays = dict(self._reader.collate(samples))
+        texts = [(own, found) for own, column in arrays.items() if (found := _cells.texts(column))]
+        for own, _ in texts:
+            del arrays[own]
+        return arrays, texts, images

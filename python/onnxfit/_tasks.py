@@ -23,6 +23,7 @@ from ._result import Result
 from ._session import settings
 
 Train: TypeAlias = Callable[["Surroundings"], dict[str, Any]]
+_OF_LOADERS = ("batch_size", "seed", "target", "columns")
 
 
 @contextlib.contextmanager
@@ -89,12 +90,15 @@ def _configured_workers(config: str | None) -> object:
 
 def _loaders(data: Any, options: dict[str, Any]) -> list[Loader]:
     """Takes the options that a learner's loaders stand for out of `options`."""
-    order = {name: options.pop(name) for name in ("batch_size", "seed") if options.get(name) is not None}
+    order = {name: options.pop(name) for name in _OF_LOADERS if options.get(name) is not None}
     if order and isinstance(data, Loader):
         raise InputError(f"give `{next(iter(order))}` to the Loader itself")
     given = options.pop("val", None)
-    sources = [data, *([] if given is None or (isinstance(given, str) and given == "none") else _data.several(given))]
-    return [one if isinstance(one, Loader) else Loader(one, shuffle=not at, **order) for at, one in enumerate(sources)]
+    others = [] if given is None or (isinstance(given, str) and given == "none") else _data.several(given)
+    first = data if isinstance(data, Loader) else Loader(data, **order)
+    # Validation data may lack a class, and must number the others as the training data does.
+    order |= {"labels": first.labels or None, "shuffle": False}
+    return [first, *(one if isinstance(one, Loader) else Loader(one, **order) for one in others)]
 
 
 def _training(model: Any, data: Any, options: dict[str, Any], files: _data.Files) -> Train:
@@ -140,7 +144,8 @@ def train(
 
     The model is a path, "hf://OWNER/NAME[/FILE]", bytes or an `onnx.ModelProto`. With none, as in `train(data)`, a
     starter that suits the data is trained. The data is anything that the command takes, a dict with an array for each
-    input and one named "target", an `(x, y)` tuple, a frame, a `ChunkReader` or a map-style data set.
+    input and one named "target", an `(x, y)` tuple, a frame, a `ChunkReader`, a map-style data set or a list of
+    samples.
 
     `options` are those of `onnxfit train`, with underscores, and win over those in the file `config`. `loss` can also
     be a function on a builder. `metrics` are your own, by name. `hooks` are objects with methods of `Hook`, and run in
@@ -201,10 +206,9 @@ def inspect(model_or_data: Model | Data, **options: Unpack[EvalOptions]) -> dict
 
     def work(_: _native.Interrupt) -> dict[str, Any]:
         with _data.files() as files:
-            is_data = isinstance(model_or_data, Mapping | tuple | _data.Frame)
-            if not isinstance(path := (files.data if is_data else files.model)(model_or_data), str):
-                raise InputError("`inspect` takes files, arrays and frames")
-            return _native.inspect(path, files.options(options))
+            is_model = isinstance(model_or_data, bytes | bytearray | memoryview | ModelProto)
+            source = files.model(model_or_data) if is_model else _data.to_native(files.data(model_or_data))
+            return _native.inspect(source, files.options(options))
 
     return _background.call(work)
 

@@ -7,15 +7,19 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 
 use crate::arrays::to_array;
-use crate::error::{OrRaise, Raised};
+use crate::error::Raised;
 use crate::json::from_python;
 use crate::reader::PythonReader;
 use crate::session::Builder;
 
-/// `source` is a path, the name of a table with that of its one column and its strings, or an `onnxfit._reader.Adapter`.
+/// `source` is a path, an `onnxfit._data.Copy`, the name of a table with that of its one column and its strings, or an
+/// `onnxfit._reader.Adapter`.
 pub fn data(source: &Bound<'_, PyAny>, raised: &Raised) -> PyResult<Data> {
     if source.is_instance_of::<PyString>() {
         return source.extract::<PathBuf>().map(Data::from);
+    }
+    if let Ok((path,)) = source.extract::<(PathBuf,)>() {
+        return Ok(Data::copy(&path));
     }
     if let Ok((name, column, cells)) = source.extract::<(String, String, Vec<String>)>() {
         return Ok(Data::column(&name, column, cells));
@@ -32,18 +36,17 @@ pub struct Own<'py> {
 }
 
 impl Own<'_> {
-    pub fn loss(&self) -> PyResult<Option<Loss>> {
-        let Some(build) = &self.build_loss else { return Ok(None) };
-        let mut failure = None;
-        let loss = Loss::new(|builder, output, target| {
-            let built = Bound::new(build.py(), Builder(std::mem::take(builder))).and_then(|lent| {
-                let loss = build.call1((&lent, output, target)).and_then(|loss| loss.extract());
+    pub fn loss(&self, raised: &Raised) -> Option<Loss> {
+        let (build, raised) = (self.build_loss.clone()?.unbind(), raised.clone());
+        Some(Loss::with_shapes(move |builder, output, target| {
+            let loss = raised.call(|py| {
+                let lent = Bound::new(py, Builder(std::mem::take(builder)))?;
+                let loss = build.bind(py).call1((&lent, output, target)).and_then(|loss| loss.extract::<String>());
                 *builder = std::mem::take(&mut lent.borrow_mut().0);
                 loss
             });
-            built.map_err(|exception| failure = Some(exception)).unwrap_or_default()
-        });
-        failure.map_or_else(|| loss.map(Some).or_raise(), Err)
+            Ok(loss?)
+        }))
     }
 
     pub fn metrics(&self, raised: &Raised) -> Vec<Metric> {
@@ -63,7 +66,7 @@ impl Own<'_> {
 
     /// The options in `given`, with these.
     pub fn eval_options(&self, given: &Bound<'_, PyAny>, raised: &Raised) -> PyResult<EvalOptions> {
-        let options = self.loss()?.into_iter().fold(from_python(given)?, EvalOptions::loss_graph);
+        let options = self.loss(raised).into_iter().fold(from_python(given)?, EvalOptions::loss_graph);
         Ok(self.metrics(raised).into_iter().fold(options, EvalOptions::metric))
     }
 }

@@ -11,7 +11,7 @@ use onnxfit_data::{
     LoaderState, Location, Normalize, ObjectTarget, OnBadSample, OpenOptions, Part, Resize, Split, Target, TargetKind,
 };
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString};
+use pyo3::types::{PyDict, PyString, PyTuple};
 use serde::Deserialize;
 
 use crate::arrays::{to_dict, to_tensors};
@@ -124,15 +124,12 @@ impl Reading {
     }
 
     /// The loader, and the names of its classes.
-    fn open(&self, path: PathBuf, options: LoaderOptions) -> Result<(data::Loader, Vec<String>), data::Error> {
+    fn open(&self, path: &Location, options: LoaderOptions) -> Result<(data::Loader, Vec<String>), data::Error> {
         let open = self.target.iter().fold(OpenOptions::new().columns(&self.columns), OpenOptions::target);
-        let data = data::open(&path, &self.images.iter().fold(open, OpenOptions::images))?;
+        let data = path.open(&self.images.iter().fold(open, OpenOptions::images))?;
         let description = data.description();
         if let Input::Text { column } = &description.input {
-            return Err(data::Error::input(
-                Location::from(path),
-                format!("`{column}` holds text, which needs a chunk reader"),
-            ));
+            return Err(data::Error::input(path, format!("`{column}` holds text, which needs a chunk reader")));
         }
         let kind = description.target.as_ref().map(|target| target.kind);
         let found = || description.target.iter().flat_map(|target| target.labels()).collect();
@@ -192,7 +189,7 @@ impl Drop for Loader {
 
 #[pymethods]
 impl Loader {
-    /// `source` is a path, a dict of arrays or an adapter. The samplers are those of examples and of chunks.
+    /// `source` is a path, a frame's copy, a dict of arrays or an adapter. The samplers are those of examples and of chunks.
     #[new]
     fn new(
         py: Python<'_>,
@@ -211,9 +208,10 @@ impl Loader {
             Some(GivenSampler::Own(adapter)) => options.chunk_sampler(PythonSampler::new(adapter, &raised)?),
             None => options,
         };
-        let (loader, labels) = if source.is_instance_of::<PyString>() {
-            let (path, reading) = (source.extract()?, from_python::<Reading>(settings)?);
-            py.detach(|| reading.open(path, options)).or_raise()?
+        let (loader, labels) = if source.is_instance_of::<PyString>() || source.is_instance_of::<PyTuple>() {
+            let path = Location::from(crate::given::data(source, &raised)?);
+            let reading = from_python::<Reading>(settings)?;
+            py.detach(|| reading.open(&path, options)).or_raise()?
         } else if source.is_instance_of::<PyDict>() {
             let tensors = to_tensors(source)?;
             (py.detach(|| data::Loader::new(InMemory::new(tensors)?, options)).or_raise()?, Vec::new())

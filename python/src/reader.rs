@@ -3,12 +3,14 @@
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
-use onnxfit_data::{Chunk, ChunkReader, Error, Fingerprint, NamedTensors, Result, Samples};
+use onnxfit_data::{
+    Chunk, ChunkReader, Error, Fingerprint, Image, NamedTensors, Result, Samples, image_column, text_column,
+};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::arrays::to_tensors;
-use crate::error::Raised;
+use crate::arrays::{to_tensor, to_tensors};
+use crate::error::{Raised, bad_input};
 use crate::lock;
 
 /// How long the interpreter's exit waits for a reader that may never return.
@@ -97,6 +99,28 @@ impl PythonReader {
     }
 }
 
+type Columns<T> = Vec<(String, Vec<T>)>;
+
+/// What an adapter has decoded: its arrays, its columns of strings and its column of images.
+fn batch<'py>(decoded: &Bound<'py, PyAny>) -> PyResult<NamedTensors> {
+    let (arrays, texts, images): (Bound<'py, PyAny>, Columns<String>, Columns<Bound<'py, PyAny>>) =
+        decoded.extract()?;
+    let mut tensors = to_tensors(&arrays)?;
+    tensors.extend(texts.iter().map(|(name, texts)| text_column(name, texts)));
+    for (name, images) in images {
+        let image = |pixels: &Bound<'py, PyAny>| {
+            let pixels = to_tensor(&name, pixels)?;
+            let image = pixels
+                .shape()
+                .first_chunk()
+                .and_then(|&[height, width, channels]| Image::new(height, width, channels, pixels.bytes().into()));
+            image.ok_or_else(|| bad_input(format!("`{name}` is an empty image")))
+        };
+        tensors.push(image_column(&name, &images.iter().map(image).collect::<PyResult<Vec<_>>>()?));
+    }
+    Ok(tensors)
+}
+
 impl ChunkReader for PythonReader {
     type Chunk = PythonChunk;
 
@@ -115,7 +139,7 @@ impl ChunkReader for PythonReader {
     fn decode(&self, samples: &Samples<'_, PythonChunk>) -> Result<NamedTensors> {
         let picks = Vec::from_iter(samples.iter().map(|one| (&one.chunk.records, one.id.record, one.rng().bits())));
         let place = || format!("chunk {}, record {}", samples[0].id.chunk, samples[0].id.record);
-        self.call(place, |adapter| to_tensors(&adapter.call_method1("decode", (picks,))?))
+        self.call(place, |adapter| batch(&adapter.call_method1("decode", (picks,))?))
     }
 
     fn reset(&self, epoch: u64) -> Result<()> {

@@ -122,7 +122,7 @@ fn train<'py>(
     let (data, val) = (given::data(data, &raised)?, val.iter().map(|data| given::data(data, &raised)));
     let val = val.collect::<PyResult<Vec<_>>>()?;
     let options = if val.is_empty() { options } else { options.val(val) };
-    let options = run.own.loss()?.into_iter().fold(options, TrainOptions::loss_graph);
+    let options = run.own.loss(&raised).into_iter().fold(options, TrainOptions::loss_graph);
     let options = run.own.metrics(&raised).into_iter().fold(options, TrainOptions::metric);
     let (hooks, progress, launcher) = (run.hooks(&raised)?, run.progress, launcher(run.worker_command));
     let outcome = py.detach(|| {
@@ -212,9 +212,10 @@ fn evaluate<'py>(
 }
 
 #[pyfunction]
-fn inspect<'py>(path: PathBuf, options: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    let (py, options) = (options.py(), from_python::<EvalOptions>(options)?);
-    to_python(py, py.detach(|| onnxfit::inspect(path, &options)).or_raise()?)
+fn inspect<'py>(model_or_data: &Bound<'py, PyAny>, options: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let (py, raised, options) = (options.py(), Raised::default(), from_python::<EvalOptions>(options)?);
+    let given = given::data(model_or_data, &raised)?;
+    to_python(py, py.detach(|| onnxfit::inspect(given, &options)).map_err(|error| raised.exception_for(&error))?)
 }
 
 #[pyclass(frozen, module = "onnxfit._native")]

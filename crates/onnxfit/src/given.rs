@@ -4,7 +4,7 @@ use std::path::Path;
 
 use onnxfit_data::{ChunkReader, InMemory, Location};
 use onnxfit_onnx::Model;
-use onnxfit_tasks::own::{LossGraph, OUTPUT, TARGET};
+use onnxfit_tasks::own::{LossGraph, LossSource, OUTPUT, TARGET};
 
 use crate::session::Builder;
 use crate::{Result, Tensor};
@@ -16,7 +16,8 @@ pub struct Data(pub(crate) Location);
 
 impl Data {
     /// The samples of a reader, whose tensors have the names of the model's inputs, and `target`. It is looked through
-    /// before a run, to find the classes and to hold out a part.
+    /// before a run, to find the classes and to hold out a part. It may give [texts](crate::data::text_column) and
+    /// [images](crate::data::image_column) too.
     pub fn reader(reader: impl ChunkReader) -> Self {
         Self(Location::of_reader("reader", reader))
     }
@@ -36,6 +37,12 @@ impl Data {
     pub fn column(name: &str, column: String, cells: Vec<String>) -> Self {
         Self(Location::of_texts(name, Some(column), cells.into()))
     }
+
+    /// A temporary file or folder, which is read as if it lay in the working folder.
+    #[doc(hidden)]
+    pub fn copy(path: &Path) -> Self {
+        Self(Location::of_copy(path))
+    }
 }
 
 impl<P: AsRef<Path>> From<P> for Data {
@@ -53,7 +60,7 @@ impl From<Data> for Location {
 
 /// A loss of your own, for a classifier or a regressor.
 #[derive(Clone, Debug)]
-pub struct Loss(pub(crate) LossGraph);
+pub struct Loss(pub(crate) LossSource);
 
 impl Loss {
     /// `build` gets the names of the model's output and of the target, and gives that of the loss. If that has several
@@ -62,11 +69,25 @@ impl Loss {
         let mut builder = Builder::new();
         let [output, target] = [OUTPUT, TARGET].map(|name| builder.untyped_input(name));
         let loss = build(&mut builder, &output, &target);
-        Ok(Self(LossGraph::new(&builder.graph_of(&loss)?)?))
+        Ok(Self(LossGraph::new(&builder.graph_of(&loss)?)?.into()))
+    }
+
+    /// As [`new`](Self::new), but `build` is called once the model has its head, so it can ask for
+    /// [any value's type](Builder::type_of). It is called again for each other shape of a sample.
+    pub fn with_shapes(build: impl Fn(&mut Builder, &str, &str) -> Result<String> + Send + Sync + 'static) -> Self {
+        Self(LossSource::deferred(move |types| {
+            let mut builder = Builder::new();
+            let [output, target] = [(OUTPUT, &types[0]), (TARGET, &types[1])].map(|(name, ty)| {
+                let shape = [-1].into_iter().chain(ty.shape.iter().map(|&size| size as i64));
+                builder.input(name, ty.dtype, &Vec::from_iter(shape))
+            });
+            let loss = build(&mut builder, &output, &target)?;
+            LossGraph::new(&builder.graph_of(&loss)?)
+        }))
     }
 
     pub(crate) fn load(path: &Path) -> Result<Self> {
         crate::paths::refuse_url("--loss", path)?;
-        Ok(Self(LossGraph::new(&Model::load(path)?)?))
+        Ok(Self(LossGraph::new(&Model::load(path)?)?.into()))
     }
 }

@@ -1,22 +1,27 @@
 //! Data that a program gives, where a command would give a path.
 
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use super::{Dataset, Form, OpenOptions, tables};
+use super::{Dataset, Form, OpenOptions, open_path, tables};
 use crate::format::own::{AnyReader, OwnTable};
 use crate::format::texts::Texts;
-use crate::{Fingerprint, Result};
+use crate::{Fingerprint, Location, Result};
 
 pub(crate) enum Given {
     /// A run may open its data several times, and the reader is looked through only once.
     Reader(AnyReader, OnceLock<Arc<OwnTable>>),
     /// With their column's name, if they are a table's, which may then be categories too.
     Texts(Arc<[String]>, Option<String>),
+    /// A temporary file or folder, whose path means nothing to the user.
+    Copy(PathBuf),
 }
 
 impl Given {
-    pub(super) fn open(&self, name: &str, options: &OpenOptions) -> Result<Dataset> {
+    pub(super) fn open(&self, location: &Location, options: &OpenOptions) -> Result<Dataset> {
+        let name = &location.to_string();
         match self {
+            Self::Copy(_) => open_path(location, options),
             Self::Reader(reader, opened) => {
                 let table = match opened.get() {
                     Some(table) => table.clone(),

@@ -1,12 +1,10 @@
 //! A user's own [`ChunkReader`] as a table, so that it gets targets, splits and validation as a file does.
 
 use std::any::Any;
-use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use onnxfit_tensor::TensorType;
-
+use super::own_cells::{cell, column_name, holds_images};
 use super::{Block, Index, Span, Table, Value};
 use crate::batch::common_len;
 use crate::error::guarded;
@@ -127,11 +125,14 @@ impl OwnTable {
         let (tensors, samples) = (run.tensors.clone()?, blocks.iter().map(|span| span.rows).sum::<usize>());
         let sizes = Vec::from_iter(tensors.iter().map(|(_, tensor)| tensor.bytes().len() / run.records.len()));
         blocks.iter_mut().for_each(|span| span.bytes = (span.rows * sizes.iter().sum::<usize>()) as u64);
+        let names = || tensors.iter().map(|(name, _)| name.as_str());
+        let mut index = Index::new(name, names().map(|name| column_name(name).into()).collect(), Vec::new());
+        index.image_columns = names().filter(|name| holds_images(name)).map(|name| column_name(name).into()).collect();
         Ok(Self {
             reader,
             is_kept: sizes.iter().map(|&size| size <= KEPT_CELL_BYTES.min(KEPT_COLUMN_BYTES / samples)).collect(),
             kept: blocks.iter().map(|_| OnceLock::new()).collect(),
-            index: Index::new(name, tensors.into_iter().map(|(name, _)| name).collect(), blocks),
+            index: Index { blocks, ..index },
         })
     }
 
@@ -162,11 +163,11 @@ impl OwnTable {
             return Ok(runs.clone());
         }
         let (undecoded, mut runs) = (self.undecoded(block, &[])?, Vec::new());
-        let is_kept = |name: &String| self.index.columns.iter().zip(&self.is_kept).any(|(own, &is)| is && own == name);
+        let is_kept = |name: &str| self.index.columns.iter().zip(&self.is_kept).any(|(own, &is)| is && own == name);
         let chunk = undecoded.records().expect("it is undecoded");
         for first in (0..chunk.records).step_by(RUN) {
             for mut run in decode(&self.reader, chunk, first..chunk.records.min(first + RUN))? {
-                run.tensors.iter_mut().for_each(|tensors| tensors.retain(|(name, _)| is_kept(name)));
+                run.tensors.iter_mut().for_each(|tensors| tensors.retain(|(name, _)| is_kept(column_name(name))));
                 runs.push(run);
             }
         }
@@ -243,11 +244,11 @@ impl OwnBlock {
         let run = &runs[runs.partition_point(|run| run.records.end <= row)];
         let tensors = run.tensors.as_ref().map_err(Error::clone)?;
         for column in &self.columns {
-            let found = tensors.iter().find(|(name, _)| name == column);
-            let (_, tensor) = found.ok_or_else(|| self.origin(row).error(format_args!("it has no `{column}`")))?;
+            let found = tensors.iter().find(|(name, _)| column_name(name) == column);
+            let named @ (_, tensor) =
+                found.ok_or_else(|| self.origin(row).error(format_args!("it has no `{column}`")))?;
             let size = tensor.bytes().len() / run.records.len();
-            let bytes = tensor.bytes()[(row - run.records.start) * size..][..size].to_vec();
-            cells.push(Value::Array(Cow::Owned(TensorType::new(tensor.dtype(), &tensor.shape()[1..])), bytes.into()));
+            cells.push(cell(named, &tensor.bytes()[(row - run.records.start) * size..][..size]));
         }
         Ok(())
     }
