@@ -16,7 +16,7 @@ import os, sys, time
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
 start = time.perf_counter()
 _, status, usage = os.wait4(os.posix_spawn(sys.argv[2], sys.argv[2:], os.environ), 0)
-print(time.perf_counter() - start, usage.ru_maxrss / 1024)
+print(time.perf_counter() - start, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime)
 sys.exit(status != 0)
 """
 
@@ -26,6 +26,7 @@ class Process:
     seconds: float
     mebibytes: float
     output: str
+    cpu_seconds: float
 
 
 def launch(cores: int, *command: object) -> Process:
@@ -35,8 +36,8 @@ def launch(cores: int, *command: object) -> Process:
     if done.returncode != 0:
         sys.exit(f"{' '.join(words)} failed:\n{done.stderr}")
     output, _, usage = done.stdout.rstrip().rpartition("\n")
-    seconds, mebibytes = map(float, usage.split())
-    return Process(seconds, mebibytes, output)
+    seconds, mebibytes, cpu_seconds = map(float, usage.split())
+    return Process(seconds, mebibytes, output, cpu_seconds)
 
 
 def train_rows(run: Path) -> list[dict[str, Any]]:
