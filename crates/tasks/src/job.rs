@@ -8,7 +8,6 @@ use onnxfit_data::{Dataset, Description, Input, Location, Part};
 use crate::shared::examined::Examined;
 use crate::shared::labels::OwnLabels;
 use crate::shared::opened::Opened;
-use crate::shared::pretrained::looks_trained;
 use crate::{Adapted, Request, Result, registry};
 
 /// What is to be done with a model.
@@ -52,7 +51,7 @@ impl<'a> Job<'a> {
         request: &'a Request,
         purpose: Purpose,
     ) -> Result<Self> {
-        let (is_trained, own_labels) = (looks_trained(&opened.network)?, opened.own_labels(request)?);
+        let (is_trained, own_labels) = (opened.looks_trained()?, opened.own_labels(request)?);
         Ok(Self {
             opened,
             data,

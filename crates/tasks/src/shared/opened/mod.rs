@@ -3,6 +3,7 @@
 mod columns;
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 use onnxfit_data::{Batch, Dataset, Encoding, Input, Target};
 use onnxfit_onnx::Model;
@@ -12,6 +13,7 @@ use onnxfit_tensor::Tensor;
 use super::decoder::{self, CacheEntry};
 pub use super::labels::OwnLabels;
 use super::network::Scored;
+use super::pretrained::looks_trained;
 use super::{facts, table};
 use crate::{Edition, Family, Metadata, Network, Request, Result, Task, registry};
 
@@ -37,6 +39,7 @@ pub struct Opened {
     /// The model as it came.
     pub(crate) original: Model,
     is_for_training: bool,
+    looks_trained: OnceLock<bool>,
 }
 
 impl Opened {
@@ -92,7 +95,19 @@ impl Opened {
         let network =
             Network::new(model, &scored, session.clone())?.of_first_edition(request.edition == Edition::First);
         let is_decoder = request.edition >= Edition::Third && decoder::is_decoder(&network, session);
-        Ok(Self { network, stored, family, repairs, fixed, aliases, undo, is_decoder, original, is_for_training })
+        Ok(Self {
+            network,
+            stored,
+            family,
+            repairs,
+            fixed,
+            aliases,
+            undo,
+            is_decoder,
+            original,
+            is_for_training,
+            looks_trained: OnceLock::new(),
+        })
     }
 
     /// Takes from the data what a graph leaves open: the values of its scalar inputs, and whether it takes a batch.
@@ -113,6 +128,12 @@ impl Opened {
             tracing::info!("state: the data has no `{name}`, so it is zeros at the start of each sample");
         }
         Ok(())
+    }
+
+    /// Whether its weights look trained. That reads some of each, and so is found out once.
+    pub fn looks_trained(&self) -> Result<bool> {
+        let found = self.looks_trained.get().map_or_else(|| looks_trained(&self.network), |&known| Ok(known))?;
+        Ok(*self.looks_trained.get_or_init(|| found))
     }
 
     /// The names of the classes that came with the model, unless onnxfit saved it.
