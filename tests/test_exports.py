@@ -313,8 +313,8 @@ def test_half_precision_is_saved_as_half_precision(tmp_path):
     assert loss < F.cross_entropy(case.module.float()(case.x), case.target)
 
 
-def test_a_quantized_model_is_refused(tmp_path):
-    case = export(Mixer, tmp_path)
+def test_quantized_convolutions_are_refused(tmp_path):
+    case = export(Gem, tmp_path)
     quantize_dynamic(case.path, tmp_path / "int8.onnx")
     np.savez(tmp_path / "data.npz", x=case.x.numpy(), target=case.target.numpy())
     words = command("train", tmp_path / "int8.onnx", tmp_path / "data.npz", out=tmp_path / "run")
