@@ -86,6 +86,10 @@ pub trait ChunkReader: Send + Sync + 'static {
     fn length(&self, _chunk: &Self::Chunk, _record: usize) -> usize {
         0
     }
+
+    /// Memory is short, so nothing is to be kept only to save time.
+    #[doc(hidden)]
+    fn economise(&mut self) {}
 }
 
 impl<R: ChunkReader> ChunkReader for Arc<R> {
@@ -166,9 +170,16 @@ impl<C> Sample<'_, C> {
 pub struct Samples<'a, C> {
     pub(crate) samples: Vec<Sample<'a, C>>,
     pub(crate) buffers: &'a BufferPool,
+    /// How many threads may work on this batch.
+    pub(crate) threads: usize,
 }
 
-impl<C> Samples<'_, C> {
+impl<'a, C> Samples<'a, C> {
+    /// The same batch, with its records seen in other chunks.
+    pub(crate) fn with<D>(&self, samples: impl Iterator<Item = Sample<'a, D>>) -> Samples<'a, D> {
+        Samples { samples: samples.collect(), buffers: self.buffers, threads: self.threads }
+    }
+
     /// A tensor to fill, with an axis for the samples before `shape`. It may hold an earlier batch's values.
     pub fn buffer(&self, dtype: DType, shape: &[usize]) -> Tensor {
         self.buffers.take(dtype, [&[self.samples.len()], shape].concat())

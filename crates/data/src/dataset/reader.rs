@@ -1,10 +1,11 @@
 //! Decodes the rows of any format into a batch.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 
 use super::fields::{
     ArraysField, FeaturesField, Field, ImageField, ObjectsField, PixelTarget, PixelsField, PlacementsField,
-    SampleContext, TargetField, TextCells, TextEncoder, TextField,
+    SampleContext, TargetField, TextCells, TextEncoder, TextField, Tokens,
 };
 use super::objects::ObjectEncoder;
 use super::target::{TargetEncoder, Targets};
@@ -12,6 +13,7 @@ use super::{Features, Input, Part, Target};
 use crate::format::own::OwnTable;
 use crate::format::{Block, Value};
 use crate::loader::cache::DecodedCache;
+use crate::loader::lock;
 use crate::{
     Chunk, ChunkReader, Error, Fingerprint, ImagePipeline, NamedTensors, Origin, Result, Sample, SampleId, Samples,
 };
@@ -87,6 +89,7 @@ pub struct PartReader {
     part: Part,
     fields: Vec<Arc<dyn Field>>,
     reads_target: bool,
+    keeps_tokens: bool,
     /// For the samplers, which ask for a sample's class and its length before it is decoded.
     target: Option<Arc<TargetEncoder>>,
     text: Option<Arc<dyn TextEncoder>>,
@@ -98,6 +101,8 @@ pub struct Rows {
     block: Box<dyn Block>,
     /// The block's row for each record.
     rows: Vec<u32>,
+    /// Of the records that were tokenised for their length, until they are decoded.
+    tokens: Mutex<BTreeMap<usize, Vec<Tokens>>>,
 }
 
 impl Chunk for Rows {
@@ -114,7 +119,11 @@ impl Rows {
     pub(super) fn read(part: &Part, chunk: usize, with_target: bool) -> Result<Self> {
         let piece = &part.pieces[chunk];
         let rows = part.rows(piece).map(|row| row as u32).collect();
-        Ok(Self { block: part.read(piece, with_target)?, rows })
+        Ok(Self { block: part.read(piece, with_target)?, rows, tokens: Mutex::default() })
+    }
+
+    pub(super) fn take_tokens(&self, record: usize) -> Option<Vec<Tokens>> {
+        lock(&self.tokens).remove(&record)
     }
 
     fn cells(&self, record: usize) -> Result<Vec<Value<'_>>> {
@@ -193,16 +202,24 @@ impl PartReader {
             || encoding.pixels.is_some()
             || !encoding.fields.is_empty()
             || text.as_ref().is_some_and(|text| text.reads_target());
-        Ok(Self { fields, reads_target, target, text, class_weights: encoding.class_weights.clone(), part })
+        Ok(Self { fields, reads_target, keeps_tokens: true, target, text, class_weights: encoding.class_weights.clone(), part })
     }
 
     fn encode(&self, fields: &[Arc<dyn Field>], samples: &Samples<'_, Rows>) -> Result<NamedTensors> {
         let mut collators = fields.iter().map(|field| field.start(samples)).collect::<Result<Vec<_>>>()?;
-        let (mut cells, mut tensors) = (Vec::new(), Vec::new());
-        for (index, sample) in samples.iter().enumerate() {
-            let mut context = SampleContext::new(&self.part, sample, index, &mut cells);
-            collators.iter_mut().try_for_each(|collator| collator.push(&mut context))?;
+        if samples.threads > 1 {
+            let mut cells = Vec::from_iter(samples.iter().map(|_| Vec::new()));
+            let all = samples.iter().zip(&mut cells).enumerate();
+            let mut all = Vec::from_iter(all.map(|(at, (sample, cells))| SampleContext::new(&self.part, sample, at, cells)));
+            collators.iter_mut().try_for_each(|collator| collator.push_all(&mut all, samples.threads))?;
+        } else {
+            let mut cells = Vec::new();
+            for (index, sample) in samples.iter().enumerate() {
+                let mut context = SampleContext::new(&self.part, sample, index, &mut cells);
+                collators.iter_mut().try_for_each(|collator| collator.push(&mut context))?;
+            }
         }
+        let mut tensors = Vec::new();
         collators.into_iter().try_for_each(|collator| collator.finish(&mut tensors))?;
         Ok(tensors)
     }
@@ -214,13 +231,13 @@ impl PartReader {
             Sample { chunk, id: chunk.id(rows.row(id.record)), key, cache }
         });
         let wanted = self.part.wanted(&self.part.pieces[0], self.reads_target);
-        let block = own.batch(&Samples { samples: records.collect(), buffers: samples.buffers }, wanted)?;
+        let block = own.batch(&samples.with(records), wanted)?;
         let mut fields = self.fields.clone();
         if let Input::Arrays { .. } = self.part.schema.input {
             // The reader may pad each batch to another length.
             fields[0] = Arc::new(ArraysField::like(&self.part.schema.input_names, &block.row(0)?));
         }
-        let rows = Rows { block: Box::new(block), rows: (0..samples.len() as u32).collect() };
+        let rows = Rows { block: Box::new(block), rows: (0..samples.len() as u32).collect(), tokens: Mutex::default() };
         // What the reader gives may be random, so nothing that follows from it is kept.
         let cache = &DecodedCache::new(0, None);
         let decoded = samples.iter().enumerate().map(|(record, sample)| Sample {
@@ -229,7 +246,7 @@ impl PartReader {
             key: sample.key,
             cache,
         });
-        self.encode(&fields, &Samples { samples: decoded.collect(), buffers: samples.buffers })
+        self.encode(&fields, &samples.with(decoded))
     }
 }
 
@@ -296,8 +313,16 @@ impl ChunkReader for PartReader {
         let length = || {
             let (encoder, cells) = (self.text.as_ref()?, chunk.cells(record).ok()?);
             let texts = encoder.encode(TextCells { cells: &cells, inputs: self.part.schema.input_names.len() }).ok()?;
-            Some(encoder.bucket(texts.iter().map(|text| text.ids.len()).max()?))
+            let longest = texts.iter().map(|text| text.ids.len()).max()?;
+            if self.keeps_tokens {
+                lock(&chunk.tokens).insert(record, texts);
+            }
+            Some(encoder.bucket(longest))
         };
         length().unwrap_or(0)
+    }
+
+    fn economise(&mut self) {
+        self.keeps_tokens = false;
     }
 }

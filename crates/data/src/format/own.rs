@@ -60,7 +60,7 @@ impl<R: ChunkReader> ChunkReader for Erasing<R> {
     fn decode(&self, samples: &Samples<'_, AnyChunk>) -> Result<NamedTensors> {
         let own =
             samples.iter().map(|&Sample { chunk, id, key, cache }| Sample { chunk: Self::own(chunk), id, key, cache });
-        let tensors = guarded(|| self.0.decode(&Samples { samples: own.collect(), buffers: samples.buffers }))?;
+        let tensors = guarded(|| self.0.decode(&samples.with(own)))?;
         match common_len(&tensors).map_err(Error::Reader)? {
             rows if rows == samples.len() => Ok(tensors),
             rows => Err(Error::Reader(format!("it decoded {} records into {rows} rows", samples.len()))),
@@ -195,7 +195,7 @@ fn decode(reader: &AnyReader, chunk: &AnyChunk, records: Range<usize>) -> Result
     if records.is_empty() {
         return Ok(Vec::new());
     }
-    match reader.decode(&Samples { samples: records.clone().map(sample).collect(), buffers }) {
+    match reader.decode(&Samples { samples: records.clone().map(sample).collect(), buffers, threads: 1 }) {
         Err(error) if !error.is_bad_input() => Err(error),
         Err(_) if records.len() > 1 => {
             let alone = records.map(|record| decode(reader, chunk, record..record + 1));

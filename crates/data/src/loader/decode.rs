@@ -44,7 +44,7 @@ pub(super) struct Step {
     pub end: Cursor,
 }
 
-pub(super) fn decode(context: &Arc<Context>, cut: Cut) -> Step {
+pub(super) fn decode(context: &Arc<Context>, cut: Cut, threads: usize) -> Step {
     let Cut { mut records, own, lost_chunks, start, end } = cut;
     let mut faults: Vec<_> = lost_chunks.into_iter().map(|error| Fault { error, samples: 1 }).collect();
     let global_len = records.len();
@@ -64,7 +64,7 @@ pub(super) fn decode(context: &Arc<Context>, cut: Cut) -> Step {
         }
     }
     faults.extend(failed_chunks.into_iter().map(|(_, fault)| fault));
-    let tensors = decode_good(context, &mut picks, start.epoch, &mut faults);
+    let tensors = decode_good(context, &mut picks, start.epoch, threads, &mut faults);
     faults.reverse();
 
     let ids = picks.iter().map(|pick| pick.id).collect();
@@ -75,27 +75,27 @@ pub(super) fn decode(context: &Arc<Context>, cut: Cut) -> Step {
 }
 
 /// Decodes what it can, and moves the rest from `picks` to `faults`.
-fn decode_good(context: &Context, picks: &mut Vec<Pick<'_>>, epoch: u64, faults: &mut Vec<Fault>) -> NamedTensors {
-    match decode_all(context, picks, epoch) {
+fn decode_good(context: &Context, picks: &mut Vec<Pick<'_>>, epoch: u64, threads: usize, faults: &mut Vec<Fault>) -> NamedTensors {
+    match decode_all(context, picks, epoch, threads) {
         Ok(tensors) => return tensors,
         // No sample is to blame, so none is looked for.
         Err(Error::Options(_)) => {}
         Err(_) => picks.retain(|&pick| {
-            decode_all(context, &[pick], epoch).map_err(|error| faults.push(Fault { error, samples: 1 })).is_ok()
+            decode_all(context, &[pick], epoch, 1).map_err(|error| faults.push(Fault { error, samples: 1 })).is_ok()
         }),
     }
-    decode_all(context, picks, epoch).unwrap_or_else(|error| {
+    decode_all(context, picks, epoch, threads).unwrap_or_else(|error| {
         faults.push(Fault { error, samples: picks.drain(..).len() as u64 });
         Vec::new()
     })
 }
 
-fn decode_all(context: &Context, picks: &[Pick<'_>], epoch: u64) -> Result<NamedTensors> {
+fn decode_all(context: &Context, picks: &[Pick<'_>], epoch: u64, threads: usize) -> Result<NamedTensors> {
     if picks.is_empty() {
         return Ok(Vec::new());
     }
     context.check_room(picks, epoch)?;
-    let tensors = guarded(|| context.reader.decode(picks, epoch, context))?;
+    let tensors = guarded(|| context.reader.decode(picks, epoch, threads, context))?;
     match common_len(&tensors).map_err(Error::Reader)? {
         len if len == picks.len() => Ok(tensors),
         len => Err(Error::Reader(format!("it decoded {} samples into tensors of {len}", picks.len()))),

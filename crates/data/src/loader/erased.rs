@@ -21,12 +21,13 @@ pub(super) struct Pick<'a> {
 
 pub(super) trait AnyReader: Send + Sync {
     fn read_chunk(&self, index: usize) -> Result<Loaded>;
-    fn decode(&self, picks: &[Pick<'_>], epoch: u64, context: &Context) -> Result<NamedTensors>;
+    fn decode(&self, picks: &[Pick<'_>], epoch: u64, threads: usize, context: &Context) -> Result<NamedTensors>;
     fn reset(&self, epoch: u64) -> Result<()>;
     fn chunk_len(&self, index: usize) -> Option<usize>;
     fn origin(&self, chunk: &Loaded, id: SampleId) -> Origin;
     fn weight(&self, chunk: &Loaded, record: usize) -> f64;
     fn length(&self, chunk: &Loaded, record: usize) -> usize;
+    fn economise(&mut self);
 }
 
 impl Loaded {
@@ -41,14 +42,14 @@ impl<R: ChunkReader> AnyReader for R {
         Ok(Loaded { records: chunk.records(), bytes: chunk.bytes(), chunk: Box::new(chunk) })
     }
 
-    fn decode(&self, picks: &[Pick<'_>], epoch: u64, context: &Context) -> Result<NamedTensors> {
+    fn decode(&self, picks: &[Pick<'_>], epoch: u64, threads: usize, context: &Context) -> Result<NamedTensors> {
         let samples = picks.iter().map(|pick| Sample {
             chunk: pick.chunk.typed(),
             id: pick.id,
             key: [context.options.seed, epoch, pick.position],
             cache: &context.decoded,
         });
-        ChunkReader::decode(self, &Samples { samples: samples.collect(), buffers: &context.buffers })
+        ChunkReader::decode(self, &Samples { samples: samples.collect(), buffers: &context.buffers, threads })
     }
 
     fn reset(&self, epoch: u64) -> Result<()> {
@@ -69,5 +70,9 @@ impl<R: ChunkReader> AnyReader for R {
 
     fn length(&self, chunk: &Loaded, record: usize) -> usize {
         ChunkReader::length(self, chunk.typed(), record)
+    }
+
+    fn economise(&mut self) {
+        ChunkReader::economise(self);
     }
 }

@@ -39,6 +39,7 @@ impl Loader {
         let context = Arc::get_mut(&mut self.context).expect("no batch has been made");
         (context.options.threads, context.options.cache_size) = (0, 0);
         (context.decoded, context.buffers) = (DecodedCache::new(0, None), BufferPool::new(0));
+        context.reader.economise();
     }
 }
 
@@ -47,7 +48,7 @@ impl Context {
     pub(super) fn check_room(&self, picks: &[Pick<'_>], epoch: u64) -> Result<()> {
         let Some((most, refusal)) = self.options.room.as_ref().filter(|_| picks.len() > 1) else { return Ok(()) };
         let sample_bytes = *self.sample_bytes.get_or_init(|| {
-            let tensors = guarded(|| self.reader.decode(&picks[..1], epoch, self)).unwrap_or_default();
+            let tensors = guarded(|| self.reader.decode(&picks[..1], epoch, 1, self)).unwrap_or_default();
             tensors.iter().map(|(_, tensor)| tensor.bytes().len()).sum()
         });
         let bytes = sample_bytes.saturating_mul(picks.len());

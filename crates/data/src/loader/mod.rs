@@ -95,7 +95,10 @@ pub struct Loader {
     /// The first error skipped in an epoch that has given no sample yet.
     only_faults: Option<Error>,
     gave_samples: bool,
-    prefetcher: Option<Prefetcher>,
+    prefetcher: Option<Result<Prefetcher>>,
+    /// The epochs before this one are started while the last batch of the one before is in use.
+    planned_epochs: u64,
+    next_epoch: Option<Result<Prefetcher>>,
     /// A step whose errors are still being delivered.
     pending: Option<Step>,
 }
@@ -162,6 +165,8 @@ impl Loader {
             only_faults: None,
             gave_samples: false,
             prefetcher: None,
+            planned_epochs: 0,
+            next_epoch: None,
             pending: None,
         })
     }
@@ -184,11 +189,14 @@ impl Loader {
                 Some(batch) if batch.is_empty() && self.portion.workers == 1 => {}
                 Some(batch) => {
                     self.gave_samples = true;
+                    self.look_ahead();
                     return Ok(Some(batch));
                 }
                 None => {
                     let all_bad = self.only_faults.take().filter(|_| !self.gave_samples);
+                    let started = self.next_epoch.take();
                     self.start_epoch(self.cursor.epoch + 1);
+                    self.prefetcher = started;
                     return all_bad.map_or(Ok(None), |error| {
                         Err(Error::Options(format!("every sample was skipped as bad; the first: {error}")))
                     });
@@ -206,13 +214,23 @@ impl Loader {
         if let Some(step) = self.pending.take() {
             return Ok(step);
         }
-        let prefetcher = match self.prefetcher.take() {
-            Some(prefetcher) => prefetcher,
-            None => Prefetcher::start(&self.context, self.cursor, self.portion.clone())?,
-        };
+        let start = || Prefetcher::start(&self.context, self.cursor, self.portion.clone());
+        let prefetcher = self.prefetcher.take().unwrap_or_else(start)?;
         let step = prefetcher.next()?;
-        self.prefetcher = Some(prefetcher);
+        self.prefetcher = Some(Ok(prefetcher));
         Ok(step)
+    }
+
+    fn look_ahead(&mut self) {
+        let epoch = self.cursor.epoch + 1;
+        // Workers that share tickets must end an epoch together before any draws from the next.
+        if epoch < self.planned_epochs
+            && self.portion.tickets.is_none()
+            && self.prefetcher.iter().flatten().any(Prefetcher::is_at_end)
+        {
+            let cursor = Cursor { epoch, ..Cursor::default() };
+            self.next_epoch = Some(Prefetcher::start(&self.context, cursor, self.portion.clone()));
+        }
     }
 
     fn skip(&mut self, Fault { error, samples }: Fault) -> Result<()> {
@@ -268,6 +286,11 @@ impl Loader {
         self.seek(Cursor { epoch, ..Cursor::default() });
     }
 
+    /// Says how many epochs will be read, so that each is prefetched before the one before it ends.
+    pub fn plan_epochs(&mut self, epochs: u64) {
+        self.planned_epochs = epochs;
+    }
+
     /// Goes back to the start of the current epoch.
     pub fn reset(&mut self) {
         self.start_epoch(self.cursor.epoch);
@@ -317,7 +340,7 @@ impl Loader {
     }
 
     fn seek(&mut self, cursor: Cursor) {
-        (self.prefetcher, self.pending, self.only_faults) = (None, None, None);
+        (self.prefetcher, self.next_epoch, self.pending, self.only_faults) = (None, None, None, None);
         self.gave_samples = cursor.position > 0;
         self.cursor = cursor;
     }

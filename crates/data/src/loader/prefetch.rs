@@ -59,6 +59,11 @@ impl Prefetcher {
         Ok(prefetcher)
     }
 
+    /// Whether every batch has been delivered.
+    pub fn is_at_end(&self) -> bool {
+        matches!(lock(&self.0.queue).steps.front(), Some(Some(Ok(Step { batch: None, .. }))))
+    }
+
     /// Must not be called again after an error or the step that ends the epoch.
     pub fn next(&self) -> Result<Step> {
         let shared = &*self.0;
@@ -130,8 +135,10 @@ impl Shared {
             queue.all_cut = true;
             self.work.notify_all();
         }
+        // Where there is room for fewer batches than there are threads, those share out each batch's samples.
+        let threads = self.context.options.threads.div_ceil(queue.depth).max(1);
         drop(queue);
-        let step = cut.map(|cut| decode(&self.context, cut));
+        let step = cut.map(|cut| decode(&self.context, cut, threads));
 
         let mut queue = lock(&self.queue);
         if let Ok(Step { batch: Some(batch), .. }) = &step {

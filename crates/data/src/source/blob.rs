@@ -1,13 +1,12 @@
 //! A named run of bytes that can be read at any offset, from any thread.
 
-use std::fs::{File, Metadata};
+use std::fs::Metadata;
 use std::io::{self, BufRead, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::local::LocalFile;
-use crate::loader::lock;
 use crate::{Error, Result};
 
 /// Something that holds bytes.
@@ -36,14 +35,6 @@ pub(super) fn checksum_of(mut reader: impl BufRead) -> io::Result<u32> {
         reader.consume(count);
     }
     Ok(hasher.finalize())
-}
-
-impl Store for Mutex<File> {
-    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        let mut file = lock(self);
-        file.seek(SeekFrom::Start(offset))?;
-        file.read_exact(into)
-    }
 }
 
 #[derive(Clone)]

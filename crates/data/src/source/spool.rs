@@ -1,19 +1,26 @@
 //! An unnamed temporary file for data that cannot be read at random as it lies, such as a gzip stream.
 
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::sync::{Arc, Mutex};
+use std::io::{self, Read};
+use std::sync::Arc;
+
+use positioned_io::{ReadAt, RandomAccessFile, WriteAt};
 
 use super::Blob;
+use super::blob::Store;
 use crate::limits::{check_unpacked_bytes, max_unpacked_bytes};
-use crate::loader::lock;
 use crate::{Error, Result};
 
 /// One file serves many of a data set's files. It is made on first use, and vanishes with the last blob in it.
 #[derive(Default)]
 pub(crate) struct Spool {
-    file: Option<Arc<Mutex<File>>>,
+    file: Option<Arc<RandomAccessFile>>,
     len: u64,
+}
+
+impl Store for RandomAccessFile {
+    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.read_exact_at(offset, into)
+    }
 }
 
 fn temporary_error(error: io::Error) -> Error {
@@ -25,18 +32,16 @@ impl Spool {
         self.len
     }
 
-    fn file(&mut self) -> Result<Arc<Mutex<File>>> {
+    fn file(&mut self) -> Result<Arc<RandomAccessFile>> {
         let file = match self.file.take() {
             Some(file) => file,
-            None => Arc::new(Mutex::new(tempfile::tempfile().map_err(temporary_error)?)),
+            None => Arc::new(tempfile::tempfile().and_then(RandomAccessFile::try_new).map_err(temporary_error)?),
         };
         Ok(self.file.insert(file).clone())
     }
 
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
-        let file = self.file()?;
-        let mut file = lock(&file);
-        file.seek(SeekFrom::Start(self.len)).and_then(|_| file.write_all(bytes)).map_err(temporary_error)?;
+        (&*self.file()?).write_all_at(self.len, bytes).map_err(temporary_error)?;
         self.len += bytes.len() as u64;
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use onnxfit_coco::{Detection, Evaluator, Geometry, Id, IouType, Params};
 use onnxfit_data::{
-    BOXES, COUNTS, Channels, Encoding, Image, ImagePipeline, Loader, LoaderOptions, ObjectTarget, OpenOptions,
+    Augment, BOXES, COUNTS, Channels, Encoding, Image, ImagePipeline, Loader, LoaderOptions, ObjectTarget, OpenOptions,
     Placement, Resize, TARGET, Target, open,
 };
 use serde_json::json;
@@ -73,6 +73,20 @@ fn a_batchs_own_boxes_score_full_marks_on_either_side_of_a_held_out_tenth() {
         }
         assert!(evaluator.finish(&matches).unwrap().stats()[0] > 0.9999);
     }
+}
+
+#[test]
+fn threads_that_share_a_batch_change_no_bit() {
+    let folder = coco(40);
+    let mut pipeline = letterbox();
+    pipeline.augment = Augment::for_objects();
+    let encoding = Encoding::new(Target::Objects(ObjectTarget::new(names(&["ant", "bee"])))).images(pipeline);
+    let epoch = |threads| {
+        let options = LoaderOptions::new(16).threads(threads).cache_size(0);
+        let mut loader = Loader::new(opened(&folder).for_training(1).0.reader(&encoding).unwrap(), options).unwrap();
+        Vec::from_iter(loader.batches().map(|batch| batch.unwrap().tensors().to_vec()))
+    };
+    assert_eq!([epoch(2), epoch(64)], [epoch(0), epoch(0)]);
 }
 
 #[test]

@@ -68,6 +68,7 @@ proptest! {
 
         let (stop, options) = (stop % expected.len(), options.cache_size(cache_size));
         let mut before = team(&data, &options, teams[0].0, teams[0].1);
+        before.iter_mut().for_each(|loader| loader.plan_epochs(2));
         let mut stream: Vec<Step> = (0..stop).map(|_| step(&mut before)).collect();
         let state = through_json(&before[teams[0].1 - 1].state());
         let mut after = team(&data, &options, teams[1].0, teams[1].1);
@@ -91,6 +92,23 @@ fn a_resume_loses_nothing_that_was_prefetched_and_the_next_epoch_is_whole() {
     seen.extend(rest(&mut second));
     assert_eq!(sorted(seen), Vec::from_iter(0..10_000));
     assert_eq!(sorted(rest(&mut second)), Vec::from_iter(0..10_000));
+}
+
+#[test]
+fn only_planned_epochs_are_started_early() {
+    let reads_in_an_epoch = |planned| {
+        let data = Numbers::new([4, 4]);
+        let mut loader = loader(&data, LoaderOptions::new(4).threads(1).shuffle_chunks(1));
+        loader.plan_epochs(planned);
+        for _ in 0..2 {
+            loader.next_batch().unwrap().unwrap();
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        data.reads.load(SeqCst)
+    };
+    assert_eq!(reads_in_an_epoch(1), 2);
+    // On a busy machine, the thread may be behind.
+    assert!((0..500).any(|_| reads_in_an_epoch(2) > 2));
 }
 
 #[test]

@@ -116,6 +116,8 @@ impl<L: Learner> Run<L> {
 
     fn train(&mut self) -> Result<StopReason> {
         self.measure_length();
+        let by_steps = self.plan.steps.zip(self.data.batches_per_epoch()).map(|(all, each)| all.div_ceil(each.max(1)));
+        self.data.plan_epochs(self.plan.epochs.into_iter().chain(by_steps).min().unwrap_or(0));
         self.notify(|hook, run| hook.before_run(run))?;
         if self.state.progress.step == 0 {
             // There is then always a good model to fall back on, and one that cannot be saved shows at once.

@@ -1,5 +1,7 @@
 //! An image, decoded, augmented and normalised straight into its place in the batch.
 
+use std::sync::Mutex;
+
 use onnxfit_coco::Size;
 use onnxfit_tensor::{DType, Tensor};
 
@@ -7,6 +9,7 @@ use super::{Collator, Crop, Field, SampleContext, mosaic};
 use crate::format::Value;
 use crate::images::{Rules, Transformer, View};
 use crate::limits::MAX_BATCH_BYTES;
+use crate::loader::lock;
 use crate::{Error, ImagePipeline, NamedTensors, Result, Rng, Rows, Samples};
 
 /// The name of the tensor of images.
@@ -15,7 +18,7 @@ pub const IMAGE: &str = "image";
 pub(in crate::dataset) struct ImageField(pub ImagePipeline, pub Rules);
 
 struct Images<'a> {
-    pipeline: &'a ImagePipeline,
+    field: &'a ImageField,
     transformer: Transformer<'a>,
     tensor: Tensor,
     each: usize,
@@ -26,28 +29,55 @@ impl Field for ImageField {
         let (shape, transformer) = (self.0.shape(), Transformer::new(&self.0, self.1));
         let each = shape.iter().product();
         check_batch_bytes(samples.len(), each * size_of::<f32>())?;
-        Ok(Box::new(Images { pipeline: &self.0, transformer, tensor: samples.buffer(DType::F32, &shape), each }))
+        Ok(Box::new(Images { field: self, transformer, tensor: samples.buffer(DType::F32, &shape), each }))
     }
 }
 
 impl Collator for Images<'_> {
     fn push(&mut self, sample: &mut SampleContext<'_, '_>) -> Result<()> {
-        let (row, transformer) = (sample.split()?, &mut self.transformer);
-        let place = &mut self.tensor.values_mut::<f32>()?[row.index * self.each..][..self.each];
-        let mut rng = row.sample.rng();
-        let crop = write(transformer, row, &mut rng, place)?;
-        if row.scene().is_some() && self.pipeline.augment.mosaic > 0.0 && rng.chance(self.pipeline.augment.mosaic) {
-            sample.tiles =
-                mosaic::compose(self.pipeline, transformer, (row, crop), &mut rng, place).unwrap_or_default();
-        }
-        (sample.crop, sample.degrees) = (Some(crop), transformer.degrees);
-        Ok(())
+        let place = &mut self.tensor.values_mut::<f32>()?[sample.index * self.each..][..self.each];
+        draw(&self.field.0, &mut self.transformer, sample, place)
+    }
+
+    fn push_all(&mut self, samples: &mut [SampleContext<'_, '_>], threads: usize) -> Result<()> {
+        let (&ImageField(ref pipeline, rules), helpers) = (self.field, threads.min(samples.len()) - 1);
+        let left = Mutex::new(samples.iter_mut().zip(self.tensor.values_mut::<f32>()?.chunks_exact_mut(self.each)));
+        let work = || {
+            let mut transformer = Transformer::new(pipeline, rules);
+            std::iter::from_fn(|| lock(&left).next())
+                .try_for_each(|(sample, place)| draw(pipeline, &mut transformer, sample, place))
+        };
+        std::thread::scope(|scope| {
+            // A thread that cannot be started only leaves more to the others.
+            let spawn = |_| std::thread::Builder::new().name("onnxfit-loader".into()).spawn_scoped(scope, work).ok();
+            let helpers = Vec::from_iter((0..helpers).filter_map(spawn));
+            let own = work();
+            let joined = helpers.into_iter().map(|helper| helper.join());
+            joined.map(|outcome| outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).fold(own, Result::and)
+        })
     }
 
     fn finish(self: Box<Self>, tensors: &mut NamedTensors) -> Result<()> {
         tensors.push((IMAGE.into(), self.tensor));
         Ok(())
     }
+}
+
+/// Writes a sample's image, or a mosaic with it, and tells the later fields where it went.
+fn draw(
+    pipeline: &ImagePipeline,
+    transformer: &mut Transformer<'_>,
+    sample: &mut SampleContext<'_, '_>,
+    place: &mut [f32],
+) -> Result<()> {
+    let row = sample.split()?;
+    let mut rng = row.sample.rng();
+    let crop = write(transformer, row, &mut rng, place)?;
+    if row.scene().is_some() && pipeline.augment.mosaic > 0.0 && rng.chance(pipeline.augment.mosaic) {
+        sample.tiles = mosaic::compose(pipeline, transformer, (row, crop), &mut rng, place).unwrap_or_default();
+    }
+    (sample.crop, sample.degrees) = (Some(crop), transformer.degrees);
+    Ok(())
 }
 
 /// Writes the image of a row that has been split into its cells.

@@ -40,6 +40,11 @@ pub trait Collator {
     /// Encodes the next sample.
     fn push(&mut self, sample: &mut SampleContext<'_, '_>) -> Result<()>;
 
+    /// Encodes all the samples, on up to so many threads.
+    fn push_all(&mut self, samples: &mut [SampleContext<'_, '_>], _threads: usize) -> Result<()> {
+        samples.iter_mut().try_for_each(|sample| self.push(sample))
+    }
+
     /// Adds its tensors after those of the earlier fields.
     fn finish(self: Box<Self>, tensors: &mut NamedTensors) -> Result<()>;
 }

@@ -99,7 +99,8 @@ impl Collator for Texts<'_> {
     fn push(&mut self, sample: &mut SampleContext<'_, '_>) -> Result<()> {
         let row = sample.split()?;
         let inputs = row.input_cells().len();
-        let encoded = self.encoder.encode(TextCells { cells: row.cells, inputs });
+        let known = row.sample.chunk.take_tokens(row.sample.id.record);
+        let encoded = known.map_or_else(|| self.encoder.encode(TextCells { cells: row.cells, inputs }), Ok);
         self.samples.push(encoded.map_err(|CellFault { cell, cause }| {
             if cell < inputs { row.input_error(cell, cause) } else { row.target_error(&cause) }
         })?);
