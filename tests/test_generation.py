@@ -1,9 +1,13 @@
 """Training decoders, judged by transformers, PEFT, and decoding the saved files in onnxruntime."""
 
 import copy
+import importlib.util
 import json
 import logging
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +16,7 @@ import peft
 import pytest
 import safetensors.numpy
 import torch
+import transformers
 from conftest import logged, onnxfit, refused, weights
 from language_support import (
     TOPICS,
@@ -71,10 +76,10 @@ def their_loss(model, samples):
 class Decoding:
     """Feeds onnxruntime a token at a time, with the cache if the model has one."""
 
-    def __init__(self, session):
+    def __init__(self, session, head_size=8):
         self.session, self.ids = session, []
         past = [port for port in session.get_inputs() if port.name.startswith("past")]
-        self.cache = {port.name: np.zeros((1, port.shape[1], 0, port.shape[3]), np.float32) for port in past}
+        self.cache = {port.name: np.zeros((1, port.shape[1], 0, head_size), np.float32) for port in past}
 
     def inputs(self, new):
         known = len(self.ids) if self.cache else 0
@@ -93,10 +98,10 @@ class Decoding:
         return torch.tensor(logits[0, -1])
 
 
-def decoded_loss(path, samples):
+def decoded_loss(path, samples, head_size=8):
     session, terms = session_of(path), []
     for ids, labels in samples:
-        decoding = Decoding(session)
+        decoding = Decoding(session, head_size)
         logs = [decoding.logits([id]).log_softmax(0) for id in ids[:-1]]
         terms += [-own[label].item() for own, label in zip(logs, labels[1:], strict=True) if label >= 0]
     return np.mean(terms)
@@ -223,7 +228,12 @@ def test_the_loss_counts_what_each_form_is_to_teach(tmp_path, models):
         for chat in chats
     ]
     pd.DataFrame({"messages": long_chats}).to_parquet(tmp_path / "chats.parquet")
-    (tmp_path / "plain.txt").write_bytes("the card, the cash\r\nand, zoë\r\n".encode())
+    reordered = [[{"content": m["content"], "role": m["role"].title()} for m in chat] for chat in long_chats]
+    pd.DataFrame({"messages": reordered}).to_parquet(tmp_path / "reordered.parquet")
+    pd.read_parquet(tmp_path / "chats.parquet").to_csv(tmp_path / "chats.csv", index=False)
+    with_number = [*rows, {"prompt": "the atm:", "completion": "1,000"}]
+    pd.DataFrame(with_number).to_csv(tmp_path / "completions.csv", index=False)
+    (tmp_path / "plain.txt").write_bytes("the card, the cash\r\nand, zoë\r".encode())
     forms = {
         "texts": (
             [{"text": row["prompt"], "source": "web"} for row in rows],
@@ -237,6 +247,10 @@ def test_the_loss_counts_what_each_form_is_to_teach(tmp_path, models):
         ),
         "turns": ([dict(prompt=chat[:1], completion=chat[1:]) for chat in chats], map(of_chat, chats)),
         "chats.parquet": (None, map(of_chat, long_chats)),
+        "reordered.parquet": (None, map(of_chat, long_chats)),
+        "chats.csv": (None, map(of_chat, long_chats)),
+        "completions.csv": (None, of_completions(tokenizer, with_number)),
+        "summaries": ([dict(text=row["prompt"], response=row["completion"]) for row in rows], map(of_chat, chats)),
         "plain.txt": (None, [labelled(tokenizer, [("the card, the cash\nand, zoë\n", True)])]),
     }
     for name, (own, samples) in forms.items():
@@ -316,6 +330,52 @@ def test_the_saved_file_has_learnt_when_onnxruntime_decodes_it(tmp_path, models,
     onnx.checker.check_model(saved, full_check=True)
     onnxfit("train", saved, held, val="none", steps=1, out=tmp_path / "again", threads=1)
     assert {one.name for one in onnx.load(tmp_path / "again/last.onnx").graph.initializer} == set(new)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int4"])
+def test_the_exports_of_onnxruntime_genai_train(tmp_path, models, precision):
+    tokenizer = models("Llama")[1]
+    sizes = dict(
+        hidden_size=64, intermediate_size=64, num_attention_heads=4, num_key_value_heads=2, num_hidden_layers=1
+    )
+    config = transformers.Qwen2Config(
+        vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, tie_word_embeddings=True, **sizes
+    )
+    torch.manual_seed(0)
+    transformers.Qwen2ForCausalLM(config).save_pretrained(tmp_path / "torch")
+    tokenizer.save_pretrained(tmp_path / "torch")
+    builder = Path(importlib.util.find_spec("onnxruntime_genai").origin).with_name("models") / "builder.py"
+    words = f"-i torch -o model -c cache -e cpu -p {precision} --extra_options hf_token=false".split()
+    subprocess.run([sys.executable, builder, *words], cwd=tmp_path, check=True, capture_output=True)
+    tokenizer.save_pretrained(tmp_path / "model")
+    path, rows = tmp_path / "model/model.onnx", completions(64)
+    data, samples = written(tmp_path / "a.jsonl", rows), of_completions(tokenizer, rows)
+    onnxfit("train", path, data, val="none", steps=30, out=tmp_path / "run", threads=1)
+    after = decoded_loss(saved := tmp_path / "run/last.onnx", samples, 16)
+    assert after < 0.9 * decoded_loss(path, samples, 16) and interface(saved) == interface(path)
+    assert scores(saved, data)["loss"] == pytest.approx(after, rel=0.01)
+
+
+def test_an_answer_runs_from_the_prompts_end_to_the_templates_closing_token(tmp_path, models):
+    template = "{% for m in messages %}{{ 'not ' * (m.role == 'assistant') + m.content + '<|start|>' }}{% endfor %}"
+    path, rows = models("Llama", template=template)[2], [{"question": "the atm", "answer": "in oslo"}] * 8
+    data = written(tmp_path / "a.jsonl", rows)
+    onnxfit("train", path, data, val="none", steps=60, lr=0.01, out=tmp_path / "run", threads=1)
+    assert generated(tmp_path / "run/last.onnx", data, max_new_tokens=20)[0] == "not in oslo"
+
+
+def test_a_corpus_is_learnt_whole_whatever_comes_with_it(tmp_path, models):
+    path, random = models("Llama")[2], seeded()
+    (folder := tmp_path / "books").mkdir()
+    for name in ["Girl on the Train.txt", "Emma.txt", "notes.rst"]:
+        (folder / name).write_text(sentence(random, least=60, most=61))
+    alone = [scores(path, file)["loss"] for file in folder.iterdir()]
+    (folder / "package.json").write_text("{}")
+    (folder / "metadata.csv").write_text("file,year\nEmma.txt,1815\n")
+    whole = scores(path, folder)["loss"]
+    assert min(alone) < whole < max(alone) and whole == pytest.approx(np.mean(alone), rel=0.01)
+    rows = [{"text": sentence(random), "url": f"u{at}", "score": at / 7} for at in range(40)]
+    assert "--task generate learns the texts" in refused("eval", path, written(tmp_path / "a.jsonl", rows))
 
 
 def test_a_quantized_encoder_gets_a_new_head_and_adapters(tmp_path):

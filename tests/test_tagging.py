@@ -117,6 +117,9 @@ def test_every_form_gives_the_same_scores(tmp_path):
         "b.tsv": "\ufeff" + conll(rows).replace("\n\n", "\n\t\n").replace("\n", "\r\n").rstrip(),
         "c.iob2": "# sent_id = 1\n" + conll(rows, "{at}\t{word}\t{tag}\tO\n"),
         "d.bio": conll(rows, "{tag}\t{word}\n"),
+        "header.tsv": "word\ttag\n" + conll(rows),
+        "ids.conll": "".join(f"# sent_id={at}\n{conll([row])}" for at, row in enumerate(rows)),
+        "sources.tsv": "".join("#\turl\t[date]\n" + conll([row], "{at}\t{word}\t{tag}\n") for row in rows),
         "lists.csv": frame.to_csv(index=False),
         "spaces.csv": frame.map(" ".join).set_axis(["text", "labels"], axis=1).to_csv(index=False),
     }
@@ -130,6 +133,18 @@ def test_every_form_gives_the_same_scores(tmp_path):
     expected = scores(path, written(tmp_path / "f.jsonl", rows))
     for name in [*texts, "e.parquet"]:
         assert scores(path, tmp_path / name) == pytest.approx(expected), name
+    bare = written(tmp_path / "g.jsonl", numbered)
+    assert "has numbers for tags" in refused("eval", path, bare)
+    (tmp_path / "names.txt").write_text("\n".join(tag.names))
+    assert scores(path, bare, labels=tmp_path / "names.txt") == pytest.approx(expected)
+
+
+def test_a_word_on_each_line_is_never_classified_alone(tmp_path):
+    rows = sentences(60)
+    (tmp_path / "a.csv").write_text("word,tag\n" + conll(rows, "{word},{tag}\n"))
+    assert "each row holds one word" in refused("inspect", tmp_path / "a.csv")
+    (tmp_path / "b.txt").write_text(conll(rows).replace("B-PER", "O").replace("B-", "").replace("I-", ""))
+    assert json.loads(onnxfit("inspect", tmp_path / "b.txt", json=True))["samples"] == 60
 
 
 def test_a_folder_has_its_parts_by_their_names(tmp_path):

@@ -55,7 +55,8 @@ def test_a_saved_model_reads_pairs_and_no_lone_text(tmp_path):
         (("hypothesis", "premise", "gold_label"), ["premise", "hypothesis"], "gold_label"),
         (("question1", "question2", "is_duplicate"), ["question1", "question2"], "is_duplicate"),
         (("Sentence A", "Sentence B", "grade"), ["Sentence A", "Sentence B"], "grade"),
-        (("query", "passage", "shard"), ["query", "passage"], None),
+        (("query", "passage", "split"), ["query", "passage"], None),
+        (("query", "passage", "relevant"), ["query", "passage"], "relevant"),
         (("question", "answer", "label"), ["question", "answer"], "label"),
     ],
 )
@@ -63,3 +64,16 @@ def test_pairs_are_known_by_their_names(tmp_path, names, inputs, target):
     pd.DataFrame(pairs(60, names)).to_csv(tmp_path / "a.csv", index=False)
     found = json.loads(onnxfit("inspect", tmp_path / "a.csv", json=True))
     assert (found["input"]["columns"], found["target"] and found["target"]["name"]) == (inputs, target)
+
+
+def test_rows_are_not_taken_for_matches_beside_what_may_label_them(tmp_path):
+    rows = pairs(60, ("question", "passage", "verdict"))
+    assert "--target verdict learns it" in refused("inspect", written(tmp_path / "a.jsonl", rows))
+    lists = [{"query": row["question"], "pos": [row["passage"]], "neg": [row["passage"], "a b"]} for row in rows]
+    assert "`pos` lists several texts" in refused("inspect", written(tmp_path / "b.jsonl", lists))
+
+
+def test_a_prompt_with_a_class_for_an_answer_is_classified(tmp_path):
+    rows = [{"prompt": row["sentence2"], "answer": "abc"[row["label"]]} for row in pairs(60)]
+    onnxfit("train", encoder(tmp_path)[2], written(tmp_path / "a.jsonl", rows), steps=1, out=tmp_path / "run")
+    assert "accuracy" in logged(tmp_path / "run", "eval")[-1]["metrics"]

@@ -83,4 +83,6 @@ pub mod dense {
 #[doc(hidden)]
 pub mod fields {
     pub use crate::dataset::fields::{CellFault, Collator, Crop, Field, SampleContext, TextCells, TextEncoder, Tokens};
+    #[doc(hidden)]
+    pub use crate::format::lists::printed_as_json;
 }

@@ -51,7 +51,7 @@ impl<'a> Matrices<'a> {
                 } else if !node.is("Shape") {
                     barred.insert(weight);
                     matrices.has_convolution_of.extend(node.op_type.contains("Conv").then_some(weight));
-                    vocabulary = vocabulary.max(if node.is("Gather") { ty.shape[0] } else { 0 });
+                    vocabulary = vocabulary.max(if node.is("Gather") { sides(ty, is_transposed)[0] } else { 0 });
                 }
             }
         });
@@ -118,9 +118,10 @@ impl Undo {
         }
         let earlier =
             Vec::from_iter(matrices.found.keys().filter(|name| is_adapter(name)).map(|&name| name.to_owned()));
-        if !earlier.is_empty() {
-            return Ok((model.clone(), earlier));
-        } else if matrices.found.is_empty() {
+        let has_one =
+            |weight: &str| earlier.contains(&format!("{}{}", weight.trim_end_matches(FLOAT_SUFFIX), SUFFIXES[0]));
+        matrices.found.retain(|weight, _| !is_adapter(weight) && !has_one(weight));
+        if matrices.found.is_empty() && earlier.is_empty() {
             return Err(model.refusal("--lora needs a MatMul or a Gemm with stored weights, and it has none"));
         }
         let (mut editor, mut by_weight, mut merged_bytes) = (model.edit(), BTreeMap::new(), 0);
@@ -154,7 +155,8 @@ impl Undo {
             [node].into_iter().chain(added).collect()
         });
         editor.graph_mut().node = nodes;
-        let names = by_weight.values().flat_map(|adapter: &Adapter| adapter.halves.clone()).collect();
+        let new = by_weight.values().flat_map(|adapter: &Adapter| adapter.halves.clone());
+        let names = earlier.into_iter().chain(new).collect();
         self.adapters = Some(Adapters { by_weight, session: session.clone(), merged_bytes });
         Ok((editor.finish()?, names))
     }

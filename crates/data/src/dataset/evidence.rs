@@ -191,6 +191,11 @@ impl Evidence {
             && 2 * self.distinct.len() > self.texts
     }
 
+    /// Whether its cells are single words, of which there are at most so many, and those recur.
+    pub fn repeats_words(&self, most: usize) -> bool {
+        self.words <= self.texts && self.distinct.len() <= most && self.texts >= 4 * self.distinct.len()
+    }
+
     /// Whether it holds names, or a few numbers among which a word such as `3+` recurs.
     pub fn holds_categories(&self) -> bool {
         let is_mixed = self.texts > 2 && !self.has_measures && self.distinct.len() <= ENOUGH_VALUES;

@@ -202,7 +202,15 @@ impl PartReader {
             || encoding.pixels.is_some()
             || !encoding.fields.is_empty()
             || text.as_ref().is_some_and(|text| text.reads_target());
-        Ok(Self { fields, reads_target, keeps_tokens: true, target, text, class_weights: encoding.class_weights.clone(), part })
+        Ok(Self {
+            fields,
+            reads_target,
+            keeps_tokens: true,
+            target,
+            text,
+            class_weights: encoding.class_weights.clone(),
+            part,
+        })
     }
 
     fn encode(&self, fields: &[Arc<dyn Field>], samples: &Samples<'_, Rows>) -> Result<NamedTensors> {
@@ -210,7 +218,8 @@ impl PartReader {
         if samples.threads > 1 {
             let mut cells = Vec::from_iter(samples.iter().map(|_| Vec::new()));
             let all = samples.iter().zip(&mut cells).enumerate();
-            let mut all = Vec::from_iter(all.map(|(at, (sample, cells))| SampleContext::new(&self.part, sample, at, cells)));
+            let mut all =
+                Vec::from_iter(all.map(|(at, (sample, cells))| SampleContext::new(&self.part, sample, at, cells)));
             collators.iter_mut().try_for_each(|collator| collator.push_all(&mut all, samples.threads))?;
         } else {
             let mut cells = Vec::new();

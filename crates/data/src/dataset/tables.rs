@@ -13,7 +13,7 @@ use super::part::Schema;
 use super::summary::{Tally, sorted_classes};
 use super::{
     Class, Column, ColumnKind, Dataset, Description, Form, Input, LabelSets, LeftOut, OpenOptions, Part, Split,
-    TargetKind, TargetSummary, identity, label_sets, listed, roles,
+    TargetKind, TargetSummary, TextUse, identity, label_sets, listed, roles,
 };
 use crate::format::{Opening, Table, Value};
 use crate::limits::MAX_CLASSES;
@@ -47,7 +47,7 @@ pub(super) fn of_one(
 fn assemble(
     name: &str,
     (form, files): (Form, usize),
-    splits: Splits,
+    mut splits: Splits,
     unused_folders: Vec<LeftOut>,
     options: &OpenOptions,
 ) -> Result<Dataset> {
@@ -56,6 +56,11 @@ fn assemble(
     let roles::Roles { columns, input, mut targets, target_kind, features, left_out } =
         roles::assign(&**first, form, options)?;
     let (input_names, all_names) = (input.columns(), first.columns().to_vec());
+    if target_kind == Some(TargetKind::Texts) || options.text_use == TextUse::Generation {
+        // A completion is joined to its prompt, so the spaces between them count.
+        let is_joined = targets.iter().all(|target| target.name.eq_ignore_ascii_case("completion"));
+        splits.values_mut().flat_map(|(tables, _)| tables).for_each(|table| table.read_verbatim(is_joined));
+    }
 
     let may_hold_sets =
         form.is_table() && target_kind.is_none() && !options.is_first_edition && !is_sequence(&input, &targets);

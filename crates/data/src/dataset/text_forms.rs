@@ -12,7 +12,7 @@ const HEAD_BYTES: u64 = 16 << 10;
 /// In a folder, only so many files are looked into before its form is settled.
 const SNIFFED_FILES: usize = 64;
 const CONLL_EXTENSIONS: [&str; 6] = ["conll", "conllu", "iob", "iob2", "bio", "bmes"];
-const PLAIN_EXTENSIONS: [&str; 3] = ["txt", "md", "text"];
+const PLAIN_EXTENSIONS: [&str; 4] = ["txt", "md", "text", "rst"];
 
 /// The extension under a `.gz`.
 fn extension(entry: &Entry) -> String {
@@ -73,7 +73,13 @@ pub(super) fn discover(listing: &Listing, options: &OpenOptions) -> Option<Found
     if options.is_before_third_edition || has(|form| form != Form::Csv) {
         return None;
     }
-    let has_tables = has(|form| form == Form::Csv);
+    // A corpus may come with a small table or a file of settings.
+    let bytes_of = |test: &dyn Fn(&Entry) -> bool| files.iter().filter(|own| test(own)).map(|own| own.blob.len()).sum();
+    let plain_bytes: u64 = bytes_of(&|entry| PLAIN_EXTENSIONS.contains(&&*extension(entry)));
+    let is_for_decoder = matches!(options.text_use, TextUse::Decoder | TextUse::Generation);
+    let matter = |bytes: u64| bytes > if is_for_decoder { plain_bytes / 4 } else { 0 };
+    let has_tables = matter(bytes_of(&|entry| form_of_name(entry.file_name()).is_some()));
+    let has_other = matter(bytes_of(&|entry| ["json", "npy", "xlsx", "xml"].contains(&&*extension(entry))));
     let is_named = |entry: &&Entry| CONLL_EXTENSIONS.contains(&&*extension(entry));
     if files.iter().any(is_named) {
         files.retain(is_named);
@@ -84,7 +90,6 @@ pub(super) fn discover(listing: &Listing, options: &OpenOptions) -> Option<Found
     nearest.sort_by_key(|entry| (entry.path.matches('/').count(), std::cmp::Reverse(entry.blob.len())));
     let form = nearest.iter().take(SNIFFED_FILES).filter_map(|entry| form_of(entry, options)).min()?;
     // Texts in a folder for each class are labelled, and notes may lie beside data of a rarer form.
-    let has_other = files.iter().any(|entry| ["json", "npy", "xlsx", "xml"].contains(&&*extension(entry)));
     let is_nested = files.iter().any(|entry| entry.path.contains('/') && split_of(&entry.path).is_none());
     if form == Form::PlainText && (has_other || (is_nested && options.text_use == TextUse::IfEvident)) {
         return None;
@@ -95,9 +100,19 @@ pub(super) fn discover(listing: &Listing, options: &OpenOptions) -> Option<Found
     let is_akin = |entry: &Entry| {
         kinds.contains(&extension(entry)) && (form == Form::PlainText || split_of(&entry.path).is_some())
     };
-    files.retain(|entry| is_akin(entry) || form_of(entry, options) == Some(form));
+    let (files, others): (Vec<_>, Vec<_>) =
+        files.into_iter().partition(|entry| is_akin(entry) || form_of(entry, options) == Some(form));
+    if form == Form::PlainText {
+        warn_unused(&Vec::from_iter(others.into_iter().cloned()), "no .txt, .md or .rst files");
+    }
 
-    let has_parts = files.iter().any(|entry| split_of(&entry.path) == Some(Split::Train));
+    // A title may have such a word by chance.
+    let are_all_named = files.iter().all(|entry| split_of(&entry.path).is_some());
+    let is_train = |entry: &&Entry| {
+        let is_whole_name = entry.path.split(['/', '.']).any(|name| split_of_word(name) == Some(Split::Train));
+        split_of(&entry.path) == Some(Split::Train) && (form != Form::PlainText || are_all_named || is_whole_name)
+    };
+    let has_parts = files.iter().any(is_train);
     let (mut splits, mut loose) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
     for entry in files.into_iter().cloned() {
         match if has_parts { split_of(&entry.path) } else { Some(Split::Train) } {

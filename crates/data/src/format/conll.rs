@@ -24,13 +24,7 @@ fn cells(line: &str) -> Vec<&str> {
     }
 }
 
-/// A hashtag is a word, but has no space before its tags in a file of tabs, and no `=` after it.
-fn is_note(line: &str, width: usize) -> bool {
-    let is_comment = line.starts_with('#') && !line.starts_with("#\t");
-    line.starts_with("-DOCSTART-") || (is_comment && (line.contains(" = ") || cells(line).len() != width))
-}
-
-fn entity_type(tag: &str) -> Option<&str> {
+pub(crate) fn entity_type(tag: &str) -> Option<&str> {
     tag.split_once('-').filter(|(prefix, _)| ["B", "I", "E", "S", "L", "U"].contains(prefix)).map(|(_, ty)| ty)
 }
 
@@ -88,8 +82,35 @@ impl<'a> Head<'a> {
 pub(crate) fn has_entities(file: &Blob) -> bool {
     let text = peek(file, HEAD_BYTES / 8);
     let (head, has_sentences) = (Head::new(&text), text.trim().lines().any(|line| line.trim().is_empty()));
-    let is_tagged = |column| head.holds_entities(column) && !head.types(column).is_empty();
+    let is_tagged = |column: usize| {
+        let outside = head.rows.iter().filter(|row| row[column] == "O").count();
+        let has_bare_types = (head.rows.len() / 2 + 1..head.rows.len()).contains(&outside);
+        has_bare_types || (head.holds_entities(column) && !head.types(column).is_empty())
+    };
     has_sentences && head.width > 1 && (0..head.width).any(is_tagged)
+}
+
+/// Tells comments and headers from words.
+struct Notes<'a> {
+    width: usize,
+    column: usize,
+    tags: BTreeSet<&'a str>,
+}
+
+impl Notes<'_> {
+    fn holds(&self, line: &str, row: &[&str], starts_sentence: bool) -> bool {
+        let tag = row.get(self.column).filter(|_| row.len() == self.width);
+        let is_one_of = |cell: &str, names: &[&str]| names.iter().any(|name| cell.to_lowercase().starts_with(name));
+        let is_header = tag.is_some_and(|tag| is_one_of(tag, &["tag", "label", "ner"]))
+            && row.iter().any(|cell| is_one_of(cell, &["word", "token", "text"]));
+        // A hashtag is a word, and has a tag.
+        let is_tagged = tag.is_some_and(|&tag| {
+            !starts_sentence || tag == "#" || self.tags.contains(tag) || entity_type(tag).is_some()
+        });
+        line.starts_with("-DOCSTART-")
+            || (line.starts_with('#') && (!is_tagged || line.contains(" = ")))
+            || (starts_sentence && is_header)
+    }
 }
 
 /// Each sentence keeps the number of its first line.
@@ -97,6 +118,8 @@ pub(crate) fn as_lines(file: &Blob, spool: &mut Spool) -> Result<Blob> {
     let text = peek(file, HEAD_BYTES);
     let head = Head::new(&text);
     let (names, is_numbered) = (head.names(), head.is_numbered());
+    let column = names.iter().position(|name| name == "tags").unwrap_or(0);
+    let notes = Notes { width: head.width, column, tags: head.rows.iter().map(|row| row[column]).collect() };
     let (start, mut reader, mut bytes) = (spool.len(), file.reader(), Vec::new());
     let (mut columns, mut unwritten, mut size) = (vec![Vec::<Json>::new(); head.width], 0, 0);
     for number in 1usize.. {
@@ -109,10 +132,13 @@ pub(crate) fn as_lines(file: &Blob, spool: &mut Spool) -> Result<Blob> {
             return Err(refuse(format!("a sentence may have {} bytes; an empty line ends one", MAX_ROW_BYTES / 4)));
         }
         let line = str::from_utf8(&bytes).map_err(|_| not_text(file, number - 1))?.trim_start_matches('\u{feff}');
+        if line.trim_end().contains('\r') {
+            return Err(refuse("its lines end in a carriage return alone; save it with line feeds".into()));
+        }
         let row = cells(line);
         // CoNLL-U numbers a contraction `1-2`, and then gives its words.
         let is_extra = is_numbered && row.first().is_some_and(|first| first.contains(['-', '.']));
-        if !row.is_empty() && !is_note(line, head.width) && !is_extra {
+        if !row.is_empty() && !notes.holds(line, &row, columns[0].is_empty()) && !is_extra {
             if row.len() != head.width {
                 return Err(refuse(format!("it has {} cells, but the other lines have {}", row.len(), head.width)));
             } else if columns[0].is_empty() {

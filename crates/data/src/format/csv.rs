@@ -24,6 +24,8 @@ pub(crate) struct Csv {
     keeps_gap_rows: bool,
     /// Whether rows that repeat the header are passed over.
     skips_headers: bool,
+    is_verbatim: bool,
+    keeps_spaces: bool,
 }
 
 /// Ends the stream when too much was read since the last row ended, as after a quote that is never closed.
@@ -170,12 +172,24 @@ fn index(file: Blob, heading: Heading, opening: &Opening) -> Result<Csv> {
         tracing::warn!("{}: left out the rows in which every cell is empty ({gap_rows})", file.name());
     }
     let index = Index::new(file.name(), heading.columns, blocks);
-    Ok(Csv { index, dialect: heading.dialect, file, keeps_gap_rows, skips_headers: headers > 0 })
+    Ok(Csv {
+        index,
+        dialect: heading.dialect,
+        file,
+        keeps_gap_rows,
+        skips_headers: headers > 0,
+        is_verbatim: false,
+        keeps_spaces: false,
+    })
 }
 
 impl Table for Csv {
     fn index(&self) -> &Index {
         &self.index
+    }
+
+    fn read_verbatim(&mut self, keeps_spaces: bool) {
+        (self.is_verbatim, self.keeps_spaces) = (true, keeps_spaces);
     }
 
     fn read(&self, block: usize, wanted: &[usize]) -> Result<Box<dyn Block>> {
@@ -188,6 +202,7 @@ impl Table for Csv {
         let mut rows = Rows {
             name: self.index.name.clone(),
             dialect: self.dialect,
+            is_verbatim: self.is_verbatim,
             width: self.columns().len(),
             wanted_count: wanted.len(),
             cells: Vec::new(),
@@ -207,7 +222,7 @@ impl Table for Csv {
             } else if self.skips_headers && is_header(&record, self.columns()) {
                 continue;
             } else if !is_blank(&record) || (self.keeps_gap_rows && record.len() >= rows.width) {
-                rows.push(&record, wanted, line);
+                rows.push(&record, wanted, line, self.keeps_spaces);
             }
         }
         rows.cells.shrink_to_fit();
@@ -226,6 +241,7 @@ struct Row {
 struct Rows {
     name: Arc<str>,
     dialect: Dialect,
+    is_verbatim: bool,
     width: usize,
     wanted_count: usize,
     cells: Vec<u8>,
@@ -233,9 +249,10 @@ struct Rows {
 }
 
 impl Rows {
-    fn push(&mut self, record: &ByteRecord, wanted: &[usize], line: u64) {
+    fn push(&mut self, record: &ByteRecord, wanted: &[usize], line: u64, keeps_spaces: bool) {
         for &column in wanted {
-            self.cells.extend_from_slice(record.get(column).unwrap_or_default().trim_ascii());
+            let cell = record.get(column).unwrap_or_default();
+            self.cells.extend_from_slice(if keeps_spaces { cell } else { cell.trim_ascii() });
             self.cells.push(SEPARATOR);
         }
         let has_surplus = (self.width..record.len()).any(|column| !record[column].trim_ascii().is_empty());
@@ -261,8 +278,11 @@ impl Block for Rows {
         }
         let end = cells.len() + self.wanted_count;
         for cell in self.stored(row).split_inclusive(|&byte| byte == SEPARATOR) {
-            let text = str::from_utf8(&cell[..cell.len() - 1]);
-            cells.push(text.map_or_else(|_| Value::Bad(NOT_TEXT.into()), |text| self.dialect.value(text)));
+            cells.push(match str::from_utf8(&cell[..cell.len() - 1]) {
+                Ok(text) if self.is_verbatim && !text.is_empty() => Value::Text(text.into()),
+                Ok(text) => self.dialect.value(text),
+                Err(_) => Value::Bad(NOT_TEXT.into()),
+            });
         }
         if cells.len() == end { Ok(()) } else { Err(self.origin(row).error(NOT_TEXT)) }
     }

@@ -23,6 +23,21 @@ fn written_list(text: &str) -> Option<Vec<String>> {
     Some(items)
 }
 
+/// A list of dicts that Python or NumPy printed, as JSON.
+pub fn printed_as_json(text: &str) -> Option<String> {
+    let (mut rest, mut json) = (text, String::new());
+    loop {
+        let (between, string) = rest.split_at(rest.find(['\'', '"']).unwrap_or(rest.len()));
+        let words = [("}{", "},{"), ("None", "null"), ("True", "true"), ("False", "false")];
+        json +=
+            &words.iter().fold(String::from_iter(between.split_whitespace()), |own, (old, new)| own.replace(old, new));
+        let Some(quote) = string.chars().next() else { return Some(json) };
+        let (item, len) = quoted(&string[1..], quote)?;
+        json += &serde_json::Value::from(item).to_string();
+        rest = &string[len + 1..];
+    }
+}
+
 /// A Python string's contents, and its bytes up to the end of its closing quote.
 fn quoted(text: &str, quote: char) -> Option<(String, usize)> {
     let (mut item, mut characters) = (String::new(), text.chars());

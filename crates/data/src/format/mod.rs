@@ -8,7 +8,7 @@ mod dialect;
 pub(crate) mod folder;
 pub(crate) mod idx;
 pub(crate) mod json;
-mod lists;
+pub(crate) mod lists;
 pub(crate) mod mapped;
 mod npy;
 pub(crate) mod npz;
@@ -94,6 +94,9 @@ pub(crate) trait Table: Send + Sync {
     fn blocks(&self) -> &[Span] {
         &self.index().blocks
     }
+
+    /// From now on, no text is taken for a number, and with `keeps_spaces` none is trimmed.
+    fn read_verbatim(&mut self, _keeps_spaces: bool) {}
 }
 
 pub(crate) trait Block: Send + Sync {

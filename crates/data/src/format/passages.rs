@@ -22,11 +22,17 @@ fn end_of(passage: &[u8]) -> usize {
 /// Each passage keeps the number of its first line, unless the one before starts on that too.
 pub(crate) fn as_lines(file: &Blob, spool: &mut Spool) -> Result<Blob> {
     let (start, mut reader, mut pending) = (spool.len(), file.reader(), Vec::new());
-    let (mut lines, mut written) = (0, 0);
+    let (mut lines, mut written, mut previous) = (0, 0, 0);
     loop {
         let bytes = reader.fill_buf().map_err(|error| file.io_error(error))?;
         let count = bytes.len().min(4 * PASSAGE_BYTES);
-        pending.extend(bytes[..count].iter().filter(|&&byte| byte != b'\r'));
+        pending.extend(bytes[..count].iter().filter_map(|&byte| {
+            match (std::mem::replace(&mut previous, byte), byte) {
+                (b'\r', b'\n') => None,
+                (_, b'\r') => Some(b'\n'),
+                _ => Some(byte),
+            }
+        }));
         reader.consume(count);
         // The last passage may be longer, so that it is never a scrap.
         while pending.len() > PASSAGE_BYTES * 5 / 4 || (count == 0 && !pending.is_empty()) {

@@ -75,7 +75,13 @@ pub(super) fn decode(context: &Arc<Context>, cut: Cut, threads: usize) -> Step {
 }
 
 /// Decodes what it can, and moves the rest from `picks` to `faults`.
-fn decode_good(context: &Context, picks: &mut Vec<Pick<'_>>, epoch: u64, threads: usize, faults: &mut Vec<Fault>) -> NamedTensors {
+fn decode_good(
+    context: &Context,
+    picks: &mut Vec<Pick<'_>>,
+    epoch: u64,
+    threads: usize,
+    faults: &mut Vec<Fault>,
+) -> NamedTensors {
     match decode_all(context, picks, epoch, threads) {
         Ok(tensors) => return tensors,
         // No sample is to blame, so none is looked for.

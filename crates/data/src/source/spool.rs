@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 use std::sync::Arc;
 
-use positioned_io::{ReadAt, RandomAccessFile, WriteAt};
+use positioned_io::{RandomAccessFile, ReadAt, WriteAt};
 
 use super::Blob;
 use super::blob::Store;

@@ -257,10 +257,13 @@ impl<'a> Patch<'a, '_> {
 
     fn gather(&mut self) -> Known<String> {
         let ([codes, indices, scales, zeros], node) = ([0, 1, 2, 3].map(|index| input(self.node, index)), self.node);
+        // Tied embeddings look up the rows of the last layer's blocks.
+        let blocks = self.producer(codes).filter(|node| node.is("Reshape")).map(|node| input(node, 0));
+        let codes = blocks.filter(|&name| self.stored(name).is_some_and(|own| own.dims.len() == 3)).unwrap_or(codes);
         let packed = self.stored(codes).and_then(|stored| stored.ty()).filter(|ty| ty.dtype == DType::U8);
         let table = match packed.as_ref().map(|ty| &ty.shape[..]) {
-            Some(&[rows, bytes]) => {
-                let shape = [rows, bytes * 8 / node.int("bits").unwrap_or(4).max(1) as usize];
+            Some(&[rows, ref row @ ..]) if row.len() == 1 + usize::from(blocks.is_some()) => {
+                let shape = [rows, row.iter().product::<usize>() * 8 / node.int("bits").unwrap_or(4).max(1) as usize];
                 Some(self.weight([codes, scales], |own| own.blocks([codes, scales, zeros], shape))?)
             }
             Some(_) => None,

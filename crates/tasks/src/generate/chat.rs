@@ -5,6 +5,7 @@ use std::ops::Range;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
+use onnxfit_data::fields::printed_as_json;
 use serde_json::{Value, json};
 
 use crate::shared::facts::generation::GenerationSettings;
@@ -20,7 +21,8 @@ const STAND_IN: &str = "\u{f8ff}";
 const DATE: [(&str, &str); 5] = [("%d", "26"), ("%m", "07"), ("%b", "Jul"), ("%B", "July"), ("%Y", "2024")];
 
 pub(super) fn message(role: &str, content: &str) -> Value {
-    let role = match role {
+    let role = role.to_lowercase();
+    let role = match &*role {
         "human" => "user",
         "gpt" | "bot" | "model" => "assistant",
         other => other,
@@ -37,7 +39,9 @@ pub(super) fn messages(text: &str) -> Result<Option<Vec<Value>>, String> {
     let first = text.trim_start().strip_prefix('[').and_then(|rest| rest.trim_start().strip_prefix('{'));
     let first_key = first.and_then(|rest| rest.trim_start().strip_prefix(['"', '\'']));
     let keys = ["role", "content", "from", "value"];
-    let parsed = first_key.map(|_| serde_json::from_str::<Vec<Value>>(text));
+    let parse = |text: &str| serde_json::from_str::<Vec<Value>>(text);
+    let as_printed = || parse(&printed_as_json(text)?).ok();
+    let parsed = first_key.map(|_| parse(text).or_else(|cause| as_printed().ok_or(cause)));
     let listed = match parsed {
         Some(Ok(listed)) if listed[0]["role"].is_string() || listed[0]["from"].is_string() => listed,
         Some(Err(cause)) if keys.iter().any(|key| first_key.is_some_and(|own| own.starts_with(key))) => {
@@ -113,7 +117,9 @@ impl Template {
             let start = text.bytes().zip(other.bytes()).take_while(|(own, other)| own == other).count();
             let after =
                 text.bytes().skip(start).rev().zip(other.bytes().rev()).take_while(|(own, other)| own == other).count();
-            answers.push(start..text.len() - after);
+            // What the template puts between the prompt and the answer is the model's to write too.
+            let prompt = self.render(&messages[..number], true).ok().filter(|own| number > 0 && text.starts_with(own));
+            answers.push(prompt.map_or(start, |prompt| prompt.len().min(start))..text.len() - after);
         }
         Ok((text, answers))
     }

@@ -17,6 +17,9 @@ use crate::{Forward, Network, Result};
 
 /// The input that holds the position of the last true token.
 const LAST: &str = "onnxfit::last";
+/// Gives the model's outputs for a prompt.
+type Reading<'a> = dyn FnMut(&[u32]) -> Result<NamedTensors> + 'a;
+
 /// The cache grows by so many tokens at a time.
 const CACHE_STEP: usize = 128;
 /// So many prompts are answered together.
@@ -146,7 +149,7 @@ impl Decoding {
         network: &Network,
         tokenizer: &Tokenizer,
         group: &mut [Sequence],
-        (read, forward): (&mut dyn FnMut(&[u32]) -> Result<NamedTensors>, &mut Forward),
+        (read, forward): (&mut Reading<'_>, &mut Forward),
         step: usize,
     ) -> Result<()> {
         let (entries, samples) = (network.cache(), group.len());

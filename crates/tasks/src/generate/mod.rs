@@ -6,15 +6,16 @@ mod model;
 mod sequences;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use onnxfit_data::{IGNORED, Target, TargetKind};
+use onnxfit_data::{Target, TargetKind};
 use serde::{Deserialize, Serialize};
 
 use crate::shared::decoder;
 use crate::shared::facts::generation::{self, GenerationSettings};
 use crate::shared::preprocessing::Preprocessing;
 use crate::shared::text::tokenizer::Tokenizer;
-use crate::shared::text::{self, Role, windows};
+use crate::shared::text::{self, Role};
 use crate::{Adapted, Fit, Job, Metadata, Purpose, Result, Task, TaskKind};
 use decoding::Decoding;
 use model::Generator;
@@ -95,16 +96,16 @@ impl TaskKind for Generate {
             }
             _ => Format::Plain,
         };
-        let sequences = Sequences::new(job, tokenizer.clone(), &settings, format)?;
-        let preprocessing = Preprocessing::of_text(tokenizer.with_encoder(Arc::new(sequences)));
+        let sequences = Arc::new(Sequences::new(job, tokenizer.clone(), &settings, format)?);
+        let preprocessing = Preprocessing::of_text(tokenizer.with_encoder(sequences.clone()));
         let encoding = preprocessing.encoding(Target::None);
-        let first = windows::texts(&request.sample(job.part, &encoding, 1)?)?.remove(0);
-        let is_chat = job.purpose != Purpose::Predict && data.target.is_none() && first.labels.get(1) == Some(&IGNORED);
+        request.sample(job.part, &encoding, 1)?;
+        let is_chat = sequences.has_seen_chat.load(Ordering::Relaxed);
         let format = if is_chat { Format::Chat } else { format };
         tracing::info!("text: {format}, in windows of {length} tokens; by {}", tokenizer.sources);
 
         let decoding = (job.purpose == Purpose::Predict).then(|| Decoding {
-            stop_ids: settings.stop_ids.clone(),
+            stop_ids: settings.stop_ids.iter().copied().chain(sequences.closing_token()).collect(),
             new_tokens: request.max_new_tokens.unwrap_or(USUAL_NEW_TOKENS),
             context: if tokenizer.is_length_fixed {
                 length

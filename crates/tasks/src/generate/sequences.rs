@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use onnxfit_data::fields::{CellFault, TextCells, TextEncoder, Tokens};
 use onnxfit_data::{Form, IGNORED, Input, NamedTensors};
@@ -55,6 +56,8 @@ pub(super) struct Sequences {
     system: Option<usize>,
     /// Whether samples are cut out of a longer text, and so do not end one.
     are_passages: bool,
+    /// Whether any sample so far went through the template.
+    pub has_seen_chat: AtomicBool,
 }
 
 fn fault(cause: String) -> CellFault {
@@ -79,10 +82,24 @@ impl Sequences {
             lists_messages: lists_messages(&data.input),
             system: columns.iter().position(|name| columns.len() > 1 && name.to_lowercase().starts_with("system")),
             are_passages: data.form == Form::PlainText,
+            has_seen_chat: AtomicBool::new(false),
             tokenizer,
             template,
             format,
         })
+    }
+
+    /// The token that training teaches at the end of an answer.
+    pub fn closing_token(&self) -> Option<u32> {
+        let chat = [chat::message("user", "a"), chat::message("assistant", "b")];
+        let (text, answers) = self.template.as_ref().ok()?.with_answers(&chat, 0).ok()?;
+        let last = self.tokens(&text, &answers, false).ok()?.labels.into_iter().rfind(|&label| label != IGNORED)?;
+        last.try_into().ok().filter(|&id| self.is_special(id))
+    }
+
+    fn is_special(&self, id: u32) -> bool {
+        let inner = &self.tokenizer.inner;
+        inner.id_to_token(id).is_some_and(|token| inner.get_added_vocabulary().is_special_token(&token))
     }
 
     /// The prompt's parts, with an empty line between them. Alpaca's `input` is often empty.
@@ -151,10 +168,7 @@ impl Sequences {
             } else {
                 offsets.partition_point(|&(start, _)| start < answer.end).max(first)
             };
-            let is_mark = |&at: &usize| {
-                inner.id_to_token(ids[at]).is_some_and(|token| inner.get_added_vocabulary().is_special_token(&token))
-            };
-            let mark = (after..count.min(after + CLOSING_TOKENS)).find(is_mark);
+            let mark = (after..count.min(after + CLOSING_TOKENS)).find(|&at| self.is_special(ids[at]));
             is_closed = mark.is_some() || ids.last().copied() == self.eos;
             is_learnt[first..count.min(mark.unwrap_or(after) + 1)].fill(true);
         }
@@ -173,6 +187,7 @@ impl Sequences {
 impl TextEncoder for Sequences {
     fn encode(&self, cells: TextCells<'_, '_>) -> Result<Vec<Tokens>, CellFault> {
         if let Some(messages) = if self.are_passages { None } else { self.messages(cells)? } {
+            self.has_seen_chat.store(true, Ordering::Relaxed);
             return Ok(vec![self.of_chat(cells, messages)?]);
         }
         let mut text = self.prompt(cells, None)?;

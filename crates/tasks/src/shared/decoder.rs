@@ -32,7 +32,10 @@ impl CacheEntry {
     pub fn all(model: &Model) -> Vec<Self> {
         let is_named = |name: &str, words: &[&str]| words.iter().any(|word| name.to_lowercase().contains(word));
         let entry = |input: ValueSpec| {
-            let dims = input.shape.filter(|dims| dims.len() > 2 && input.dtype.is_some_and(DType::is_float))?;
+            let mut dims = input.shape.filter(|dims| dims.len() > 2 && input.dtype.is_some_and(DType::is_float))?;
+            if let [_, _, _, last @ (Dim::Named(_) | Dim::Unknown)] = &mut dims[..] {
+                *last = head_size(model, &input.name).map_or(Dim::Unknown, Dim::Fixed);
+            }
             let [axis] = Vec::from_iter((1..dims.len()).filter(|&axis| dims[axis].fixed().is_none()))[..] else {
                 return None;
             };
@@ -80,13 +83,31 @@ pub(crate) fn without_default_branch(model: Model) -> Result<Model> {
     Ok(editor.finish()?)
 }
 
+/// The shape of a stored matrix, which may have been cast or transposed.
+fn matrix_shape<'a>(model: &'a Model, mut name: &'a str) -> Option<[usize; 2]> {
+    let mut is_transposed = false;
+    while let Some(node) = model.producer(name).filter(|node| node.is_any(&["Identity", "Cast", "Transpose"])) {
+        is_transposed ^= node.is("Transpose") && node.ints("perm") != Some(&[0, 1]);
+        name = node.input.first()?;
+    }
+    let [rows, columns] = model.stored(name)?.ty()?.shape[..] else { return None };
+    Some(if is_transposed { [columns, rows] } else { [rows, columns] })
+}
+
+/// onnxruntime-genai leaves this axis of the cache free. The projection that follows the attention shows it.
+fn head_size(model: &Model, cache: &str) -> Option<usize> {
+    let reader = |name: &str| model.graph().node.iter().find(|node| node.input.iter().any(|own| own == name));
+    let attention = reader(cache)?;
+    let projection = reader(attention.output.first()?).filter(|node| node.is("MatMul"))?;
+    matrix_shape(model, projection.input.get(1)?)?[0].checked_div(attention.int("num_heads")?.try_into().ok()?)
+}
+
 /// The rows of each table that a Gather looks up, with the name of its indices.
 pub(crate) fn tables(model: &Model) -> Vec<(usize, &str)> {
     let mut found = Vec::new();
     visit_nodes(&model.graph().node, &mut |node| {
         let ([table, indices], true) = (&node.input[..], node.is("Gather")) else { return };
-        let table = model.stored(table).and_then(|stored| stored.ty()).filter(|ty| ty.shape.len() == 2);
-        found.extend(table.map(|ty| (ty.shape[0], indices.as_str())));
+        found.extend(matrix_shape(model, table).map(|[rows, _]| (rows, indices.as_str())));
     });
     found
 }

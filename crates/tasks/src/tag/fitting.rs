@@ -40,6 +40,11 @@ pub(super) fn adapt(job: &Job) -> Result<Adapted> {
     let covers = |known: &[String]| {
         target.is_none_or(|target| target.classes.iter().all(|class| class.count == 0 || known.contains(&class.name)))
     };
+    // A list of the model's own tags, in any order, only says what the data's numbers stand for.
+    let numbering = given;
+    let reorders =
+        |given: &[String], own: &[String]| given.len() == own.len() && own.iter().all(|tag| given.contains(tag));
+    let given = given.map(|given| known.filter(|known| reorders(given, known)).unwrap_or(given));
     let keeps_head = match (job.request.head, given) {
         (HeadChoice::New, _) => false,
         (HeadChoice::Keep, _) => true,
@@ -74,7 +79,8 @@ pub(super) fn adapt(job: &Job) -> Result<Adapted> {
         );
     }
     tracing::info!("text: in windows of {} tokens; by {}", tokenizer.pipeline().max_length, tokenizer.sources);
-    let words = Words::new(tokenizer.clone(), target.map(|target| classes(target, &labels)));
+    let classes = target.map(|target| classes(job, target, &labels, numbering)).transpose()?;
+    let words = Words::new(tokenizer.clone(), classes);
     let preprocessing = Preprocessing::of_text(tokenizer.with_encoder(Arc::new(words)));
     let mut metadata = Metadata::new(Task::Tag, network.output(), Criterion::CrossEntropy);
     let model = Arc::new(Tagger::new(tokenizer, &labels)?);
@@ -107,15 +113,26 @@ fn with_new_head(network: &Network, (sample, has_head): (&Batch, bool), tags: us
     Head::find(&network)?.replace(&network, tags, seed)
 }
 
-/// The class of each tag, as the data spells it. Numbers stand for the names that the file declares, or else for places.
-fn classes(target: &TargetSummary, labels: &[String]) -> HashMap<String, usize> {
+/// The class of each tag, as the data spells it. Numbers stand for the names that the file declares, or else for places
+/// in the `numbering`.
+fn classes(
+    job: &Job,
+    target: &TargetSummary,
+    labels: &[String],
+    numbering: Option<&[String]>,
+) -> Result<HashMap<String, usize>> {
     let by_name = HashMap::from_iter(labels.iter().cloned().zip(0..));
     let is_number = |name: &String| name.parse::<u32>().is_ok();
-    if target.range.is_none() || (labels.iter().any(is_number) && target.labels().iter().all(is_number)) {
-        return by_name;
-    } else if target.labels().iter().all(is_number) {
-        return numbered(labels.len()).into_iter().zip(0..).collect();
-    }
-    let declared = target.classes.iter().enumerate();
-    declared.filter_map(|(number, class)| Some((number.to_string(), *by_name.get(&class.name)?))).collect()
+    let are_bare = target.labels().iter().all(is_number);
+    let names = match numbering {
+        _ if target.range.is_none() || (are_bare && labels.iter().any(is_number)) => return Ok(by_name),
+        _ if !are_bare => target.classes.iter().map(|class| class.name.clone()).collect(),
+        Some(names) => names.to_vec(),
+        None => {
+            let (path, model) = (job.path, job.model_name());
+            let advice = "--labels lists the names in the order of those numbers";
+            return Err(crate::Error::input(format!("{path} has numbers for tags, but {model} has names; {advice}")));
+        }
+    };
+    Ok(names.iter().enumerate().filter_map(|(number, name)| Some((number.to_string(), *by_name.get(name)?))).collect())
 }

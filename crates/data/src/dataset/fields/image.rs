@@ -53,7 +53,9 @@ impl Collator for Images<'_> {
             let helpers = Vec::from_iter((0..helpers).filter_map(spawn));
             let own = work();
             let joined = helpers.into_iter().map(|helper| helper.join());
-            joined.map(|outcome| outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).fold(own, Result::and)
+            joined
+                .map(|outcome| outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                .fold(own, Result::and)
         })
     }
 

@@ -3,7 +3,7 @@
 use super::{Chooser, TARGET_NAMES, TEXT_NAMES, plain};
 use crate::dataset::describe::some_of;
 use crate::dataset::{ColumnKind, Consumer, Input, TargetKind};
-use crate::format::Value;
+use crate::format::{Value, conll};
 use crate::{Error, Result};
 
 /// What a table's texts are read for.
@@ -39,18 +39,59 @@ const HALVES: [[&str; 2]; 12] = [
 ];
 const QUERIES: [&str; 3] = ["anchor", "query", "question"];
 const DOCUMENTS: [&str; 8] = ["positive", "pos", "passage", "document", "doc", "context", "paragraph", "text"];
-const SCORES: [&str; 7] =
-    ["score", "goldlabel", "similarity", "similarityscore", "relatednessscore", "relevance", "isduplicate"];
-const PROMPTS: [&str; 8] = ["prompt", "instruction", "question", "problem", "query", "input", "inputs", "source"];
+const SCORES: [&str; 9] = [
+    "score",
+    "goldlabel",
+    "similarity",
+    "similarityscore",
+    "relatednessscore",
+    "relevance",
+    "isduplicate",
+    "relevant",
+    "isrelevant",
+];
+const PROMPTS: [&str; 12] = [
+    "prompt",
+    "instruction",
+    "question",
+    "problem",
+    "query",
+    "input",
+    "inputs",
+    "source",
+    "article",
+    "document",
+    "dialogue",
+    "text",
+];
 const PROMPT_PARTS: [&str; 4] = ["system", "systemprompt", "input", "context"];
-const COMPLETIONS: [&str; 7] = ["completion", "response", "output", "answer", "solution", "target", "targets"];
+const COMPLETIONS: [&str; 9] =
+    ["completion", "response", "output", "answer", "solution", "target", "targets", "summary", "highlights"];
 const CHATS: [&str; 5] = ["messages", "conversations", "conversation", "chat", "dialogue"];
 /// Columns that come with a corpus, and are no labels.
-const PROVENANCE: [&str; 9] = ["source", "meta", "url", "lang", "language", "split", "license", "dump", "timestamp"];
+const PROVENANCE: [&str; 15] = [
+    "source",
+    "meta",
+    "url",
+    "lang",
+    "language",
+    "split",
+    "license",
+    "dump",
+    "timestamp",
+    "date",
+    "title",
+    "filepath",
+    "languagescore",
+    "tokencount",
+    "length",
+];
 const WORDS: [&str; 4] = ["tokens", "words", "sentence", "text"];
 const TAGS: [&str; 8] = ["nertags", "ner", "tags", "labels", "entitytags", "label", "upos", "postags"];
 /// Words and tags are compared in so many rows.
 const COMPARED_ROWS: usize = 64;
+/// So many single words are categories, and no documents.
+const FEW: usize = 20;
 
 pub(super) struct Layout {
     pub inputs: Vec<usize>,
@@ -78,11 +119,16 @@ impl Chooser<'_> {
         }
         let named = options.target.as_ref().map(|_| self.targets(given)).transpose()?;
         let target = named.as_ref().and_then(|targets| targets.first().copied().filter(|_| targets.len() == 1));
-        let tags = || self.tags(given, target).filter(|_| named.is_none() || target.is_some() || !options.labelled);
+        // A chat lists as many roles as contents.
+        let may_be_tags = self.chat().is_none() && (named.is_none() || target.is_some() || !options.labelled);
+        let tags = || self.tags(given, target).filter(|_| may_be_tags);
+        if matches!(options.text_use, TextUse::IfEvident | TextUse::Tags) && options.labelled {
+            self.check_rows_are_sentences(target)?;
+        }
         let found = match options.text_use {
             TextUse::Generation => return self.generation(given, target).map(Some).ok_or_else(|| self.no_text()),
             TextUse::Tags => return tags().map(Some).ok_or_else(|| self.no_tags()),
-            TextUse::Decoder if !self.has_labels(given, named.as_deref()) => {
+            TextUse::Decoder if !self.has_labels(given, named.as_deref())? => {
                 tags().or_else(|| self.generation(given, target))
             }
             TextUse::IfEvident if self.is_for_generation() && given.is_empty() && named.is_none() => {
@@ -128,26 +174,62 @@ impl Chooser<'_> {
         })
     }
 
+    /// Whether it holds a class or a number, and is not named as something that only comes with a text.
+    fn may_be_label(&self, index: usize) -> bool {
+        let is_value = matches!(self.columns[index].kind, ColumnKind::Text | ColumnKind::Number);
+        let is_aside =
+            self.is_named(index, &PROVENANCE) || self.has_id_name(index) || self.split_columns().contains(&index);
+        is_value && !self.is_free_text(index) && !self.is_index(index) && !is_aside
+    }
+
     /// Whether the texts that a decoder is given come with classes or numbers.
-    fn has_labels(&self, given: &[usize], named: Option<&[usize]>) -> bool {
+    fn has_labels(&self, given: &[usize], named: Option<&[usize]>) -> Result<bool> {
         if let Some(targets) = named {
-            return !targets.iter().all(|&index| self.is_free_text(index) || self.is_named(index, &COMPLETIONS[..5]));
+            return Ok(!targets
+                .iter()
+                .all(|&index| self.is_free_text(index) || self.is_named(index, &COMPLETIONS[..5])));
+        } else if !self.options.labelled || self.chat().is_some() || self.prompt_and_completion().is_some() {
+            return Ok(false);
         }
-        let is_label = |index: usize| {
-            let is_value = matches!(self.columns[index].kind, ColumnKind::Text | ColumnKind::Number);
-            is_value && !self.is_free_text(index) && !self.is_index(index) && !self.is_named(index, &PROVENANCE)
-        };
         let last = self.columns.len() - 1;
-        let is_dialogue = self.chat().is_some() || self.prompt_and_completion().is_some();
-        let ends_in_label = last > 0 && !given.contains(&last) && is_label(last);
-        self.options.labelled && !is_dialogue && (self.label_column(given).is_some() || ends_in_label)
+        let ends_in_label = last > 0 && !given.contains(&last) && self.may_be_label(last);
+        let Some(label) = self.label_column(given).or(ends_in_label.then_some(last)) else { return Ok(false) };
+        let is_bare = (0..=last).filter(|&index| !self.is_index(index)).count() <= 2;
+        if is_bare || self.is_named(label, &TARGET_NAMES) || self.named_texts().is_some() {
+            return Ok(true);
+        }
+        let name = &self.columns[label].name;
+        let advice = format!("--task generate learns the texts, and --target {name} learns that");
+        Err(Error::input(
+            self.table.name(),
+            format_args!("`{name}` may be a label, or only come with the texts; {advice}"),
+        ))
     }
 
     /// Whether the names suit no other task.
     fn is_for_generation(&self) -> bool {
-        let is_instructed = |(prompt, _): (usize, usize)| self.is_named(prompt, &PROMPTS[..2]);
+        let is_instructed = |(prompt, answer)| self.is_named(prompt, &PROMPTS[..2]) && self.is_free_text(answer);
         self.label_column(&[]).is_none()
             && (self.chat().is_some() || self.prompt_and_completion().is_some_and(is_instructed))
+    }
+
+    /// Words that are classified one by one would have no context.
+    fn check_rows_are_sentences(&self, target: Option<usize>) -> Result<()> {
+        let column = target.or(self.first_named(&TAGS, |_| true)).unwrap_or(self.columns.len().saturating_sub(1));
+        if self.columns.len() < 2 || !self.is_text(column) {
+            return Ok(());
+        }
+        let block = self.table.read(0, &[column])?;
+        let tag = |row| Some(block.row(row).ok()?[0].label().ok()?.into_owned());
+        let tags = Vec::from_iter((0..self.table.blocks()[0].rows).filter_map(tag));
+        let is_tag = |tag: &String| tag == "O" || (conll::entity_type(tag).is_some() && !tag.contains(' '));
+        let has = |start: &str| tags.iter().any(|tag| tag.starts_with(start));
+        if !(has("B-") && has("O") && tags.iter().all(is_tag) && self.evidence.iter().all(|seen| !seen.is_prose())) {
+            return Ok(());
+        }
+        let cause = "each row holds one word and its tag; to tag words in their sentences, give a row for each sentence, \
+                     or a CoNLL file. --task classify takes each word alone";
+        Err(Error::input(self.table.name(), cause))
     }
 
     /// One column of messages, or in Parquet one of their roles and one of their contents.
@@ -269,6 +351,7 @@ impl Chooser<'_> {
             pair.iter().any(|&index| self.is_free_text(index)) || self.options.consumer != Consumer::Unknown
         };
         let halves = HALVES.iter().find_map(|[first, second]| Some([find(first)?, find(second)?]));
+        let is_keyword = |index: usize, most| self.options.labelled && self.evidence[index].repeats_words(most);
         let retrieval = || {
             let has_label = self.label_column(&[]).is_some() || self.options.text_use == TextUse::Embeddings;
             let answer = || {
@@ -277,8 +360,8 @@ impl Chooser<'_> {
                 })
             };
             Some([
-                self.first_named(&QUERIES, |index| self.is_text(index))?,
-                self.first_named(&DOCUMENTS, |index| self.is_text(index)).or_else(answer)?,
+                self.first_named(&QUERIES, |index| self.is_text(index) && !is_keyword(index, 1))?,
+                self.first_named(&DOCUMENTS, |index| self.is_text(index) && !is_keyword(index, FEW)).or_else(answer)?,
             ])
         };
         let pair = halves.or_else(retrieval).filter(|pair| has_sentences(pair))?;
@@ -288,6 +371,16 @@ impl Chooser<'_> {
             ["negative", "neg"].contains(&stem) && self.is_text(index)
         };
         Some((pair.into_iter().chain((0..self.columns.len()).filter(is_negative)).collect(), halves.is_none()))
+    }
+
+    /// With no target, each row is taken for a query and what it should find.
+    fn check_all_match(&self, inputs: &[usize]) -> Result<()> {
+        let is_spare = |index: &usize| !inputs.contains(index) && self.form != crate::Form::Squad;
+        let spare = (0..self.columns.len()).filter(is_spare).rfind(|&index| self.may_be_label(index));
+        let Some(name) = spare.map(|index| &self.columns[index].name) else { return Ok(()) };
+        let texts = Vec::from_iter(inputs.iter().map(|&index| &*self.columns[index].name)).join(",");
+        let advice = format!("--target {name} learns it, and --task embed --text {texts} takes each row for a match");
+        Err(Error::input(self.table.name(), format_args!("`{name}` may label the pairs; {advice}")))
     }
 
     fn pair(&self, given: &[usize], named: Option<Vec<usize>>) -> Result<Option<Layout>> {
@@ -304,13 +397,20 @@ impl Chooser<'_> {
             [_] => None,
             _ => self.named_texts().filter(|(texts, _)| texts == given).or(Some((given.to_vec(), false))),
         };
+        let has_query = self.first_named(&QUERIES, |index| self.is_text(index)).is_some();
+        let lists_texts = self.first_named(&DOCUMENTS[..2], |index| has_query && self.evidence[index].has_names);
+        if let Some(lists) = lists_texts.filter(|_| found.is_none() && named.is_none() && self.options.labelled) {
+            let cause = "lists several texts in a row; give a row for each query and one of them";
+            return Err(Error::input(self.table.name(), format_args!("`{}` {cause}", self.columns[lists].name)));
+        }
         let is_apart = |(inputs, _): &(Vec<usize>, bool)| !named.iter().flatten().any(|target| inputs.contains(target));
         let Some((inputs, is_retrieval)) = found.filter(is_apart) else { return Ok(None) };
         let needs_name = (is_retrieval || inputs.len() > 2) && self.options.text_use != TextUse::Labels;
         let targets = match (named, self.label_column(&inputs)) {
             (Some(targets), _) => targets,
             (None, Some(label)) => vec![label],
-            _ if needs_name => Vec::new(),
+            _ if needs_name && (!self.options.labelled || (embeds && !given.is_empty())) => Vec::new(),
+            _ if needs_name => self.check_all_match(&inputs).map(|()| Vec::new())?,
             _ => {
                 let is_other = |&index: &usize| self.is_free_text(index) || self.is_provenance(index);
                 let others = (0..self.columns.len()).filter(is_other);

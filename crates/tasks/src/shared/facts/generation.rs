@@ -33,6 +33,7 @@ pub(crate) fn settings(model: &Model, tokenizer: Option<&Path>) -> Result<Genera
         |name: &str| find(name).map(File::read).transpose().map(|file| file.map_or(Value::Null, |file| file.value));
     let (own, special, generation) =
         (read("tokenizer_config.json")?, read("special_tokens_map.json")?, read("generation_config.json")?);
+    let genai = &read("genai_config.json")?["model"];
     let config = File::config(model, "model_type")?.map_or(Value::Null, |file| file.value);
 
     let token = |key: &str| {
@@ -41,9 +42,10 @@ pub(crate) fn settings(model: &Model, tokenizer: Option<&Path>) -> Result<Genera
     let named = own["chat_template"].as_array().and_then(|all| all.iter().find(|one| one["name"] == "default"));
     let inline = named.map_or(&own["chat_template"], |named| &named["template"]).as_str();
     let in_file = find("chat_template.jinja").map(|path| read_text(&path, MAX_BYTES)).transpose()?;
-    let stops = [&generation, &config].into_iter().map(|file| &file["eos_token_id"]).find(|ids| !ids.is_null());
+    let stops = [&generation, &config, genai].into_iter().map(|file| &file["eos_token_id"]).find(|ids| !ids.is_null());
     let stops = stops.into_iter().flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
     let context = ["max_position_embeddings", "n_positions"].iter().find_map(|key| config[key].as_u64());
+    let context = context.or(genai["context_length"].as_u64());
     Ok(GenerationSettings {
         chat_template: in_file.map(|text| text.replace("\r\n", "\n")).or(inline.map(str::to_owned)),
         bos_token: token("bos_token").map(str::to_owned),
