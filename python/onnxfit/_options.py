@@ -43,11 +43,13 @@ class EvalOptions(TypedDict, total=False):
     batch_size: int | None
     """Samples in each batch, and so in each update (default: follows from the data)."""
     text: str | None
-    """The column of texts (default: inferred)."""
+    """The column of texts, or those of a pair or a triplet (default: inferred)."""
     tokenizer: Path | None
     """A tokenizer.json (default: the one stored in the model, beside it or one folder up)."""
     max_length: int | None
     """Cut longer texts to this many tokens (default: the model's or the tokenizer's limit, or else 256)."""
+    max_new_tokens: int | None
+    """The most tokens that a decoder generates for a prompt (default: 256)."""
     image_size: int | str | tuple[int, int] | None
     """The size that images are given; for boxes and masks, N is the longer side (default: the model's)."""
     resize: str | None
@@ -145,6 +147,8 @@ class TrainOptions(EvalOptions, total=False):
     """auto, new or keep: whether the last layer is replaced (default: auto)."""
     linear_probe: int | None
     """First fit a new head to the frozen features of N samples (default: follows from the classes; 0 with --optimizer)."""
+    lora: int | None
+    """Train adapters of this rank instead of the weights; 0 is off (default: 16 if quantised or too large, else 0)."""
     freeze: Sequence[str] | None
     """Do not train the weights that match, by their own name or their node's; repeats."""
     unfreeze: Sequence[str] | None
