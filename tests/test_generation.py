@@ -401,7 +401,8 @@ def test_adapters_are_the_default_where_all_would_not_fit_and_a_resume_keeps_the
 
 
 def test_what_cannot_be_learnt_is_named(tmp_path, models):
-    data, run = written(tmp_path / "a.jsonl", completions(30)), tmp_path / "run"
+    rows = [row | {"completion": row["prompt"]} for row in completions(30)]
+    data, run = written(tmp_path / "a.jsonl", rows), tmp_path / "run"
     assert "is no decoder" in refused("train", encoder(tmp_path / "masked", "BertForMaskedLM")[2], data, out=run)
     assert "no starter for generating text" in refused("train", data, out=run)
     chats = [{"messages": [{"role": "user", "content": row["prompt"]}]} for row in completions(30)]

@@ -12,7 +12,7 @@ from test_text_pairs import pairs
 ROWS = {
     "classify": pairs,
     "tag": sentences,
-    "embed": lambda count: [row | {"shard": at % 2} for at, row in enumerate(texts(count, ["query", "passage"]))],
+    "embed": lambda count: [row | {"split": at % 2} for at, row in enumerate(texts(count, ["query", "passage"]))],
     "generate": completions,
 }
 
