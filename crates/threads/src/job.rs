@@ -21,18 +21,33 @@ pub(crate) type Work<'a> = dyn Fn(Tasks<'_>) + Sync + 'a;
 #[derive(Default)]
 pub(crate) struct Padded(pub AtomicUsize);
 
+impl Padded {
+    pub fn get(&self) -> usize {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    /// Writes only a change, so that the readers keep the line in their caches.
+    pub fn set(&self, value: usize) {
+        if self.get() != value {
+            self.0.store(value, Ordering::Relaxed);
+        }
+    }
+}
+
 /// The tasks that one thread draws from a job.
 pub struct Tasks<'a> {
     count: usize,
     /// For each thread, the next task of its range. Empty if one thread does the whole job.
     cursors: &'a [Padded],
+    /// Set by the first thread to find no task left, which spares the others the search.
+    is_drained: Option<&'a Padded>,
     /// The ranges that may have tasks left, by their threads modulo the number of those; or else the tasks themselves.
     left: Range<usize>,
 }
 
 impl Tasks<'_> {
-    pub(crate) fn alone(count: usize) -> Self {
-        Self { count, cursors: &[], left: 0..count }
+    pub(crate) fn alone(tasks: Range<usize>) -> Self {
+        Self { count: tasks.len(), cursors: &[], is_drained: None, left: tasks }
     }
 }
 
@@ -41,18 +56,21 @@ impl Iterator for Tasks<'_> {
 
     #[inline]
     fn next(&mut self) -> Option<usize> {
+        let Some(is_drained) = self.is_drained else { return self.left.next() };
         let threads = self.cursors.len();
-        if threads == 0 {
-            return self.left.next();
-        }
         while !self.left.is_empty() {
             let owner = self.left.start % threads;
-            let task = self.cursors[owner].0.fetch_add(1, Ordering::Relaxed);
-            if task < nth_part(self.count, threads, owner).end {
+            let (cursor, end) = (&self.cursors[owner], nth_part(self.count, threads, owner).end);
+            // A range that is used up is only read, which takes its line from nobody.
+            if cursor.get() < end
+                && let task = cursor.0.fetch_add(1, Ordering::Relaxed)
+                && task < end
+            {
                 return Some(task);
             }
-            self.left.start += 1;
+            self.left.start = if is_drained.get() == 1 { self.left.end } else { self.left.start + 1 };
         }
+        is_drained.set(1);
         None
     }
 }
@@ -62,6 +80,7 @@ struct Job {
     work: Option<&'static Work<'static>>,
     count: usize,
     cursors: Vec<Padded>,
+    is_drained: Padded,
 }
 
 /// Room for one job at a time.
@@ -71,6 +90,8 @@ pub(crate) struct JobSlot {
     /// Written only by the caller that has taken the slot, while no worker is a member.
     job: UnsafeCell<Job>,
     members: Padded,
+    /// The threads that the latest job has places for. The others keep their hands off `members`.
+    places: Padded,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
@@ -88,13 +109,14 @@ impl JobSlot {
             let job = unsafe { &mut *self.job.get() };
             // SAFETY: the reference is used only by members, and this call waits for them to leave, even after a panic.
             job.work = Some(unsafe { std::mem::transmute::<&Work<'_>, &'static Work<'static>>(work) });
-            job.count = count;
+            (job.count, job.is_drained) = (count, Padded::default());
             job.cursors.resize_with(threads, Padded::default);
             for (owner, cursor) in job.cursors.iter_mut().enumerate() {
                 *cursor.0.get_mut() = nth_part(count, threads, owner).start;
             }
         }
-        self.members.0.store(OPEN, Ordering::Release);
+        self.places.set(threads);
+        self.members.0.fetch_or(OPEN, Ordering::Release);
         announce();
         // SAFETY: this thread opened the job.
         unsafe { self.work(0) };
@@ -108,12 +130,16 @@ impl JobSlot {
 
     /// Has worker `thread` join the job, if there is one.
     pub fn help(&self, thread: usize) {
-        let join = |members| (members & OPEN != 0).then_some(members + 1);
-        if self.members.0.fetch_update(Ordering::Acquire, Ordering::Relaxed, join).is_ok() {
+        if thread >= self.places.get() || self.members.get() & OPEN == 0 {
+            return;
+        }
+        // Unlike a compare-and-swap, this need not be tried again when many join at once. If the job has closed
+        // meanwhile, the worker is counted for a moment but touches nothing.
+        if self.members.0.fetch_add(1, Ordering::Acquire) & OPEN != 0 {
             // SAFETY: this thread has just become a member.
             unsafe { self.work(thread) };
-            self.members.0.fetch_sub(1, Ordering::Release);
         }
+        self.members.0.fetch_sub(1, Ordering::Release);
     }
 
     /// Runs tasks until none is left, if the job has a place for `thread`.
@@ -122,9 +148,10 @@ impl JobSlot {
     /// The caller is a member of the job, or is the thread that opened it.
     unsafe fn work(&self, thread: usize) {
         // SAFETY: the job is not written, and its closure stays alive, until all members have left.
-        let Job { work, count, cursors } = unsafe { &*self.job.get() };
+        let Job { work, count, cursors, is_drained } = unsafe { &*self.job.get() };
         let Some(work) = work.filter(|_| thread < cursors.len()) else { return };
-        let tasks = Tasks { count: *count, cursors, left: thread..thread + cursors.len() };
+        let tasks =
+            Tasks { count: *count, cursors, is_drained: Some(is_drained), left: thread..thread + cursors.len() };
         if let Err(payload) = catch_unwind(AssertUnwindSafe(|| work(tasks))) {
             *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
         }

@@ -5,40 +5,64 @@
 
 #![allow(unsafe_code)]
 
+mod cores;
 mod job;
 mod pool;
+mod recording;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::Thread;
 
+pub use cores::physical_cores;
 pub use job::Tasks;
-use pool::Pool;
+use pool::{Pool, Worker};
+use recording::Recording;
+pub use recording::Stretch;
 
 /// The use of some of the pool's threads. They end when the last such handle is dropped.
 #[derive(Clone)]
 pub struct Threads {
     pool: Arc<Pool>,
-    workers: Arc<[Thread]>,
+    workers: Arc<[Worker]>,
+    recording: Option<Arc<Recording>>,
 }
 
 impl Threads {
     /// Grows the pool to `count - 1` workers if it has fewer. The thread that calls [`run`](Self::run) is the last.
     pub fn new(count: usize) -> std::io::Result<Self> {
         let pool = Pool::of_process();
-        Ok(Self { workers: pool.workers(count.saturating_sub(1))?, pool })
+        Ok(Self { workers: pool.workers(count.saturating_sub(1))?, pool, recording: None })
+    }
+
+    /// Stands for `count` threads, but runs every task on the caller's and [times it](Self::take_recording).
+    pub fn recorded(count: usize) -> Self {
+        Self { pool: Pool::of_process(), workers: Arc::new([]), recording: Some(Arc::new(Recording::new(count))) }
+    }
+
+    /// Ends a stretch of the recording, if there is one.
+    pub fn mark(&self) {
+        if let Some(recording) = &self.recording {
+            recording.mark();
+        }
+    }
+
+    /// The stretches that have ended since the last call.
+    pub fn take_recording(&self) -> Vec<Stretch> {
+        self.recording.as_ref().map_or(Vec::new(), |recording| recording.take())
     }
 
     /// The number of threads, the caller's included.
     pub fn count(&self) -> usize {
-        self.workers.len() + 1
+        self.recording.as_ref().map_or(self.workers.len() + 1, |recording| recording.threads)
     }
 
     /// Shares out the tasks `0..count`, and returns when all are done. Each thread that takes part calls `work` once,
     /// which must do every task that it draws.
     pub fn run(&self, count: usize, work: &(dyn Fn(Tasks<'_>) + Sync)) {
-        if count <= 1 || self.workers.is_empty() || !self.pool.run(&self.workers, count, work) {
-            work(Tasks::alone(count));
+        if let Some(recording) = &self.recording {
+            recording.run(count, work);
+        } else if count <= 1 || self.workers.is_empty() || !self.pool.run(&self.workers, count, work) {
+            work(Tasks::alone(0..count));
         }
     }
 
@@ -88,12 +112,23 @@ mod tests {
     #[test]
     fn handles_share_their_workers_and_keep_to_their_count() {
         let [two, four] = [2, 4].map(|count| Threads::new(count).unwrap());
-        assert_eq!(two.workers[0].id(), four.workers[0].id());
+        assert_eq!(two.workers[0].thread.id(), four.workers[0].thread.id());
         for _ in 0..50 {
             four.run(64, &|tasks| tasks.for_each(drop));
             let used = two.map(64, |(), _| thread::current().id());
             assert!(HashSet::<_>::from_iter(used).len() <= 2);
         }
+    }
+
+    #[test]
+    fn a_recording_has_each_task_of_each_job() {
+        let threads = Threads::recorded(64);
+        assert_eq!((threads.count(), threads.map(3, |(), index| index)), (64, vec![0, 1, 2]));
+        threads.map(5, |(), _| ());
+        threads.mark();
+        threads.mark();
+        let tasks = |stretch: Stretch| Vec::from_iter(stretch.jobs.iter().map(Vec::len));
+        assert_eq!(Vec::from_iter(threads.take_recording().into_iter().map(tasks)), [vec![3, 5], vec![]]);
     }
 
     #[test]
