@@ -104,13 +104,18 @@ impl Executable for CpuExecutable {
                 // SAFETY: the arena is leased for this whole call.
                 self.places[buffer] = Place(unsafe { arena.part(&(offset..offset + bytes)) });
             }
-            let Some((call, regions)) = self.calls.get(slot.task).filter(|_| !slot.is_elided) else { continue };
+            let Some((call, regions)) = self.calls.get(slot.task) else { continue };
+            if slot.is_elided {
+                self.cpu.mark();
+                continue;
+            }
             // SAFETY: all buffers are borrowed for this whole call, and a parameter that is written has a buffer that
             // nothing else holds. `new` checked that the step writes only to writable buffers that it does not also
             // read, and the memory plan keeps those apart.
             let frame = unsafe { Frame::new(regions, &self.places) };
             call(&mut self.cpu, &frame)
                 .map_err(|problem| graph.error_at(&graph.nodes()[steps[slot.task].node], problem))?;
+            self.cpu.mark();
             let end = Instant::now();
             self.times[slot.task] += end - std::mem::replace(&mut start, end);
         }

@@ -8,17 +8,18 @@ mod target;
 
 use std::any::Any;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use onnxfit_error::{Error, ErrorKind, Result};
 use onnxfit_graph::Graph;
 pub use onnxfit_kernels::Isa;
 use onnxfit_kernels::{Buffer, Cpu};
 use onnxfit_runtime::memory::MemoryBudget;
-use onnxfit_runtime::{Device, DeviceBuffer, Executable, Parameters, Precision};
+use onnxfit_runtime::{Device, DeviceBuffer, Executable, Parameters, Precision, Roofline};
 use onnxfit_schedule::{Packing, Schedule};
 use onnxfit_tensor::Tensor;
 use onnxfit_threads::Threads;
+pub use onnxfit_threads::physical_cores;
 
 use buffer::CpuBuffer;
 use executable::CpuExecutable;
@@ -29,6 +30,8 @@ pub struct CpuDevice {
     isa: Isa,
     threads: Threads,
     memory: MemoryBudget,
+    /// For `float32`, and for bf16.
+    rooflines: [OnceLock<Option<Roofline>>; 2],
 }
 
 impl CpuDevice {
@@ -42,7 +45,12 @@ impl CpuDevice {
         let refused = |cause| {
             Error::new(ErrorKind::System, format!("could not start {threads} threads: {cause}")).with_source(cause)
         };
-        Ok(Self { isa, threads: Threads::new(threads).map_err(refused)?, memory })
+        Ok(Self::with_threads(isa, Threads::new(threads).map_err(refused)?, memory))
+    }
+
+    /// On these threads.
+    pub fn with_threads(isa: Isa, threads: Threads, memory: MemoryBudget) -> Self {
+        Self { isa, threads, memory, rooflines: Default::default() }
     }
 
     fn cpu(&self, precision: Precision) -> Cpu {
@@ -68,6 +76,13 @@ impl Device for CpuDevice {
 
     fn memory(&self) -> &MemoryBudget {
         &self.memory
+    }
+
+    fn roofline(&self, precision: Precision) -> Option<Roofline> {
+        *self.rooflines[usize::from(precision == Precision::Bf16)].get_or_init(|| {
+            let mut cpu = self.cpu(precision);
+            Some(Roofline { flops: cpu.peak_flops(), bandwidth: cpu.peak_bandwidth().ok()? })
+        })
     }
 
     fn upload(&self, tensor: &mut Tensor, packing: Option<Packing>) -> Result<Arc<dyn DeviceBuffer>> {

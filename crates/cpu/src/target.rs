@@ -5,7 +5,7 @@ use onnxfit_kernels::{ALIGNMENT, Chain, Isa, PooledNorm};
 use onnxfit_schedule::{EpilogueOp, Fusion, Layer, Limits, Step, Target};
 use onnxfit_tensor::{DType, TensorType};
 
-use crate::calls::{self, activation_of, function_of};
+use crate::calls::{self, activation_of, function_of, indexing};
 
 pub(crate) struct CpuTarget(pub Isa);
 
@@ -13,15 +13,11 @@ impl Target for CpuTarget {
     fn supports(&self, op: &Op, inputs: &[TensorType], outputs: &[TensorType]) -> bool {
         let is_float = |ty: &TensorType| ty.dtype == DType::F32;
         match op {
-            Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Where | Op::Cast(_) => {
-                function_of(op).is_some()
-                    && inputs.iter().chain(outputs).all(|ty| is_float(ty) || ty.dtype == DType::Bool)
-            }
+            _ if self.chains(op, inputs, outputs) || indexing::has_kernel(op, inputs, outputs) => true,
             _ if !is_float(&outputs[0]) => false,
             Op::Update(_) => inputs.iter().all(is_float),
             Op::CatchUp(_) => is_float(&inputs[2]),
             Op::Reduce { kind, .. } => *kind != Reduce::Prod,
-            Op::Gather { .. } | Op::GatherGrad { .. } => inputs[1].dtype == DType::I64,
             Op::MatMul | Op::Conv(_) | Op::ConvGradInput { .. } | Op::ConvGradWeight(_) => true,
             Op::MaxPool(_) | Op::MaxPoolGrad { .. } | Op::SumPool(_) | Op::SumPoolGrad { .. } => true,
             Op::BatchNorm { .. } | Op::BatchNormGrad { .. } | Op::Normalize { .. } | Op::NormalizeGrad => true,
@@ -31,10 +27,14 @@ impl Target for CpuTarget {
         }
     }
 
+    fn chains(&self, op: &Op, inputs: &[TensorType], outputs: &[TensorType]) -> bool {
+        function_of(op).is_some() && inputs.iter().chain(outputs).all(|ty| matches!(ty.dtype, DType::F32 | DType::Bool))
+    }
+
     fn fuses(&self, fusion: Fusion<'_>) -> bool {
         match fusion {
             Fusion::Epilogue(EpilogueOp::Activate(kind)) | Fusion::NormGradient(kind) => activation_of(kind).is_some(),
-            Fusion::Epilogue(_) | Fusion::Update(Layer::Dense) => true,
+            Fusion::Epilogue(_) | Fusion::Update(Layer::Dense) | Fusion::ScaledUpdate | Fusion::SumOfProducts => true,
             Fusion::NormAndPool { taps } => taps <= PooledNorm::MAX_TAPS,
             Fusion::Update(Layer::Conv(shape)) => !shape.is_depthwise(),
         }

@@ -28,7 +28,7 @@ impl Target for Shared {
         match fusion {
             Fusion::Epilogue(EpilogueOp::Activate(kind)) | Fusion::NormGradient(kind) => kind.gradient_rule().is_some(),
             Fusion::Epilogue(_) | Fusion::Update(_) => true,
-            Fusion::NormAndPool { .. } => false,
+            Fusion::NormAndPool { .. } | Fusion::ScaledUpdate | Fusion::SumOfProducts => false,
         }
     }
 

@@ -3,7 +3,7 @@
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use crate::math::{erf, exp, sigmoid};
-use crate::simd::Vector;
+use crate::simd::Arithmetic;
 
 /// An activation that an [`Epilogue`](crate::Epilogue) can apply, and whose gradient a BatchNorm's can take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +34,7 @@ pub(crate) use for_each_kind;
 
 impl Activation {
     #[inline(always)]
-    pub(crate) fn values<V: Vector>(self, x: V) -> V {
+    pub(crate) fn values<V: Arithmetic>(self, x: V) -> V {
         let (zero, half) = (x.like(0.0), x.like(0.5));
         match self {
             Self::Relu => x.select_not_at_most(zero, x, zero),
@@ -47,7 +47,7 @@ impl Activation {
 
     /// The gradient of the input `x`, from that of the output.
     #[inline(always)]
-    pub(crate) fn gradients<V: Vector>(self, dy: V, x: V) -> V {
+    pub(crate) fn gradients<V: Arithmetic>(self, dy: V, x: V) -> V {
         let (zero, half, one) = (x.like(0.0), x.like(0.5), x.like(1.0));
         match self {
             Self::Relu => x.select_greater(zero, dy, zero),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::buffer::Shared;
-use crate::simd::{STREAM_AHEAD, Vector, each_vector, multiversion, prefetch};
+use crate::simd::{Arithmetic, Group, STREAM_AHEAD, Vector, each_group, each_vector, multiversion, prefetch};
 use crate::{Activation, Cpu, Epilogue, GRAIN};
 
 /// A planned batch normalisation. No size may be zero.
@@ -18,7 +18,8 @@ pub struct BatchNorm {
 /// What gives the gradient of the normalised values.
 #[derive(Clone, Copy)]
 pub(crate) struct Backward<'a> {
-    dy: &'a [f32],
+    /// With none, the room for the input's gradient holds it.
+    dy: Option<&'a [f32]>,
     mean: &'a [f32],
     gain: &'a [f32],
     bias: &'a [f32],
@@ -30,29 +31,41 @@ pub(crate) struct Backward<'a> {
 impl<'a> Backward<'a> {
     /// For a norm with no activation of its own.
     pub(crate) fn plain(dy: &'a [f32], mean: &'a [f32], gain: &'a [f32]) -> Self {
-        Self { dy, mean, gain, bias: &[], activation: None, ahead: STREAM_AHEAD as isize }
+        Self { dy: Some(dy), mean, gain, bias: &[], activation: None, ahead: STREAM_AHEAD as isize }
     }
 
-    /// That gradient for `lanes` elements from `at`, which lie in channels from `channel`. The activation's operand is
-    /// computed just as the forward pass does it, so both agree on its sign.
+    /// That gradient for `lanes` elements from each offset, which lie in channels from `channel`. The activation's operand
+    /// is computed just as the forward pass does it, so both agree on its sign.
     ///
     /// # Safety
     /// Those elements and channels must exist.
     #[inline(always)]
-    unsafe fn gradient<V: Vector>(&self, deviation: V, at: usize, channel: usize, lanes: usize) -> V {
+    unsafe fn gradient<V: Vector, const N: usize>(
+        &self,
+        dy: *const f32,
+        deviation: Group<V, N>,
+        offsets: [usize; N],
+        channel: usize,
+        lanes: usize,
+    ) -> Group<V, N> {
         // SAFETY: the caller vouches for the offsets.
         unsafe {
-            prefetch(self.dy.as_ptr().wrapping_add(at).wrapping_offset(self.ahead));
-            let dy = V::load(self.dy.as_ptr().add(at), lanes);
+            prefetch_each(dy.wrapping_offset(self.ahead), offsets);
+            let dy = Group::load(dy, offsets, lanes);
             let Some(activation) = self.activation else { return dy };
-            let scaled = deviation * V::load(self.gain.as_ptr().add(channel), lanes);
-            activation.gradients(dy, scaled + V::load(self.bias.as_ptr().add(channel), lanes))
+            let scaled = deviation * Group::repeat(self.gain.as_ptr().add(channel), lanes);
+            activation.gradients(dy, scaled + Group::repeat(self.bias.as_ptr().add(channel), lanes))
         }
     }
 }
 
+#[inline(always)]
+fn prefetch_each<const N: usize>(stream: *const f32, offsets: [usize; N]) {
+    offsets.into_iter().for_each(|offset| prefetch(stream.wrapping_add(offset)));
+}
+
 /// Channels whose chunk sums are combined at a time.
-const STRIP: usize = 64;
+const STRIP: usize = 16;
 
 impl BatchNorm {
     /// Rows that are summed in single precision. The chunks' sums are combined in double precision.
@@ -95,9 +108,9 @@ impl BatchNorm {
         self.check([x], [scale, mean, variance]);
         let (factor, sums) = workspace[..self.workspace_len()].split_at_mut(3 * channels);
         // Squares are taken around each chunk's first row, or a large mean would swamp the variance.
-        self.sum_chunks(cpu, x, None, sums);
-        for first in (0..channels).step_by(STRIP) {
-            let strip = first..channels.min(first + STRIP);
+        self.sum_chunks(cpu, x, None, None, sums);
+        let (gains, _) = factor.split_at_mut(channels);
+        self.each_strip(cpu, [mean, variance, gains], |strip, [mean, variance, gains]| {
             let (mut total, mut squares) = ([0.0f64; STRIP], [0.0f64; STRIP]);
             for (chunk, sums) in self.chunks().zip(sums.chunks_exact(2 * channels)) {
                 let (count, centres) = (chunk.len() as f64, &x[chunk.start * channels..]);
@@ -109,12 +122,28 @@ impl BatchNorm {
             }
             for (lane, channel) in strip.enumerate() {
                 let offset = total[lane] / self.rows as f64;
-                mean[channel] = (f64::from(x[channel]) + offset) as f32;
-                variance[channel] = (squares[lane] / self.rows as f64 - offset * offset).abs() as f32;
-                factor[channel] = self.gain(scale[channel], variance[channel]);
+                mean[lane] = (f64::from(x[channel]) + offset) as f32;
+                variance[lane] = (squares[lane] / self.rows as f64 - offset * offset).abs() as f32;
+                gains[lane] = self.gain(scale[channel], variance[lane]);
             }
-        }
-        &factor[..channels]
+        });
+        gains
+    }
+
+    /// Calls `combine` with each strip of channels, and its part of each vector.
+    fn each_strip<const N: usize>(
+        &self,
+        cpu: &mut Cpu,
+        vectors: [&mut [f32]; N],
+        combine: impl Fn(Range<usize>, [&mut [f32]; N]) + Sync,
+    ) {
+        let (vectors, grain) = (vectors.map(Shared::new), GRAIN / 2 / self.rows.div_ceil(self.chunk()));
+        cpu.run_ranges(self.channels, grain.max(1).next_multiple_of(STRIP), |channels, _| {
+            for strip in channels.clone().step_by(STRIP).map(|first| first..channels.end.min(first + STRIP)) {
+                // SAFETY: the strips are disjoint.
+                combine(strip.clone(), vectors.each_ref().map(|vector| unsafe { vector.part(strip.clone()) }));
+            }
+        });
     }
 
     pub(crate) fn normalize(&self, cpu: &mut Cpu, [x, mean, gain]: [&[f32]; 3], epilogue: Epilogue, y: &mut [f32]) {
@@ -139,8 +168,11 @@ impl BatchNorm {
         self.check([dy, x, dx], [scale, mean, variance, bias, dscale, dbias]);
         let (factors, gain, sums) = self.split_for_gradient(workspace, scale, variance);
         let backward = Backward { bias, activation, ..Backward::plain(dy, mean, gain) };
-        self.sum_chunks(cpu, x, Some(backward), sums);
-        self.combine_gradient_sums(sums, variance, factors, [dscale, dbias]);
+        // A smooth activation's slope takes longer to compute again than its product with `dy` takes to store.
+        let keeps = matches!(activation, Some(Activation::Silu | Activation::Gelu));
+        self.sum_chunks(cpu, x, Some(backward), keeps.then_some(&mut *dx), sums);
+        self.combine_gradient_sums(cpu, sums, variance, factors, [dscale, dbias]);
+        let backward = if keeps { Backward { dy: None, activation: None, ..backward } } else { backward };
         self.input_gradient(cpu, backward, Some(x), factors, dx);
     }
 
@@ -162,14 +194,15 @@ impl BatchNorm {
 
     pub(crate) fn combine_gradient_sums(
         &self,
+        cpu: &mut Cpu,
         sums: &[f32],
         variance: &[f32],
         factors: &mut [f32],
         [dscale, dbias]: [&mut [f32]; 2],
     ) {
         let channels = self.channels;
-        for first in (0..channels).step_by(STRIP) {
-            let strip = first..channels.min(first + STRIP);
+        let (shifts, slopes) = factors.split_at_mut(channels);
+        self.each_strip(cpu, [dscale, dbias, shifts, slopes], |strip, [dscale, dbias, shifts, slopes]| {
             let mut totals = [[0.0f64; STRIP]; 2];
             for (index, sums) in sums.chunks_exact(channels).enumerate() {
                 totals[index % 2]
@@ -179,12 +212,12 @@ impl BatchNorm {
             }
             for (lane, channel) in strip.enumerate() {
                 let inverse_std = (variance[channel] + self.eps).sqrt().recip();
-                dbias[channel] = totals[0][lane] as f32;
-                dscale[channel] = totals[1][lane] as f32 * inverse_std;
-                factors[channel] = dbias[channel] / self.rows as f32;
-                factors[channels + channel] = dscale[channel] * inverse_std / self.rows as f32;
+                dbias[lane] = totals[0][lane] as f32;
+                dscale[lane] = totals[1][lane] as f32 * inverse_std;
+                shifts[lane] = dbias[lane] / self.rows as f32;
+                slopes[lane] = dscale[lane] * inverse_std / self.rows as f32;
             }
-        }
+        });
     }
 
     /// With no `x`, `dx` holds the input and is overwritten.
@@ -196,7 +229,10 @@ impl BatchNorm {
         factors: &[f32],
         dx: &mut [f32],
     ) {
-        self.check([backward.dy, x.unwrap_or(dx), dx], [backward.mean, backward.gain, &factors[self.channels..]]);
+        self.check(
+            [backward.dy.unwrap_or(dx), x.unwrap_or(dx), dx],
+            [backward.mean, backward.gain, &factors[self.channels..]],
+        );
         let (isa, dx) = (cpu.isa(), Shared::new(dx));
         cpu.run_ranges(self.rows, GRAIN / self.channels, |rows, _| {
             let x = x.map_or(dx.at(0).cast_const(), <[f32]>::as_ptr);
@@ -216,19 +252,35 @@ impl BatchNorm {
     }
 
     /// For each chunk, the sums of the deviations from its first row and of their squares. Backward, those of the
-    /// gradient and of its products with the deviations from the mean.
-    pub(crate) fn sum_chunks(&self, cpu: &mut Cpu, x: &[f32], backward: Option<Backward>, sums: &mut [f32]) {
-        self.check([x, backward.map_or(x, |backward| backward.dy)], []);
+    /// gradient and of its products with the deviations from the mean. That gradient may be `kept`.
+    pub(crate) fn sum_chunks(
+        &self,
+        cpu: &mut Cpu,
+        x: &[f32],
+        backward: Option<Backward>,
+        kept: Option<&mut [f32]>,
+        sums: &mut [f32],
+    ) {
+        self.check([x, backward.and_then(|backward| backward.dy).unwrap_or(x), kept.as_deref().unwrap_or(x)], []);
+        let kept = kept.map(Shared::new);
         backward.iter().for_each(|backward| self.check([], [backward.mean, backward.gain]));
         let (isa, sums, channels) = (cpu.isa(), Shared::new(sums), self.channels);
         cpu.run_ranges_backwards(self.rows, self.chunk(), |rows| {
             let (start, own) = (rows.start * channels, rows.start / self.chunk() * 2 * channels);
             let centres = backward.map_or(&x[start..start + channels], |backward| backward.mean);
-            // SAFETY: the lengths were checked, and each chunk has its own sums.
+            // SAFETY: the lengths were checked, and each chunk has its own sums and its own rows to keep.
             unsafe {
                 let sums = sums.part(own..own + 2 * channels);
                 sums.fill(0.0);
-                sum_rows(isa, rows, backward, x.as_ptr(), centres, sums.as_mut_ptr());
+                sum_rows(
+                    isa,
+                    rows,
+                    backward,
+                    x.as_ptr(),
+                    centres,
+                    kept.as_ref().map(|kept| kept.at(0)),
+                    sums.as_mut_ptr(),
+                );
             }
         });
     }
@@ -237,28 +289,32 @@ impl BatchNorm {
 multiversion! {
     /// # Safety
     /// The arrays hold `rows` rows as long as `centres`, and `sums` holds two.
-    unsafe fn sum_rows<V>(rows: Range<usize>, backward: Option<Backward>, x: *const f32, centres: &[f32], sums: *mut f32) {
+    unsafe fn sum_rows<V>(
+        rows: Range<usize>, backward: Option<Backward>, x: *const f32, centres: &[f32], kept: Option<*mut f32>,
+        sums: *mut f32,
+    ) {
         // The chunk before this one is the next.
         let (channels, ahead) = (centres.len(), -((rows.len() * centres.len()) as isize));
         let backward = backward.map(|backward| Backward { ahead, ..backward });
-        for first in rows.clone().step_by(4) {
+        let dy = backward.and_then(|backward| backward.dy).map_or(x, <[f32]>::as_ptr);
+        each_group!(rows, |group| {
             each_vector!(V, channels, |channel, lanes| {
-                let centre = V::load(centres.as_ptr().add(channel), lanes);
-                let (mut plain, mut weighted) = (V::splat(0.0), V::splat(0.0));
-                for row in first..rows.end.min(first + 4) {
-                    prefetch(x.wrapping_add(row * channels + channel).wrapping_offset(ahead));
-                    let deviation = V::load(x.add(row * channels + channel), lanes) - centre;
-                    let weight = match backward {
-                        Some(backward) => backward.gradient(deviation, row * channels + channel, channel, lanes),
-                        None => deviation,
-                    };
-                    (plain, weighted) = (plain + weight, weight.mul_add(deviation, weighted));
+                let offsets = group.map(|row| row * channels + channel);
+                prefetch_each(x.wrapping_offset(ahead), offsets);
+                let deviation = Group::<V, _>::load(x, offsets, lanes) - Group::repeat(centres.as_ptr().add(channel), lanes);
+                let weight = match backward {
+                    Some(backward) => backward.gradient(dy, deviation, offsets, channel, lanes),
+                    None => deviation,
+                };
+                if let Some(kept) = kept {
+                    prefetch_each(kept.wrapping_offset(ahead), offsets);
+                    weight.store(kept, offsets, lanes);
                 }
-                for (sum, part) in [(sums.add(channel), plain), (sums.add(channels + channel), weighted)] {
-                    (V::load(sum, lanes) + part).store(sum, lanes);
+                for (sum, part) in [(sums.add(channel), weight), (sums.add(channels + channel), weight * deviation)] {
+                    (V::load(sum, lanes) + part.total()).store(sum, lanes);
                 }
             });
-        }
+        });
     }
 }
 
@@ -269,17 +325,19 @@ multiversion! {
         rows: Range<usize>, x: *const f32, mean: &[f32], factor: *const f32, epilogue: &Epilogue, y: *mut f32,
     ) {
         let epilogue = *epilogue;
-        for row in rows {
+        each_group!(rows, |group| {
             each_vector!(V, mean.len(), |channel, lanes| {
-                let at = row * mean.len() + channel;
-                for stream in [x, y, epilogue.addend.map_or(x, <[f32]>::as_ptr)] {
-                    prefetch(stream.wrapping_add(at + STREAM_AHEAD));
+                let offsets = group.map(|row| row * mean.len() + channel);
+                prefetch_each(x.wrapping_add(STREAM_AHEAD), offsets);
+                prefetch_each(y.wrapping_add(STREAM_AHEAD), offsets);
+                if let Some(addend) = epilogue.addend {
+                    prefetch_each(addend.as_ptr().wrapping_add(STREAM_AHEAD), offsets);
                 }
-                let deviation = V::load(x.add(at), lanes) - V::load(mean.as_ptr().add(channel), lanes);
-                let scaled = deviation * V::load(factor.add(channel), lanes);
-                epilogue.apply(scaled, at, channel, lanes).store(y.add(at), lanes);
+                let deviation = Group::<V, _>::load(x, offsets, lanes) - Group::repeat(mean.as_ptr().add(channel), lanes);
+                let scaled = deviation * Group::repeat(factor.add(channel), lanes);
+                epilogue.apply_to_rows(scaled, offsets, channel, lanes).store(y, offsets, lanes);
             });
-        }
+        });
     }
 }
 
@@ -289,16 +347,18 @@ multiversion! {
     /// # Safety
     /// The arrays hold `rows` rows as long as the mean, and `factors` holds two.
     unsafe fn gradient_rows<V>(rows: Range<usize>, backward: Backward, x: *const f32, factors: *const f32, dx: *mut f32) {
-        let channels = backward.mean.len();
-        for row in rows {
+        let (channels, dy) = (backward.mean.len(), backward.dy.map_or(dx.cast_const(), <[f32]>::as_ptr));
+        each_group!(rows, |group| {
             each_vector!(V, channels, |channel, lanes| {
-                let (at, factors) = (row * channels + channel, factors.add(channel));
-                [x, dx].into_iter().for_each(|stream| prefetch(stream.wrapping_add(at + STREAM_AHEAD)));
-                let deviation = V::load(x.add(at), lanes) - V::load(backward.mean.as_ptr().add(channel), lanes);
-                let explained = deviation.mul_add(V::load(factors.add(channels), lanes), V::load(factors, lanes));
-                let rest = backward.gradient(deviation, at, channel, lanes) - explained;
-                (rest * V::load(backward.gain.as_ptr().add(channel), lanes)).store(dx.add(at), lanes);
+                let (offsets, factors) = (group.map(|row| row * channels + channel), factors.add(channel));
+                prefetch_each(x.wrapping_add(STREAM_AHEAD), offsets);
+                prefetch_each(dx.wrapping_add(STREAM_AHEAD), offsets);
+                let mean = Group::repeat(backward.mean.as_ptr().add(channel), lanes);
+                let deviation = Group::<V, _>::load(x, offsets, lanes) - mean;
+                let explained = deviation.mul_add(Group::repeat(factors.add(channels), lanes), Group::repeat(factors, lanes));
+                let rest = backward.gradient(dy, deviation, offsets, channel, lanes) - explained;
+                (rest * Group::repeat(backward.gain.as_ptr().add(channel), lanes)).store(dx, offsets, lanes);
             });
-        }
+        });
     }
 }

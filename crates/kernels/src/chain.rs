@@ -41,6 +41,45 @@ impl Operand {
         Self { axes }
     }
 
+    /// Fills `out` with its elements, from the `start`th on.
+    #[inline(always)]
+    pub(crate) fn gather<T: Copy, U: Copy>(
+        &self,
+        source: &[T],
+        start: usize,
+        mut out: &mut [U],
+        convert: impl Fn(T) -> U,
+    ) {
+        let axes = &self.axes[..];
+        let mut place = [0; MAX_AXES];
+        let (mut rest, mut offset) = (start, 0);
+        for (index, &[len, stride]) in place.iter_mut().zip(axes).rev() {
+            (*index, rest) = (rest % len, rest / len);
+            offset += *index * stride;
+        }
+        let last = axes.len() - 1;
+        let [len, stride] = axes[last];
+        while !out.is_empty() {
+            let run;
+            (run, out) = out.split_at_mut(out.len().min(len - place[last]));
+            match stride {
+                0 => run.fill(convert(source[offset])),
+                1 => run.iter_mut().zip(&source[offset..]).for_each(|(out, &value)| *out = convert(value)),
+                _ => {
+                    run.iter_mut().enumerate().for_each(|(index, out)| *out = convert(source[offset + index * stride]))
+                }
+            }
+            offset -= std::mem::take(&mut place[last]) * stride;
+            for (index, &[len, stride]) in place.iter_mut().zip(&axes[..last]).rev() {
+                if *index + 1 < len {
+                    (*index, offset) = (*index + 1, offset + stride);
+                    break;
+                }
+                offset -= std::mem::take(index) * stride;
+            }
+        }
+    }
+
     /// After how many elements it starts again, if that is plain to see.
     fn period(&self) -> usize {
         match self.axes[..] {
@@ -154,8 +193,8 @@ multiversion! {
                         values[index] = whole(source[block.clone()].as_ptr());
                         continue;
                     }
-                    Source::Floats(source) => gather(&operand.axes, source, start, own, |value| value),
-                    Source::Bools(source) => gather(&operand.axes, source, start, own, f32::from),
+                    Source::Floats(source) => operand.gather(source, start, own, |value| value),
+                    Source::Bools(source) => operand.gather(source, start, own, f32::from),
                 }
                 values[index] = Pieces { mask: if repeats { 0 } else { usize::MAX }, ..whole(slots.add(index * BLOCK)) };
             }
@@ -190,34 +229,4 @@ multiversion! {
 #[inline(always)]
 fn fetch_ahead(array: *const f32, start: usize) {
     (start..start + BLOCK).step_by(LINE).for_each(|at| prefetch(array.wrapping_add(at + STREAM_AHEAD)));
-}
-
-/// Fills `out` with the elements of a strided view, from its `start`th on.
-#[inline(always)]
-fn gather<T: Copy>(axes: &[[usize; 2]], source: &[T], start: usize, mut out: &mut [f32], to_float: fn(T) -> f32) {
-    let mut place = [0; MAX_AXES];
-    let (mut rest, mut offset) = (start, 0);
-    for (index, &[len, stride]) in place.iter_mut().zip(axes).rev() {
-        (*index, rest) = (rest % len, rest / len);
-        offset += *index * stride;
-    }
-    let last = axes.len() - 1;
-    let [len, stride] = axes[last];
-    while !out.is_empty() {
-        let run;
-        (run, out) = out.split_at_mut(out.len().min(len - place[last]));
-        match stride {
-            0 => run.fill(to_float(source[offset])),
-            1 => run.iter_mut().zip(&source[offset..]).for_each(|(out, &value)| *out = to_float(value)),
-            _ => run.iter_mut().enumerate().for_each(|(index, out)| *out = to_float(source[offset + index * stride])),
-        }
-        offset -= std::mem::take(&mut place[last]) * stride;
-        for (index, &[len, stride]) in place.iter_mut().zip(&axes[..last]).rev() {
-            if *index + 1 < len {
-                (*index, offset) = (*index + 1, offset + stride);
-                break;
-            }
-            offset -= std::mem::take(index) * stride;
-        }
-    }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use crate::buffer::Shared;
-use crate::simd::transpose;
+use crate::simd::{copy_rows, interleave_rows, transpose};
 use crate::{Cpu, GRAIN, Isa};
 
 /// One axis of a copy: its length, and its stride on each side, in elements.
@@ -15,6 +15,8 @@ pub struct CopyAxis {
     pub to: isize,
 }
 
+/// A longer run is left to `memcpy`.
+const SHORT_RUN: usize = 512;
 const UNIT: CopyAxis = CopyAxis { len: 1, from: 1, to: 1 };
 
 /// A planned copy.
@@ -113,7 +115,18 @@ unsafe fn copy_plane<T: Copy>(isa: Isa, from: *const T, to: *mut T, rows: CopyAx
         let is_transposition = rows.from == 1 && columns.to == 1 && columns.from > 1 && rows.to > 1;
         if is_transposition && size_of::<T>() == 4 {
             let (from_stride, to_stride) = (columns.from as usize, rows.to as usize);
+            if to_stride == columns.len && to_stride <= 4 {
+                return interleave_rows(isa, from.cast(), from_stride, to.cast(), columns.len, rows.len);
+            }
             return transpose(isa, from.cast(), from_stride, to.cast(), to_stride, columns.len, rows.len);
+        }
+        if size_of::<T>() == 4
+            && (columns.from, columns.to) == (1, 1)
+            && columns.len <= SHORT_RUN
+            && rows.from >= 0
+            && rows.to > 0
+        {
+            return copy_rows(isa, from.cast(), rows.from as usize, to.cast(), rows.to as usize, rows.len, columns.len);
         }
         for row in 0..rows.len as isize {
             let (from, to) = (from.offset(row * rows.from), to.offset(row * rows.to));

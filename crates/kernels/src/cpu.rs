@@ -32,6 +32,11 @@ impl Cpu {
         self.threads.count()
     }
 
+    /// See [`Threads::mark`].
+    pub fn mark(&self) {
+        self.threads.mark();
+    }
+
     /// Sets each element of `out` to a function of its index.
     pub fn fill<T: Copy + Send>(&mut self, out: &mut [T], element: impl Fn(usize) -> T + Sync) {
         let out = Shared::new(out);
@@ -62,7 +67,8 @@ impl Cpu {
     /// As [`Self::run_ranges`], but each thread starts where it would have ended. After a pass over the same data, that
     /// is the part which is still in its cache.
     pub(crate) fn run_ranges_backwards(&mut self, len: usize, grain: usize, task: impl Fn(Range<usize>) + Sync) {
-        let (count, threads) = (len.div_ceil(grain), self.threads());
+        let count = len.div_ceil(grain);
+        let threads = self.threads().min(count);
         self.run(count, |index, _| {
             let own = nth_part(count, threads, ((index + 1) * threads - 1) / count);
             let index = own.end - 1 - (index - own.start);

@@ -1,7 +1,7 @@
 //! The elementwise functions that chains are made of.
 
 use crate::activation::for_each_kind;
-use crate::simd::Vector;
+use crate::simd::{Arithmetic, Group, Vector};
 use crate::{Activation, math};
 
 /// Functions run on whole pieces, so that their loops have no remainders.
@@ -92,11 +92,12 @@ pub(crate) unsafe fn apply<V: Vector>(function: Function, [a, b, c]: [Pieces; 3]
         (|$($x:ident),*| $result:expr) => {
             for (at, out) in out.iter_mut().enumerate() {
                 let [$($x,)* ..] = [a, b, c].map(|pieces| pieces.start.wrapping_add(at & pieces.mask).cast::<f32>());
-                for lane in (0..PIECE).step_by(V::LANES) {
+                for first in (0..PIECE).step_by(4 * V::LANES) {
+                    let offsets = [0, 1, 2, 3].map(|vector| first + vector * V::LANES);
                     // SAFETY: the caller vouches for the arguments and for the CPU.
                     unsafe {
-                        $(let $x = V::load($x.add(lane), V::LANES);)*
-                        $result.store(out.as_mut_ptr().add(lane), V::LANES);
+                        $(let $x = Group::<V, 4>::load($x, offsets, V::LANES);)*
+                        $result.store(out.as_mut_ptr(), offsets, V::LANES);
                     }
                 }
             }
@@ -108,7 +109,7 @@ pub(crate) unsafe fn apply<V: Vector>(function: Function, [a, b, c]: [Pieces; 3]
         Function::Abs => map!(|x| x.abs()),
         Function::Sign => map!(|x| if x.abs() > 0.0 { 1f32.copysign(x) } else { x }),
         Function::Exp => vectors!(|x| math::exp(x)),
-        Function::Log => map!(|x| x.ln()),
+        Function::Log => vectors!(|x| math::log(x)),
         Function::Sqrt => map!(|x| x.sqrt()),
         Function::Reciprocal => map!(|x| 1.0 / x),
         Function::Tanh => vectors!(|x| math::tanh(x)),

@@ -18,11 +18,13 @@ mod float_mode;
 mod function;
 mod gather;
 mod gemm;
+mod integers;
 mod isa;
 mod math;
 mod max_pool;
 mod pooled_norm;
 mod random;
+mod ranking;
 mod reduce;
 mod roi_align;
 mod rotary;
@@ -48,10 +50,12 @@ pub use gemm::{
     Attention, AttentionOperands, Convolution, Epilogue, Gemm, Gradient, LinearCrossEntropy, LinearGradients, Matrix,
     Rounding, WeightGradient, Winograd,
 };
+pub use integers::{DivisionByZero, Elements, IntegerFunction, IntegerMap};
 pub use isa::{Isa, IsaError};
 pub use max_pool::MaxPool;
 pub use pooled_norm::PooledNorm;
 pub use random::uniform;
+pub use ranking::Ranking;
 pub use reduce::{Reducer, Reduction};
 pub use roi_align::RoiAlign;
 pub use rotary::rotary;

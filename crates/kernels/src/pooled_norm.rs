@@ -92,9 +92,9 @@ impl PooledNorm {
         for ((x, pooled), sums) in dx.chunks(self.block).zip(pooled()).zip(sums.chunks_mut(sums_of_block)) {
             let images = &mut images[..x.len()];
             unpool(cpu, pooled, images);
-            self.norm_of(x).sum_chunks(cpu, x, Some(Backward::plain(images, mean, gain)), sums);
+            self.norm_of(x).sum_chunks(cpu, x, Some(Backward::plain(images, mean, gain)), None, sums);
         }
-        self.norm.combine_gradient_sums(sums, variance, factors, [dscale, dbias]);
+        self.norm.combine_gradient_sums(cpu, sums, variance, factors, [dscale, dbias]);
         for (dx, pooled) in dx.chunks_mut(self.block).zip(pooled()) {
             let images = &mut images[..dx.len()];
             // A lone block's gradient is still there.

@@ -1,7 +1,7 @@
 //! Reductions over the middle axis of a contiguous `[outer, len, inner]` array.
 
 use crate::buffer::Shared;
-use crate::simd::{each_vector, multiversion};
+use crate::simd::{STREAM_AHEAD, each_vector, multiversion, prefetch};
 use crate::{Cpu, GRAIN, Isa};
 
 /// How elements are combined. NaN wins a maximum or a minimum.
@@ -42,15 +42,31 @@ impl Reduction {
 
     /// Reduces `values` into `out`.
     pub fn run(&self, cpu: &mut Cpu, values: &[f32], workspace: &mut [f32], out: &mut [f32]) {
-        let Some(next) = self.next_stage() else { return self.reduce_chunks(cpu, values, out) };
+        self.run_scaled(cpu, values, None, workspace, out);
+    }
+
+    /// As [`Self::run`]. A sum may have a factor for each value.
+    pub fn run_scaled(
+        &self,
+        cpu: &mut Cpu,
+        values: &[f32],
+        factors: Option<&[f32]>,
+        workspace: &mut [f32],
+        out: &mut [f32],
+    ) {
+        assert!(factors.is_none_or(|factors| factors.len() == values.len() && self.reducer == Reducer::Sum));
+        let Some(next) = self.next_stage() else { return self.reduce_chunks(cpu, values, factors, out) };
         let (partial, workspace) = workspace.split_at_mut(next.outer * next.len * next.inner);
-        self.reduce_chunks(cpu, values, partial);
+        self.reduce_chunks(cpu, values, factors, partial);
         next.run(cpu, partial, workspace, out);
     }
 
-    fn reduce_chunks(&self, cpu: &mut Cpu, values: &[f32], out: &mut [f32]) {
+    fn reduce_chunks(&self, cpu: &mut Cpu, values: &[f32], factors: Option<&[f32]>, out: &mut [f32]) {
         let Self { reducer, outer, len, inner } = *self;
-        let (chunk, width) = (self.chunk().min(len), inner.min(1024));
+        let chunk = self.chunk().min(len);
+        // Columns are summed apart, so narrower strips for more threads change no bit.
+        let wanted = (cpu.threads() / (outer * len.div_ceil(chunk))).max(1);
+        let width = inner.div_ceil(wanted).next_multiple_of(64).min(1024).min(inner);
         let (chunks, strips) = (len.div_ceil(chunk), inner.div_ceil(width));
         assert!(values.len() == outer * len * inner && out.len() == outer * chunks * inner);
         let (isa, out) = (cpu.isa(), Shared::new(out));
@@ -61,9 +77,10 @@ impl Reduction {
                 let (rows, start) = (chunk.min(len - first), (result / chunks * len + first) * inner + column);
                 // SAFETY: each task has its own strip of its own result.
                 let out = unsafe { out.part(result * inner + column..result * inner + inner.min(column + width)) };
+                let factors = factors.map(|factors| &factors[start..]);
                 match reducer {
-                    _ if inner == 1 => reduce_run(isa, reducer, &values[start..start + rows], &mut out[0]),
-                    Reducer::Sum => add_rows(isa, &values[start..], inner, rows, out),
+                    _ if inner == 1 => reduce_run(isa, reducer, &values[start..start + rows], factors, &mut out[0]),
+                    Reducer::Sum => add_scaled_rows(isa, &values[start..], factors, inner, rows, out),
                     _ => extreme_rows(isa, reducer, &values[start..], inner, rows, out),
                 }
             }
@@ -83,6 +100,7 @@ fn fold_lanes<const N: usize>(
     let split = slices.map(|slice| slice[..slices[0].len()].as_chunks::<16>());
     for chunk in 0..split[0].0.len() {
         let chunks = split.map(|(chunks, _)| &chunks[chunk]);
+        chunks.iter().for_each(|chunk| prefetch(chunk.as_ptr().wrapping_add(STREAM_AHEAD)));
         for (index, lane) in lanes.iter_mut().enumerate() {
             *lane = combine(*lane, term(chunks.map(|chunk| chunk[index])));
         }
@@ -116,9 +134,12 @@ fn larger(a: f32, b: f32) -> f32 {
 }
 
 multiversion! {
-    fn reduce_run(reducer: Reducer, values: &[f32], out: &mut f32) {
+    fn reduce_run(reducer: Reducer, values: &[f32], factors: Option<&[f32]>, out: &mut f32) {
         *out = match reducer {
-            Reducer::Sum => sum_of([values], |[x]| x),
+            Reducer::Sum => match factors {
+                Some(factors) => sum_of([values, factors], |[x, y]| x * y),
+                None => sum_of([values], |[x]| x),
+            },
             Reducer::Max => max_of(values),
             Reducer::Min => -fold_lanes([values], f32::NEG_INFINITY, |[x]| -x, larger),
         };
@@ -139,21 +160,32 @@ multiversion! {
 
 /// Sets `out` to the sum of `rows` runs of its length, `stride` apart.
 pub(crate) fn add_rows(isa: Isa, values: &[f32], stride: usize, rows: usize, out: &mut [f32]) {
+    add_scaled_rows(isa, values, None, stride, rows, out);
+}
+
+fn add_scaled_rows(isa: Isa, values: &[f32], factors: Option<&[f32]>, stride: usize, rows: usize, out: &mut [f32]) {
     multiversion! {
-        unsafe fn add<V>(values: *const f32, stride: usize, rows: usize, out: *mut f32, len: usize) {
+        unsafe fn add<V>(values: *const f32, factors: Option<*const f32>, stride: usize, rows: usize, out: *mut f32, len: usize) {
+            let ahead = STREAM_AHEAD.div_ceil(stride).max(8) * stride;
             for first in (0..rows).step_by(8) {
                 each_vector!(V, len, |at, lanes| {
                     let mut sum = V::splat(0.0);
-                    for row in first..rows.min(first + 8) {
-                        sum = sum + V::load(values.add(row * stride + at), lanes);
+                    for at in (first..rows.min(first + 8)).map(|row| row * stride + at) {
+                        let value = V::load(values.add(at), lanes);
+                        prefetch(values.wrapping_add(at + ahead));
+                        factors.into_iter().for_each(|factors| prefetch(factors.wrapping_add(at + ahead)));
+                        sum = match factors {
+                            Some(factors) => value.mul_add(V::load(factors.add(at), lanes), sum),
+                            None => sum + value,
+                        };
                     }
                     (V::load(out.add(at), lanes) + sum).store(out.add(at), lanes);
                 });
             }
         }
     }
-    assert!(rows > 0 && (rows - 1) * stride + out.len() <= values.len());
+    assert!(rows > 0 && (rows - 1) * stride + out.len() <= values.len().min(factors.unwrap_or(values).len()));
     out.fill(0.0);
-    // SAFETY: the rows were just shown to lie in `values`.
-    unsafe { add(isa, values.as_ptr(), stride, rows, out.as_mut_ptr(), out.len()) }
+    // SAFETY: the rows were just shown to lie in both slices.
+    unsafe { add(isa, values.as_ptr(), factors.map(<[f32]>::as_ptr), stride, rows, out.as_mut_ptr(), out.len()) }
 }

@@ -41,6 +41,8 @@ pub struct Hyper {
     /// `1 - beta^step`.
     pub corrections: [f32; 2],
     pub eps: f32,
+    /// What the gradient is first multiplied by.
+    pub gradient_scale: Option<f32>,
 }
 
 /// One step on one tensor, in place.
@@ -106,6 +108,7 @@ multiversion! {
         let (lr, eps, decay) = (V::splat(hyper.lr), V::splat(hyper.eps), V::splat(hyper.weight_decay));
         let (beta1, beta2) = (V::splat(hyper.betas[0]), V::splat(hyper.betas[1]));
         let (rest1, rest2) = (V::splat(hyper.complements[0]), V::splat(hyper.complements[1]));
+        let scale = hyper.gradient_scale.map(|scale| V::splat(scale));
         let decoupled = rule == Rule::Adam { decoupled: true };
         let decays_gradient = !decoupled && hyper.weight_decay != 0.0;
         // One loop for each rule. `$body` gives the new weights, and `update!` changes a state.
@@ -113,6 +116,7 @@ multiversion! {
             (|$w:ident, $g:ident, $at:ident, $lanes:ident| $body:expr) => {
                 each_vector!(V, gradient.len(), |$at, $lanes| {
                     let ($w, $g) = (V::load(weight.add($at), $lanes), V::load(gradient.as_ptr().add($at), $lanes));
+                    let $g = if let Some(scale) = scale { $g * scale } else { $g };
                     let $g = if decays_gradient { decay.mul_add($w, $g) } else { $g };
                     $body.store(weight.add($at), $lanes);
                 })

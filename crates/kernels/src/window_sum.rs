@@ -22,6 +22,9 @@ const TASK_FLOATS: usize = 16 << 10;
 const PASS_POSITIONS: usize = 48;
 /// The most partial sums of that gradient. Their number decides its order, so it follows from sizes alone.
 const MOST_SPLITS: usize = 16;
+/// With so many pieces in each, there may be more of them, for up to so many tasks.
+const AMPLE_PIECES: usize = 4;
+const AMPLE_TASKS: usize = 128;
 
 /// The positions of one class within a band of an image.
 struct Run {
@@ -142,7 +145,7 @@ impl WindowSum {
     }
 
     fn splits(&self) -> usize {
-        self.pieces().min(MOST_SPLITS)
+        self.pieces().min(MOST_SPLITS).max((self.pieces() / AMPLE_PIECES).min(AMPLE_TASKS / self.strips()))
     }
 
     fn check(&self, lens: [usize; 2]) {

@@ -9,7 +9,7 @@ use onnxfit_schedule::{Packing, Schedule};
 use onnxfit_tensor::{DeviceElements, Tensor};
 
 use crate::memory::{Arena, MemoryBudget};
-use crate::{Parameters, StepTime, Traffic};
+use crate::{Parameters, Roofline, StepTime, Traffic};
 
 /// What products and convolutions multiply. Their sums, all other arithmetic and all weights are always `float32`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -40,6 +40,11 @@ pub trait Device: Debug + Send + Sync + 'static {
 
     /// The memory that its sessions share.
     fn memory(&self) -> &MemoryBudget;
+
+    /// What it can do at best, if it can measure that. The first call may take a tenth of a second.
+    fn roofline(&self, _precision: Precision) -> Option<Roofline> {
+        None
+    }
 
     /// A buffer with the tensor's elements, in this order.
     ///

@@ -31,7 +31,7 @@ mod session;
 
 pub use device::{Device, DeviceBuffer, Executable, Precision, Run};
 pub use parameters::Parameters;
-pub use profile::{Profile, StepTime, Traffic};
+pub use profile::{Profile, Roofline, StepTime, Traffic};
 pub use program::{Inputs, Outputs, Program};
 pub use reference::Reference;
 pub use session::{Session, SessionOptions};

@@ -10,6 +10,7 @@ use crate::memory::Bytes;
 
 /// How many of the slowest nodes are shown.
 const SHOWN_NODES: usize = 30;
+const SHOWN_GAPS: usize = 15;
 
 /// How long one step of a plan took, over the plan's runs. The first, which finds its memory cold, is left out unless
 /// it is the only one.
@@ -23,6 +24,17 @@ pub struct StepTime {
     pub time: Duration,
     /// The multiplications and additions of a product or a convolution as it is defined, whatever a kernel saves.
     pub flops: f64,
+    /// Those that it had to read and write, at the least.
+    pub bytes: f64,
+}
+
+/// What a device can do in a second, at best.
+#[derive(Clone, Copy, Debug)]
+pub struct Roofline {
+    /// Multiplications and additions.
+    pub flops: f64,
+    /// Bytes read and written, beyond the cores' own caches.
+    pub bandwidth: f64,
 }
 
 impl StepTime {
@@ -34,6 +46,7 @@ impl StepTime {
             kind: step.kernel.name(),
             time,
             flops: runs as f64 * schedule.flops(step),
+            bytes: runs as f64 * schedule.bytes(step),
         };
         schedule.steps.iter().zip(times).map(step_time).collect()
     }
@@ -62,9 +75,9 @@ impl fmt::Display for Traffic {
 }
 
 /// The steps of a session's plans, and on a GPU the traffic of the plan that ran most. It displays as a table by kind of
-/// kernel, and one by node.
+/// kernel, one by node and, where the device has a roofline, one of the nodes that are furthest from it.
 #[derive(Clone, Debug, Default)]
-pub struct Profile(pub Vec<StepTime>, pub Option<Traffic>);
+pub struct Profile(pub Vec<StepTime>, pub Option<Traffic>, pub Option<Roofline>);
 
 impl Profile {
     fn table(&self, f: &mut fmt::Formatter<'_>, title: &str, name: impl Fn(&StepTime) -> String) -> fmt::Result {
@@ -85,6 +98,31 @@ impl Profile {
         }
         Ok(())
     }
+
+    fn gaps(&self, f: &mut fmt::Formatter<'_>, Roofline { flops, bandwidth }: Roofline) -> fmt::Result {
+        // The seconds taken, and those of the bounds that arithmetic and memory set.
+        let (mut sums, mut all) = (HashMap::<String, [f64; 3]>::new(), [0.0; 3]);
+        for step in &self.0 {
+            let bounds = [step.flops / flops, step.bytes / bandwidth];
+            let larger = usize::from(bounds[1] > bounds[0]);
+            for sum in [sums.entry(format!("{}: {}", step.node, step.kind)).or_default(), &mut all] {
+                sum[0] += step.time.as_secs_f64();
+                sum[1 + larger] += bounds[larger];
+            }
+        }
+        let (mut rows, gap) =
+            (Vec::from_iter(sums), |[taken, arithmetic, memory]: [f64; 3]| taken - arithmetic - memory);
+        rows.sort_by(|(_, a), (_, b)| gap(*b).total_cmp(&gap(*a)));
+        rows.truncate(SHOWN_GAPS);
+        let peaks = format!("{:.0} GFLOP/s and {:.0} GB/s", flops / 1e9, bandwidth / 1e9);
+        writeln!(f, "{:>11} {:>11} {:>10}  furthest from the roofline of {peaks}", "ms", "bound, ms", "set by")?;
+        for (name, [taken, arithmetic, memory]) in rows.into_iter().chain([("all steps".to_owned(), all)]) {
+            let (cause, name) =
+                (if arithmetic > memory { "arithmetic" } else { "memory" }, name.replace(char::is_control, " "));
+            writeln!(f, "{:>11.2} {:>11.2} {cause:>10}  {name}", 1e3 * taken, 1e3 * (arithmetic + memory))?;
+        }
+        Ok(())
+    }
 }
 
 impl fmt::Display for Profile {
@@ -92,6 +130,10 @@ impl fmt::Display for Profile {
         self.table(f, "by kind", |step| step.kind.to_owned())?;
         writeln!(f)?;
         self.table(f, "by node, slowest first", |step| format!("{}: {}", step.node, step.kind))?;
+        if let Some(roofline) = self.2 {
+            writeln!(f)?;
+            self.gaps(f, roofline)?;
+        }
         self.1.iter().try_for_each(|traffic| write!(f, "\n{traffic}"))
     }
 }

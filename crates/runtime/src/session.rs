@@ -155,7 +155,8 @@ impl Session {
         let plans = || self.plans.iter().map(|(_, plan)| &plan.executable);
         let traffic =
             plans().filter_map(|plan| plan.traffic()).max_by_key(|traffic| (traffic.runs, traffic.dispatches));
-        Profile(plans().flat_map(|plan| plan.profile()).collect(), traffic)
+        let roofline = self.options.device.roofline(self.options.precision);
+        Profile(plans().flat_map(|plan| plan.profile()).collect(), traffic, roofline)
     }
 
     fn plan(&self, graph: Graph, inputs: &[(&str, &Tensor)]) -> Result<Plan> {

@@ -18,11 +18,12 @@ pub enum Kernel {
     Elementwise(Chain),
     /// `left, right -> product`, row-major. Packed weights on the right are read in this direction; others by strides.
     MatMul { packed: Option<Direction>, epilogue: Epilogue },
-    /// `x, weights -> y`, or backward `dy, weights -> dx`. If a gradient will pass through it, its rounding matters more.
+    /// `x, weights -> y`, or backward `dy, weights -> dx`. If a gradient will pass through it and then a
+    /// ReLU, its rounding matters more.
     Conv { shape: ConvShape, direction: Direction, is_trained_through: bool, epilogue: Epilogue },
     /// `x, dy -> packed gradient`; or with an update, `x, dy, hyper -> weights, ...state`.
     WeightGradient { layer: Layer, update: Option<UpdateRule> },
-    /// `gradient, hyper -> weights, ...state`, all in one order.
+    /// `gradient, hyper -> weights, ...state`, all in one order. A third read is a number that scales the gradient.
     Update(UpdateRule),
     /// `x, scale -> y, mean, variance`. The bias is the epilogue's.
     BatchNorm { norm: NormShape, epilogue: Epilogue },
@@ -36,7 +37,7 @@ pub enum Kernel {
     Pool { kind: PoolKind, shape: ConvShape, direction: Direction },
     /// `x, boxes, images -> y`, or backward `dy, boxes, images -> dx`. The images are int64.
     RoiAlign { grid: RoiGrid, direction: Direction },
-    /// `x -> y`, over the middle of three dense axes.
+    /// `x -> y`, over the middle of three dense axes. A sum's second read has a factor for each element.
     Reduce { kind: Reduce, outer: usize, len: usize, inner: usize },
     /// A [fused](Op::is_fused) operation's own operands, by any strides but with dense rows, and its results.
     ///

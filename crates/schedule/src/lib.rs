@@ -19,7 +19,7 @@ mod rewrites;
 mod target;
 mod view;
 
-use onnxfit_graph::{Graph, Node, Pass, Result, decompose};
+use onnxfit_graph::{Graph, Node, Op, Pass, Result, decompose};
 use onnxfit_tensor::{Tensor, TensorType};
 
 pub use kernel::{Chain, ConvShape, Direction, Epilogue, Instruction, Kernel, Layer, NormShape, PoolKind};
@@ -101,6 +101,19 @@ impl Schedule {
         let (mut buffers, mut steps, outputs) = lower::lower(&graph, target, stored);
         memory::drop_cheap_inputs(&mut buffers, &mut steps, &outputs);
         Ok(Self { graph, buffers, steps, outputs, limits: target.limits() })
+    }
+
+    /// The bytes that a step must read and write, if it touches each once. A lookup reads only what it gives.
+    pub fn bytes(&self, step: &Step) -> f64 {
+        let size = |view: &View| view.bytes().len().min(view.ty.count() * view.ty.dtype.size());
+        let [read, written] = [&step.reads, &step.writes].map(|views| views.iter().map(size).sum::<usize>());
+        let bytes = match step.kernel {
+            Kernel::Copy(_) => read + written.min(step.reads[0].ty.count() * step.reads[0].ty.dtype.size()),
+            Kernel::Primitive(Op::Gather { .. }) => 2 * written,
+            Kernel::Update(_) | Kernel::WeightGradient { update: Some(_), .. } => read + 2 * written,
+            _ => read + written,
+        };
+        bytes as f64
     }
 
     /// The multiplications and additions of a step that is a product or a convolution, as that is defined.

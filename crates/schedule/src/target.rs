@@ -11,6 +11,11 @@ pub trait Target {
     /// interpreter runs any other. Views and copies are not asked about.
     fn supports(&self, op: &Op, inputs: &[TensorType], outputs: &[TensorType]) -> bool;
 
+    /// Whether an elementwise operation that it supports can be part of a chain. If not, it is a step of its own.
+    fn chains(&self, _op: &Op, _inputs: &[TensorType], _outputs: &[TensorType]) -> bool {
+        true
+    }
+
     /// Whether one of its kernels does these things at once.
     fn fuses(&self, fusion: Fusion<'_>) -> bool;
 
@@ -56,6 +61,10 @@ pub enum Fusion<'a> {
     },
     /// A layer's weight gradient, and the optimizer's update.
     Update(&'a Layer),
+    /// A multiple of a gradient, and the update by that.
+    ScaledUpdate,
+    /// An elementwise product, and its sum.
+    SumOfProducts,
 }
 
 /// What an epilogue may do. Ordering and lowering both go by this list.

@@ -130,6 +130,21 @@ impl View {
         Some(Self { offset: span.offset, ..self.with(shape, strides) })
     }
 
+    /// A layout in which it can take another shape: row-major, unless it is a channels-last image that stays one.
+    pub(crate) fn layout_for(&self, shape: &[usize]) -> Layout {
+        let (own, rank) = (self.shape(), self.strides.len());
+        let mut spans = (1..rank).scan(1, |count, axis| {
+            *count *= own[axis];
+            Some((axis + 1, *count))
+        });
+        let is_image = self.packing.is_none() && shape.len() >= 4 && own.first() == shape.first();
+        let channels = spans.find(|&(_, count)| is_image && count == shape[1]).map(|(end, _)| 1..end);
+        match channels.filter(|channels| channels.clone().any(|axis| own[axis] > 1 && self.strides[axis] == 1)) {
+            Some(channels) => Layout::Order([0].into_iter().chain(channels.end..rank).chain(channels).collect()),
+            None => Layout::row_major(rank),
+        }
+    }
+
     /// The same elements under another shape, if strides can express that.
     pub(crate) fn reshape(&self, shape: &[usize]) -> Option<Self> {
         let mut old = self.shape().iter().zip(&self.strides).filter(|(len, _)| **len != 1).rev().peekable();

@@ -4,11 +4,12 @@ mod elementwise;
 mod fused;
 mod gemm;
 mod images;
+pub(crate) mod indexing;
 mod rows;
 mod updates;
 
 use onnxfit_graph::{Op, Problem, reference};
-use onnxfit_kernels::{self as kernels, CopyAxis, Cpu, Isa};
+use onnxfit_kernels::{self as kernels, CopyAxis, Cpu, Isa, OutOfRange};
 use onnxfit_schedule::{Epilogue, Kernel, Step, StridedCopy, View};
 use onnxfit_tensor::Tensor;
 
@@ -26,6 +27,13 @@ fn infallible(workspace: usize, call: impl Fn(&mut Cpu, &Frame) + Send + 'static
         Ok(())
     };
     Planned(Box::new(call), workspace)
+}
+
+fn checking(
+    problem: fn(OutOfRange) -> Problem,
+    call: impl Fn(&mut Cpu, &Frame) -> Result<(), OutOfRange> + Send + 'static,
+) -> Planned {
+    Planned(Box::new(move |cpu, frame| call(cpu, frame).map_err(problem)), 0)
 }
 
 pub(crate) fn call(isa: Isa, step: &Step) -> Call {
@@ -55,14 +63,14 @@ fn plan(isa: Isa, step: &Step) -> Planned {
             gemm::convolution(isa, shape, *direction, *is_trained_through, *epilogue)
         }
         Kernel::WeightGradient { layer, update } => gemm::weight_gradient(isa, layer, &step.reads, *update),
-        Kernel::Update(rule) => updates::update(*rule),
+        Kernel::Update(rule) => updates::update(*rule, step.reads.len() > 2),
         Kernel::BatchNorm { norm, epilogue } => images::batch_norm(*norm, *epilogue),
         Kernel::BatchNormGrad { norm, activation } => images::batch_norm_gradient(*norm, *activation),
         Kernel::PooledNorm { norm, pool, has_relu } => images::pooled_norm(*norm, pool, *has_relu),
         Kernel::PooledNormGrad { norm, pool } => images::pooled_norm_gradient(*norm, pool),
         Kernel::Pool { kind, shape, direction } => images::pool(*kind, shape, *direction, step.writes.len() > 1),
         Kernel::RoiAlign { grid, direction } => images::roi_align(*grid, *direction, step),
-        &Kernel::Reduce { kind, outer, len, inner } => rows::reduce(kind, [outer, len, inner]),
+        &Kernel::Reduce { kind, outer, len, inner } => rows::reduce(kind, [outer, len, inner], step.reads.len() > 1),
         Kernel::Fused(op) => fused::fused(isa, op, step),
         Kernel::Primitive(Op::CatchUp(rule)) => updates::catch_up(*rule),
         Kernel::Primitive(op) => rows::primitive(op, step),

@@ -1,13 +1,12 @@
 //! Reductions, and the kernels that work on row-major operands.
 
 use onnxfit_graph::{IGNORED_TARGET, Op, Problem, RandomStream, Reduce};
-use onnxfit_kernels::{self as kernels, Cpu, CrossEntropy, Gather, Norm, OutOfRange, Reducer, Reduction};
+use onnxfit_kernels::{self as kernels, CrossEntropy, Norm, OutOfRange, Reducer, Reduction};
 use onnxfit_schedule::Step;
 
-use super::{Planned, infallible};
-use crate::frame::Frame;
+use super::{Planned, checking, indexing, infallible};
 
-pub(super) fn reduce(kind: Reduce, [outer, len, inner]: [usize; 3]) -> Planned {
+pub(super) fn reduce(kind: Reduce, [outer, len, inner]: [usize; 3], has_factors: bool) -> Planned {
     let reducer = match kind {
         Reduce::Sum => Reducer::Sum,
         Reduce::Max => Reducer::Max,
@@ -15,14 +14,9 @@ pub(super) fn reduce(kind: Reduce, [outer, len, inner]: [usize; 3]) -> Planned {
         Reduce::Prod => unreachable!("the target does not support products"),
     };
     let reduction = Reduction { reducer, outer, len, inner };
-    infallible(reduction.workspace_len(), move |cpu, f| reduction.run(cpu, f.read(0), f.workspace(), f.write(0)))
-}
-
-fn checking(
-    problem: fn(OutOfRange) -> Problem,
-    call: impl Fn(&mut Cpu, &Frame) -> Result<(), OutOfRange> + Send + 'static,
-) -> Planned {
-    Planned(Box::new(move |cpu, frame| call(cpu, frame).map_err(problem)), 0)
+    infallible(reduction.workspace_len(), move |cpu, f| {
+        reduction.run_scaled(cpu, f.read(0), has_factors.then(|| f.read(1)), f.workspace(), f.write(0));
+    })
 }
 
 pub(super) fn primitive(op: &Op, step: &Step) -> Planned {
@@ -32,13 +26,7 @@ pub(super) fn primitive(op: &Op, step: &Step) -> Planned {
         smoothing: smoothing as f32,
         ignored: IGNORED_TARGET,
     };
-    let gather = |table: &[usize], axis: usize| Gather {
-        outer: table[..axis].iter().product(),
-        size: table[axis],
-        inner: table[axis + 1..].iter().product(),
-    };
     let bad_label = |OutOfRange { index, size }| Problem::Label { label: index, classes: size };
-    let bad_index = |OutOfRange { index, size }| Problem::Index { index, size };
     let norm = if op.is_fused() { Norm::Rms } else { Norm::Layer };
     match *op {
         Op::Softmax | Op::LogSoftmax => {
@@ -59,17 +47,9 @@ pub(super) fn primitive(op: &Op, step: &Step) -> Planned {
             let kernel = cross_entropy(1, smoothing);
             checking(bad_label, move |cpu, f| kernel.gradient(cpu, f.read(0), f.read(1), f.read(2), f.write(0)))
         }
-        Op::Gather { axis } => {
-            let kernel = gather(step.reads[0].shape(), axis);
-            checking(bad_index, move |cpu, f| kernel.run(cpu, f.read(0), f.read(1), f.write(0)))
-        }
-        Op::GatherGrad { axis, .. } => {
-            let kernel = gather(shape, axis);
-            checking(bad_index, move |cpu, f| kernel.gradient(cpu, f.read(0), f.read(1), f.write(0)))
-        }
         Op::Random { salt, .. } => infallible(0, move |cpu, f| {
             kernels::uniform(cpu, RandomStream::new(f.read(0)[0], salt).seed(), f.read(1)[0], f.write(0));
         }),
-        _ => unreachable!("the target does not support {}", op.name()),
+        _ => indexing::plan(op, step),
     }
 }

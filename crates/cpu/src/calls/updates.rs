@@ -6,8 +6,12 @@ use onnxfit_kernels::{CatchUp, Hyper, Rule, Update};
 use super::{Planned, infallible};
 use crate::frame::Frame;
 
-pub(super) fn update(rule: UpdateRule) -> Planned {
-    infallible(0, move |cpu, frame| update_of(rule, frame.read(1), frame).run(cpu, frame.read(0)))
+pub(super) fn update(rule: UpdateRule, is_scaled: bool) -> Planned {
+    infallible(0, move |cpu, frame| {
+        let mut update = update_of(rule, frame.read(1), frame);
+        update.hyper.gradient_scale = is_scaled.then(|| frame.read(2)[0]);
+        update.run(cpu, frame.read(0));
+    })
 }
 
 pub(super) fn catch_up(rule: UpdateRule) -> Planned {
@@ -53,5 +57,6 @@ fn hyper_of(slots: &[f32]) -> Hyper {
         complements: [slots[hyper::ONE_MINUS_BETA1], slots[hyper::ONE_MINUS_BETA2]],
         corrections: [slots[hyper::BIAS_CORRECTION1], slots[hyper::BIAS_CORRECTION2]],
         eps: slots[hyper::EPS],
+        gradient_scale: None,
     }
 }

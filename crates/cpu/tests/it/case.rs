@@ -5,7 +5,8 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use onnxfit_graph::{
-    Builder, Graph, Op, Optimizer, RandomStream, Result, UpdateRule, Value, copy_node, gradients, skip_unless_finite,
+    Builder, Graph, Op, Optimizer, RandomStream, Result, UpdateRule, Value, clip_grad_norm, copy_node, gradients,
+    skip_unless_finite,
 };
 use onnxfit_runtime::memory::{MemoryBudget, MemoryLimit};
 use onnxfit_runtime::{Program, Session};
@@ -120,7 +121,11 @@ impl Case {
                 } else {
                     hyper
                 };
-                optimizer.apply(b, hyper, &pairs).map(drop)
+                let (weights, mut found): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
+                if self.int(0..=3) == 0 {
+                    found = clip_grad_norm(b, &found, b.scalar(DType::F32, 2.0))?.0;
+                }
+                optimizer.apply(b, hyper, &Vec::from_iter(weights.into_iter().zip(found))).map(drop)
             }
         }
     }

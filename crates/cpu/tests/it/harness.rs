@@ -14,6 +14,9 @@ pub fn check(count: i64, build: impl Fn(&Case) -> Result<Value>) {
     check_on(&Isa::available(), Precision::F32, count, build);
 }
 
+/// On the CPU, that leaves none out.
+pub use check as check_all;
+
 /// As [`check`], with products in bf16. Their operands must be among the multiples of 1/16 that it holds exactly.
 pub fn check_bf16(count: i64, build: impl Fn(&Case) -> Result<Value>) {
     match Isa::available()[0].with_bf16() {

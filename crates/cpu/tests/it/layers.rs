@@ -319,6 +319,25 @@ fn reductions() {
 }
 
 #[test]
+fn images_that_are_upsampled_shuffled_and_gated() {
+    check(24, |case| {
+        let (b, [batch, channels, height, width]) = (&case.b, [2, case.pick(&[2, 4, 6, 32]), 5, case.pick(&[3, 40])]);
+        let x = case.input(&[batch, case.int(1..=5), height, width])?;
+        let x = convolve(case, x, channels, Window::new([1, 1]).into())?;
+        let x = match case.int(0..=2) {
+            0 => b.broadcast(
+                b.reshape(x, [batch, channels, height, 1, width, 1])?,
+                [batch, channels, height, 2, width, 2],
+            )?,
+            1 => b.transpose(b.reshape(x, [batch, 2, channels / 2, height, width])?, [0, 2, 1, 3, 4])?,
+            _ => b.mul(x, b.sum(b.mul(x, case.input(&b.shape(x))?)?, &[2, 3])?)?,
+        };
+        let x = b.reshape(x, [batch, channels, b.count(x) / (batch * channels * width), width])?;
+        b.conv(x, case.weight(&[3, channels, 1, 1])?, Window::new([1, 1]).into())
+    });
+}
+
+#[test]
 fn lookups_and_dropout() {
     check(30, |case| {
         let (b, axis, shape) = (&case.b, case.int(0..=1), [case.pick(&[1, 5, 300]), case.pick(WIDTHS)]);

@@ -5,4 +5,5 @@ mod graphs;
 mod harness;
 mod language;
 mod layers;
+mod primitives;
 mod session;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use onnxfit_cpu::CpuDevice;
-use onnxfit_graph::{Op, Optimizer, UpdateRule, Window, gradients};
+use onnxfit_graph::{ConvGeometry, Extreme, Op, Optimizer, RandomStream, UpdateRule, Window, gradients};
 use onnxfit_runtime::{Precision, Program, Reference, Session, SessionOptions};
 use onnxfit_tensor::{DType, Tensor, TensorType};
 
@@ -262,4 +262,50 @@ fn a_large_gated_product_is_made_again_for_the_weights_gradient() {
     assert_eq!(large.0, small.0 + 7);
     let scale = small.1.iter().fold(0.0, |scale: f64, mean| scale.max(mean.abs()));
     assert!(small.1.iter().zip(large.1).all(|(small, large)| (small - large).abs() < 1e-4 * scale));
+}
+
+/// These are too large for the reference, and large enough for each split that only many samples or threads bring about.
+#[test]
+fn large_layers_have_the_same_bits_on_any_number_of_threads() {
+    let layers = [[40, 3, 8, 96, 1], [24, 16, 16, 56, 16], [8, 256, 192, 14, 1], [16, 64, 64, 48, 1]];
+    for ([batch, inputs, outputs, size, groups], kernel) in
+        layers.into_iter().flat_map(|layer| [(layer, 1), (layer, 3)])
+    {
+        let program = Program::new(move |b, given| {
+            let geometry = ConvGeometry { window: Window::new([kernel; 2]).with_padding(kernel / 2), groups };
+            let [x, weights, scale] = ["x", "weights", "scale"].map(|name| given.get(name).unwrap());
+            let normalised = b.op(Op::BatchNorm { eps: 1e-3 }, &[b.conv(x, weights, geometry)?, scale, scale])?;
+            let loss = b.sum_all(b.square(b.mul(normalised, b.sigmoid(normalised)?)?)?)?;
+            let found = gradients(b, loss, &[x, weights, scale])?.into_iter().flatten();
+            Ok(found.enumerate().try_for_each(|(at, gradient)| b.output(&at.to_string(), gradient))?)
+        });
+        let noise = |shape: &[usize]| Tensor::from_fn(shape, |at| RandomStream::new(1, 0).uniform(at as u64) - 0.5);
+        let (x, weights) = (noise(&[batch, inputs, size, size]), noise(&[outputs, inputs / groups, kernel, kernel]));
+        let inputs = [("x", x), ("weights", weights), ("scale", noise(&[outputs]))];
+        let [one, others @ ..] = [1, 2, 16, 64].map(|threads| {
+            let mut session = Session::new(SessionOptions::new(CpuDevice::new(threads, Default::default()).unwrap()));
+            Vec::from_iter(session.run(&program, &borrowed(&inputs)).unwrap().iter().map(|(_, x)| x.bytes().to_vec()))
+        });
+        assert!(others.iter().all(|other| *other == one), "{outputs} channels, a window of {kernel}");
+    }
+}
+
+#[test]
+fn indices_and_integers_have_kernels_that_report_bad_data() {
+    let program = Program::new(|b, inputs| {
+        let (x, divisor) = (inputs.get("x")?, inputs.get("divisor")?);
+        let best = b.top_k(Extreme::Max, x, 1, 2)?;
+        let places = b.div(b.mul_scalar(b.add(best, b.arg_reduce(Extreme::Min, x, 1, false)?)?, 2.0)?, divisor)?;
+        let picked = b.gather_elements(x, places, 1)?;
+        Ok(b.output("dx", gradients(b, b.sum_all(picked)?, &[x])?[0].unwrap())?)
+    });
+    let mut session = Session::new(cpu());
+    let mut run = |divisor: i64| {
+        let inputs = [("x", &ramp(&[3, 7])), ("divisor", &Tensor::scalar(divisor))];
+        session.run(&program, &inputs).map(drop).map_err(|error| error.to_string())
+    };
+    assert!(run(0).unwrap_err().ends_with("integer division by zero"));
+    assert!(run(1).unwrap_err().ends_with("index 12 is out of range for an axis of size 7"));
+    run(2).unwrap();
+    assert!(session.profile().0.iter().all(|step| step.kind != "reference"));
 }

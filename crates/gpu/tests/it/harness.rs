@@ -59,6 +59,11 @@ pub fn check(count: i64, build: impl Fn(&Case) -> Result<Value>) {
     check_with(checked(), some, build);
 }
 
+/// Checks all `count` cases.
+pub fn check_all(count: i64, build: impl Fn(&Case) -> Result<Value>) {
+    check_with(checked(), count, build);
+}
+
 /// A GPU has no products in bf16.
 pub fn check_bf16(_: i64, _: impl Fn(&Case) -> Result<Value>) {}
 

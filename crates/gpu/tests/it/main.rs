@@ -10,4 +10,6 @@ mod harness;
 mod language;
 #[path = "../../../cpu/tests/it/layers.rs"]
 mod layers;
+#[path = "../../../cpu/tests/it/primitives.rs"]
 mod primitives;
+mod shaders;

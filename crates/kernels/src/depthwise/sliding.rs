@@ -16,8 +16,11 @@ const SPAN: usize = 7;
 const STRIP: usize = 64;
 /// The weights' gradient takes about this many positions for all taps, while they are in that cache.
 const PASS_POSITIONS: usize = 56;
-/// The most partial sums of that gradient. Their number decides its order, so it follows from sizes alone.
+/// The most partial sums of that gradient, unless each has ample positions. Their number decides its order, so it follows
+/// from sizes alone.
 const MOST_SPLITS: usize = 16;
+const AMPLE_POSITIONS: usize = 1024;
+const AMPLE_TASKS: usize = 128;
 
 /// A planned depthwise convolution, with `[taps, channels]` weights. No size may be zero.
 pub(super) struct Sliding {
@@ -102,7 +105,9 @@ impl Sliding {
     }
 
     fn splits(&self) -> usize {
-        (self.rows() * self.axes[1].output / (2 * PASS_POSITIONS)).clamp(1, MOST_SPLITS.min(self.rows()))
+        let positions = self.rows() * self.axes[1].output;
+        let ample = (positions / AMPLE_POSITIONS).min(AMPLE_TASKS / self.strips());
+        (positions / (2 * PASS_POSITIONS)).min(MOST_SPLITS).max(ample).clamp(1, self.rows())
     }
 
     fn strips(&self) -> usize {

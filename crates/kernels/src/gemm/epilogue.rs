@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::Activation;
-use crate::simd::{each_vector, multiversion};
+use crate::simd::{Arithmetic, Group, Vector, each_group, each_vector, multiversion};
 
 /// Steps applied to each result, in the order of the fields.
 #[derive(Clone, Copy, Default)]
@@ -35,34 +35,44 @@ impl Epilogue<'_> {
     /// # Safety
     /// Those elements and columns must be within what [`Self::check`] was given.
     #[inline(always)]
-    pub(crate) unsafe fn apply<V: crate::simd::Vector>(
+    pub(crate) unsafe fn apply<V: Vector>(&self, value: V, at: usize, column: usize, lanes: usize) -> V {
+        // SAFETY: the caller vouches for the offsets.
+        unsafe { self.apply_to_rows(Group([value]), [at], column, lanes).0[0] }
+    }
+
+    /// As [`Self::apply`], for the same columns of several rows.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub(crate) unsafe fn apply_to_rows<V: Vector, const N: usize>(
         &self,
-        mut value: V,
-        at: usize,
+        mut values: Group<V, N>,
+        offsets: [usize; N],
         column: usize,
         lanes: usize,
-    ) -> V {
+    ) -> Group<V, N> {
         // SAFETY: the caller vouches for the offsets.
         unsafe {
-            let zero = V::splat(0.0);
+            let zero = values.like(0.0);
             if let Some(scale) = self.scale {
-                value = value * V::load(scale.as_ptr().add(column), lanes);
+                values = values * Group::repeat(scale.as_ptr().add(column), lanes);
             }
             if let Some(bias) = self.bias {
-                value = value + V::load(bias.as_ptr().add(column), lanes);
+                values = values + Group::repeat(bias.as_ptr().add(column), lanes);
             }
             if let Some(addend) = self.addend {
-                value = value + V::load(addend.as_ptr().add(at), lanes);
+                values = values + Group::load(addend.as_ptr(), offsets, lanes);
             }
             match self.activation {
                 None => {}
-                Some(Activation::Relu) => value = value.select_not_at_most(zero, value, zero),
-                Some(other) => value = other.values(value),
+                Some(Activation::Relu) => values = Activation::Relu.values(values),
+                Some(other) => values = other.values(values),
             }
             if let Some(gate) = self.gate {
-                value = V::load(gate.as_ptr().add(at), lanes).select_greater(zero, value, zero);
+                values = Group::load(gate.as_ptr(), offsets, lanes).select_greater(zero, values, zero);
             }
-            value
+            values
         }
     }
 }
@@ -76,11 +86,12 @@ multiversion! {
         epilogue: &Epilogue, out: *mut f32, start: usize, rows: &[[usize; 2]], columns: Range<usize>,
     ) {
         let epilogue = *epilogue;
-        each_vector!(V, columns.len(), |column, lanes| {
-            for row in rows {
-                let at = start + row[1] + column;
-                epilogue.apply(V::load(out.add(at), lanes), at, columns.start + column, lanes).store(out.add(at), lanes);
-            }
+        each_group!(0..rows.len(), |group| {
+            each_vector!(V, columns.len(), |column, lanes| {
+                let offsets = group.map(|row| start + rows[row][1] + column);
+                let values = Group::<V, _>::load(out, offsets, lanes);
+                epilogue.apply_to_rows(values, offsets, columns.start + column, lanes).store(out, offsets, lanes);
+            });
         });
     }
 }

@@ -18,6 +18,9 @@ use onnxfit_threads::nth_part;
 const BLOCK_DEPTH: usize = 640;
 /// The most rows in a task, whose operands and results share that cache.
 const TASK_ROWS: usize = 512;
+/// Each task reads its panel of weights, and may transpose it. That takes about as long as so many rows.
+const TASK_OVERHEAD_ROWS: usize = 8;
+const LEAST_TASK_ROWS: usize = 24;
 /// A matrix's rows in a task hold at most this many floats, so that they are still there for the next panel.
 const TASK_FLOATS: usize = 128 << 10;
 /// With more terms than this, not even a few rows stay there.
@@ -175,11 +178,14 @@ impl Gemm {
         } else {
             TASK_ROWS
         };
-        let mut chunks =
-            self.rows.count.div_ceil(most_rows).max(wanted.div_ceil(panels).min(self.rows.count.div_ceil(24)));
-        if chunks > 1 && !panels.is_multiple_of(cpu.threads()) {
-            chunks = chunks.next_multiple_of(cpu.threads()).min(self.rows.count);
-        }
+        let (least, most) = (self.rows.count.div_ceil(most_rows), self.rows.count.div_ceil(LEAST_TASK_ROWS));
+        let least = least.max(wanted.div_ceil(panels).min(most));
+        // A few more chunks may fill the threads' last round of tasks.
+        let time = |chunks: usize| {
+            (chunks * panels).div_ceil(cpu.threads()) * (self.rows.count.div_ceil(chunks) + TASK_OVERHEAD_ROWS)
+        };
+        let candidates = least..=most.min(least + cpu.threads() - 1).max(least);
+        let chunks = candidates.min_by_key(|&chunks| time(chunks)).unwrap_or(least);
         let out = Shared::new(out);
         cpu.run_ranges(chunks * panels, chunks * panels * TASK_WORK / work / 8, |tasks, scratch| {
             for task in tasks {

@@ -12,6 +12,7 @@ mod epilogue;
 mod forward;
 mod linear_loss;
 mod panels;
+mod peak;
 mod right;
 mod rows;
 mod tile;

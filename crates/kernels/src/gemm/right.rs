@@ -5,10 +5,7 @@ use std::ops::Range;
 use super::tile::{Ahead, LINE};
 use super::{Matrix, Panels, bf16};
 use crate::Isa;
-use crate::simd::{each_vector, multiversion, prefetch, transpose};
-
-/// How many rows ahead a copy of rows prefetches.
-const ROWS_AHEAD: usize = 12;
+use crate::simd::{copy_rows, transpose};
 
 pub(super) enum Right {
     /// Weights, whose outputs are the columns.
@@ -124,23 +121,6 @@ impl Right {
             k += terms;
         }
         scratch
-    }
-}
-
-multiversion! {
-    /// Copies `rows` runs of `columns` floats.
-    ///
-    /// # Safety
-    /// They must be valid on both sides.
-    pub(super) unsafe fn copy_rows<V>(
-        from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize, rows: usize, columns: usize,
-    ) {
-        for row in 0..rows {
-            each_vector!(V, columns, |column, lanes| {
-                prefetch(from.wrapping_add((row + ROWS_AHEAD) * from_stride + column));
-                V::load(from.add(row * from_stride + column), lanes).store(to.add(row * to_stride + column), lanes);
-            });
-        }
     }
 }
 

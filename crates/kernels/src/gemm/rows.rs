@@ -81,6 +81,13 @@ impl Rows {
             Direction::Forward => [convolution.inputs, convolution.outputs],
             Direction::Backward => [convolution.outputs, convolution.inputs],
         };
+        // Each pixel of a pointwise convolution is an image of its own, which needs no list of positions.
+        let is_pointwise =
+            |axis: &WindowAxis| (axis.kernel, axis.stride, axis.pad, axis.input) == (1, 1, 0, axis.output);
+        if !convolution.axes.is_empty() && convolution.axes.iter().all(is_pointwise) {
+            let batch = convolution.batch * convolution.axes.iter().map(|axis| axis.input).product::<usize>();
+            return Self::convolution(&Convolution { batch, axes: Vec::new(), ..*convolution }, direction);
+        }
         let walk = Walk::new(&convolution.axes, direction);
         let scale = |tap: &Tap| Tap { offset: tap.offset * source_width, ..*tap };
         let mut classes: Vec<_> = (walk.classes.iter())
@@ -146,6 +153,12 @@ impl Rows {
         offsets.clear();
         for (class, part) in self.classes_of(rows.clone()) {
             let first = rows.start + part.start - class.first_row;
+            if let [[source, target]] = class.positions[..] {
+                let [source_stride, target_stride] = self.image_strides;
+                let images = first..first + part.len();
+                offsets.extend(images.map(|image| [source + image * source_stride, target + image * target_stride]));
+                continue;
+            }
             let (mut image, mut skip) = (first / class.positions.len(), first % class.positions.len());
             while offsets.len() < part.end {
                 let [source, target] = self.image_strides.map(|stride| stride * image);

@@ -2,7 +2,7 @@
 
 use crate::isa::{Isa, Level};
 pub(super) use crate::simd::LINE;
-use crate::simd::{self, Portable, Vector, prefetch};
+use crate::simd::{self, Arithmetic, Portable, Vector, prefetch};
 use onnxfit_threads::nth_part;
 
 /// Terms in one turn of the loop, and so between two bursts of prefetches.

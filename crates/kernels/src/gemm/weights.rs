@@ -17,11 +17,16 @@ use onnxfit_threads::nth_part;
 
 /// The most samples summed in one pass over a task's weights.
 const PASS_SAMPLES: usize = 256;
-/// The most rows of a panel in a task.
+/// The most rows of a panel in a task, and the fewest.
 const TASK_DEPTH: usize = 576;
+const LEAST_TASK_DEPTH: usize = 32;
 /// Layers with few weights also split their samples, to give about this many tasks. The split decides the order of
 /// the sums, so it must not depend on the thread count.
 const WANTED_TASKS: usize = 32;
+/// With so many samples or patches in each split, more splits cost next to nothing, and they go on up to so many tasks.
+const AMPLE_SAMPLES: usize = 4096;
+const AMPLE_PATCHES: usize = 256;
+const AMPLE_TASKS: usize = 128;
 /// With fewer input channels than this, a tile spans several taps.
 const THIN: usize = 12;
 
@@ -109,6 +114,7 @@ impl WeightGradient {
         };
         let tasks = convolution.outputs.div_ceil(isa.panel_width()) * convolution.inputs.div_ceil(PATCH_INPUTS);
         let most = (WANTED_TASKS / 2 / tasks).min(patches.count() / SPLIT_PATCHES).max(1);
+        let most = most.max((AMPLE_TASKS / 2 / tasks).min(patches.count() / AMPLE_PATCHES));
         Self { isa, samples, panels, patches: Some(patches), splits: 1 << most.ilog2(), lens, partners: None }
     }
 
@@ -125,6 +131,7 @@ impl WeightGradient {
         let partners = pays.then(|| samples.pair_images()).flatten();
         let tasks = panels.groups * panels.outputs.div_ceil(panels.width) * panels.depth().div_ceil(TASK_DEPTH);
         let most = (WANTED_TASKS / tasks).min(samples.count / (2 * PASS_SAMPLES)).max(1);
+        let most = most.max((AMPLE_TASKS / tasks).min(samples.count / AMPLE_SAMPLES));
         Self { isa, samples, panels, patches: None, splits: 1 << most.ilog2(), lens, partners }
     }
 
@@ -176,7 +183,13 @@ impl WeightGradient {
         let panels = self.splits * groups * per_group;
         let work = self.panels.count() * self.samples.count;
         let wanted = if cpu.threads() == 1 { 1 } else { (work / TASK_WORK).clamp(1, 2 * cpu.threads()) };
-        let parts = depth.div_ceil(TASK_DEPTH).max(wanted.div_ceil(panels).min(depth.div_ceil(48)));
+        let (least, most) = (depth.div_ceil(TASK_DEPTH), depth.div_ceil(LEAST_TASK_DEPTH));
+        let least = least.max(wanted.div_ceil(panels).min(most));
+        // A few more parts may fill the threads' last round of tasks. Each gathers the output's gradient again.
+        let time =
+            |parts: usize| (parts * panels).div_ceil(cpu.threads()) * (depth.div_ceil(parts) + LEAST_TASK_DEPTH / 4);
+        let parts =
+            (least..=most.min(least + cpu.threads() - 1).max(least)).min_by_key(|&parts| time(parts)).unwrap_or(least);
         cpu.run(panels * parts, |task, scratch| {
             let (panel, split) = (task / parts % (groups * per_group), task / parts / (groups * per_group));
             let (group, first) = (panel / per_group, panel % per_group * width);
@@ -191,16 +204,17 @@ impl WeightGradient {
 
     fn sum_patches(&self, cpu: &mut Cpu, patches: &Patches, images: [&[f32]; 2], sink: &Sink) {
         let Panels { inputs, outputs, width, .. } = self.panels;
-        let (panels, parts) = (outputs.div_ceil(width), inputs.div_ceil(PATCH_INPUTS));
+        let panels = outputs.div_ceil(width);
+        // Fewer channels to a task change no bit, but each task transforms the output's gradient again.
+        let has_enough = |each: &usize| self.splits * panels * inputs.div_ceil(*each) >= cpu.threads();
+        let each = [PATCH_INPUTS, PATCH_INPUTS / 2].into_iter().find(has_enough).unwrap_or(PATCH_INPUTS / 4);
+        let parts = inputs.div_ceil(each);
         cpu.run(self.splits * panels * parts, |task, scratch| {
-            let (split, first, row) =
-                (task / parts / panels, task / parts % panels * width, task % parts * PATCH_INPUTS);
+            let (split, first, row) = (task / parts / panels, task / parts % panels * width, task % parts * each);
             let (start, width) = self.panels.panel(0, first);
             let at = |tap: usize| split * self.panels.count() + start + (tap * inputs + row) * width;
-            let (own, channels) = (
-                nth_part(patches.count(), self.splits, split),
-                [row..inputs.min(row + PATCH_INPUTS), first..first + width],
-            );
+            let (own, channels) =
+                (nth_part(patches.count(), self.splits, split), [row..inputs.min(row + each), first..first + width]);
             // SAFETY: `run` checked the lengths, and each task has its own rows of its own panel and split.
             unsafe {
                 winograd::sum_part(self.isa, (patches, own), images, channels, scratch, |tap, gradient| {

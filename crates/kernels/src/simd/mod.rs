@@ -1,11 +1,13 @@
 //! One vector interface over AVX-512, AVX2 and plain arrays, and the macros that compile a kernel for each.
 
+mod group;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 use std::ops::{Add, Div, Mul, Sub};
 
+pub(crate) use group::{Group, each_group};
 pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86::{Avx2, Avx512};
@@ -16,11 +18,37 @@ pub(crate) const MAX_LANES: usize = 16;
 /// Adding this rounds a float to an integer, which is left in the low bits.
 pub(crate) const ROUNDER: f32 = (3 << 22) as f32;
 
-/// A vector of floats. Its constructors are unsafe and require a CPU that has the instructions, so holding a value
-/// proves that the other methods can run.
-pub(crate) trait Vector:
+/// What is done lane by lane, to a vector or to a [`Group`] of them.
+pub(crate) trait Arithmetic:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
+    /// `value` in every lane.
+    fn like(self, value: f32) -> Self;
+    /// `self * factor + addend`.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// `then` where `self > other` or either is NaN; elsewhere `otherwise`.
+    fn select_not_at_most(self, other: Self, then: Self, otherwise: Self) -> Self;
+    /// `then` where `self > other`; elsewhere `otherwise`.
+    fn select_greater(self, other: Self, then: Self, otherwise: Self) -> Self;
+    /// `self` where that is larger or NaN; elsewhere `low`.
+    fn at_least(self, low: Self) -> Self;
+    /// `self` where that is smaller or NaN; elsewhere `high`.
+    fn at_most(self, high: Self) -> Self;
+    /// `self * 2^exponent`, for whole exponents from -250 to 250.
+    fn times_power_of_two(self, exponent: Self) -> Self;
+    /// The base-2 logarithm of a positive, normal number, rounded down.
+    fn exponent(self) -> Self;
+
+    /// NaN stays NaN.
+    #[inline(always)]
+    fn clamp(self, low: f32, high: f32) -> Self {
+        self.at_least(self.like(low)).at_most(self.like(high))
+    }
+}
+
+/// A vector of floats. Its constructors are unsafe and require a CPU that has the instructions, so holding a value
+/// proves that the other methods can run.
+pub(crate) trait Vector: Arithmetic {
     const LANES: usize;
 
     unsafe fn splat(value: f32) -> Self;
@@ -29,25 +57,13 @@ pub(crate) trait Vector:
     /// Writes the first `count` lanes.
     unsafe fn store(self, to: *mut f32, count: usize);
 
-    /// `self * factor + addend`.
-    fn mul_add(self, factor: Self, addend: Self) -> Self;
     fn sqrt(self) -> Self;
-    /// `then` where `self > other` or either is NaN; elsewhere `otherwise`.
-    fn select_not_at_most(self, other: Self, then: Self, otherwise: Self) -> Self;
-    /// `then` where `self > other`; elsewhere `otherwise`.
-    fn select_greater(self, other: Self, then: Self, otherwise: Self) -> Self;
     /// `then` where `self` is NaN; elsewhere `otherwise`.
     fn select_nan(self, then: Self, otherwise: Self) -> Self;
     /// `then` where the bits of `self` and `other` are equal; elsewhere `otherwise`.
     fn select_same_bits(self, other: Self, then: Self, otherwise: Self) -> Self;
     /// Interleaves the lanes of two vectors.
     fn zip(self, other: Self) -> (Self, Self);
-    /// `self` where that is larger or NaN; elsewhere `low`.
-    fn at_least(self, low: Self) -> Self;
-    /// `self` where that is smaller or NaN; elsewhere `high`.
-    fn at_most(self, high: Self) -> Self;
-    /// `self * 2^exponent`, for whole exponents from -250 to 250.
-    fn times_power_of_two(self, exponent: Self) -> Self;
     /// The sum of the lanes.
     fn sum(self) -> f32;
     /// The largest lane. It may overlook a NaN.
@@ -64,19 +80,6 @@ pub(crate) trait Vector:
             }
             Self::load(floats.as_ptr(), Self::LANES)
         }
-    }
-
-    /// `value` in every lane.
-    #[inline(always)]
-    fn like(self, value: f32) -> Self {
-        // SAFETY: `self` shows that the CPU has the instructions.
-        unsafe { Self::splat(value) }
-    }
-
-    /// NaN stays NaN.
-    #[inline(always)]
-    fn clamp(self, low: f32, high: f32) -> Self {
-        self.at_least(self.like(low)).at_most(self.like(high))
     }
 
     /// `self` in the first `count` lanes, and minus infinity in the rest.
@@ -196,6 +199,49 @@ multiversion! {
                     transpose_block::<V>(from, from_stride, to, to_stride, height, width);
                 }
             }
+        }
+    }
+}
+
+multiversion! {
+    /// [`transpose`] of two to four rows into a dense result, as when an image's planes become pixels.
+    ///
+    /// # Safety
+    /// All the places must be valid.
+    pub(crate) unsafe fn interleave_rows<V>(from: *const f32, from_stride: usize, to: *mut f32, rows: usize, columns: usize) {
+        #[inline(always)]
+        fn interleave<const N: usize>(rows: [&[f32]; N], to: &mut [f32]) {
+            for (column, to) in to.as_chunks_mut::<N>().0[..rows[0].len()].iter_mut().enumerate() {
+                for row in 0..N {
+                    to[row] = rows[row][column];
+                }
+            }
+        }
+        let row = |row: usize| std::slice::from_raw_parts(from.add(row * from_stride), columns);
+        let to = std::slice::from_raw_parts_mut(to, rows * columns);
+        match rows {
+            2 => interleave([row(0), row(1)], to),
+            3 => interleave([row(0), row(1), row(2)], to),
+            _ => interleave([row(0), row(1), row(2), row(3)], to),
+        }
+    }
+}
+
+multiversion! {
+    /// Copies `rows` runs of `columns` floats.
+    ///
+    /// # Safety
+    /// They must be valid on both sides.
+    pub(crate) unsafe fn copy_rows<V>(
+        from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize, rows: usize, columns: usize,
+    ) {
+        let ahead = (STREAM_AHEAD / 2).div_ceil(columns.max(LINE));
+        for row in 0..rows {
+            each_vector!(V, columns, |column, lanes| {
+                prefetch(from.wrapping_add((row + ahead) * from_stride + column));
+                prefetch(to.wrapping_add((row + ahead) * to_stride + column));
+                V::load(from.add(row * from_stride + column), lanes).store(to.add(row * to_stride + column), lanes);
+            });
         }
     }
 }

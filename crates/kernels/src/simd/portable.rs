@@ -3,7 +3,7 @@
 use std::array::from_fn;
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::{ROUNDER, Vector};
+use super::{Arithmetic, ROUNDER, Vector};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable([f32; 4]);
@@ -25,6 +25,58 @@ impl Portable {
     #[inline(always)]
     fn select(self, other: Self, then: Self, otherwise: Self, test: impl Fn(f32, f32) -> bool) -> Self {
         Self(from_fn(|lane| if test(self.0[lane], other.0[lane]) { then.0[lane] } else { otherwise.0[lane] }))
+    }
+}
+
+impl Arithmetic for Portable {
+    #[inline(always)]
+    fn like(self, value: f32) -> Self {
+        Self([value; 4])
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        // Where the baseline has no fused instruction, `f32::mul_add` is a slow library call.
+        if cfg!(target_arch = "aarch64") {
+            Self(from_fn(|lane| self.0[lane].mul_add(factor.0[lane], addend.0[lane])))
+        } else {
+            self * factor + addend
+        }
+    }
+
+    #[inline(always)]
+    fn select_not_at_most(self, other: Self, then: Self, otherwise: Self) -> Self {
+        self.select(other, otherwise, then, |a, b| a <= b)
+    }
+
+    #[inline(always)]
+    fn select_greater(self, other: Self, then: Self, otherwise: Self) -> Self {
+        self.select(other, then, otherwise, |a, b| a > b)
+    }
+
+    #[inline(always)]
+    fn at_least(self, low: Self) -> Self {
+        self.select(low, low, self, |a, b| a < b)
+    }
+
+    #[inline(always)]
+    fn at_most(self, high: Self) -> Self {
+        self.select(high, high, self, |a, b| a > b)
+    }
+
+    #[inline(always)]
+    fn times_power_of_two(self, exponent: Self) -> Self {
+        let power = |exponent: i32| f32::from_bits((exponent.wrapping_add(127) as u32) << 23);
+        Self(from_fn(|lane| {
+            let whole = (exponent.0[lane] + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+            // In two halves, since the whole power may not be a float.
+            self.0[lane] * power(whole >> 1) * power(whole.wrapping_sub(whole >> 1))
+        }))
+    }
+
+    #[inline(always)]
+    fn exponent(self) -> Self {
+        Self(self.0.map(|x| ((x.to_bits() >> 23) as i32 - 127) as f32))
     }
 }
 
@@ -53,28 +105,8 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
-    fn mul_add(self, factor: Self, addend: Self) -> Self {
-        // Where the baseline has no fused instruction, `f32::mul_add` is a slow library call.
-        if cfg!(target_arch = "aarch64") {
-            Self(from_fn(|lane| self.0[lane].mul_add(factor.0[lane], addend.0[lane])))
-        } else {
-            self * factor + addend
-        }
-    }
-
-    #[inline(always)]
     fn sqrt(self) -> Self {
         Self(self.0.map(f32::sqrt))
-    }
-
-    #[inline(always)]
-    fn select_not_at_most(self, other: Self, then: Self, otherwise: Self) -> Self {
-        self.select(other, otherwise, then, |a, b| a <= b)
-    }
-
-    #[inline(always)]
-    fn select_greater(self, other: Self, then: Self, otherwise: Self) -> Self {
-        self.select(other, then, otherwise, |a, b| a > b)
     }
 
     #[inline(always)]
@@ -85,26 +117,6 @@ impl Vector for Portable {
     #[inline(always)]
     fn select_same_bits(self, other: Self, then: Self, otherwise: Self) -> Self {
         self.select(other, then, otherwise, |a, b| a.to_bits() == b.to_bits())
-    }
-
-    #[inline(always)]
-    fn at_least(self, low: Self) -> Self {
-        self.select(low, low, self, |a, b| a < b)
-    }
-
-    #[inline(always)]
-    fn at_most(self, high: Self) -> Self {
-        self.select(high, high, self, |a, b| a > b)
-    }
-
-    #[inline(always)]
-    fn times_power_of_two(self, exponent: Self) -> Self {
-        let power = |exponent: i32| f32::from_bits((exponent.wrapping_add(127) as u32) << 23);
-        Self(from_fn(|lane| {
-            let whole = (exponent.0[lane] + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
-            // In two halves, since the whole power may not be a float.
-            self.0[lane] * power(whole >> 1) * power(whole.wrapping_sub(whole >> 1))
-        }))
     }
 
     #[inline(always)]

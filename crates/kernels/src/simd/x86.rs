@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::Vector;
+use super::{Arithmetic, Vector};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(__m512);
@@ -39,6 +39,23 @@ fn first_bits(count: usize) -> __mmask16 {
     ((1u32 << count) - 1) as u16
 }
 
+impl Arithmetic for Avx512 {
+    methods! {
+        fn like(self, value: f32) -> Self { Self::splat(value) }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn select_not_at_most(self, other: Self, then: Self, otherwise: Self) -> Self {
+            Self(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_NLE_UQ>(self.0, other.0), otherwise.0, then.0))
+        }
+        fn select_greater(self, other: Self, then: Self, otherwise: Self) -> Self {
+            Self(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_GT_OQ>(self.0, other.0), otherwise.0, then.0))
+        }
+        fn at_least(self, low: Self) -> Self { Self(_mm512_max_ps(low.0, self.0)) }
+        fn at_most(self, high: Self) -> Self { Self(_mm512_min_ps(high.0, self.0)) }
+        fn times_power_of_two(self, exponent: Self) -> Self { Self(_mm512_scalef_ps(self.0, exponent.0)) }
+        fn exponent(self) -> Self { Self(_mm512_getexp_ps(self.0)) }
+    }
+}
+
 impl Vector for Avx512 {
     const LANES: usize = 16;
 
@@ -46,14 +63,7 @@ impl Vector for Avx512 {
         @unsafe fn splat(value: f32) -> Self { Self(_mm512_set1_ps(value)) }
         @unsafe fn load(from: *const f32, count: usize) -> Self { Self(_mm512_maskz_loadu_ps(first_bits(count), from)) }
         @unsafe fn store(self, to: *mut f32, count: usize) -> () { _mm512_mask_storeu_ps(to, first_bits(count), self.0) }
-        fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
         fn sqrt(self) -> Self { Self(_mm512_sqrt_ps(self.0)) }
-        fn select_not_at_most(self, other: Self, then: Self, otherwise: Self) -> Self {
-            Self(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_NLE_UQ>(self.0, other.0), otherwise.0, then.0))
-        }
-        fn select_greater(self, other: Self, then: Self, otherwise: Self) -> Self {
-            Self(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_GT_OQ>(self.0, other.0), otherwise.0, then.0))
-        }
         fn select_nan(self, then: Self, otherwise: Self) -> Self {
             Self(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_UNORD_Q>(self.0, self.0), otherwise.0, then.0))
         }
@@ -61,9 +71,6 @@ impl Vector for Avx512 {
             let same = _mm512_cmpeq_epi32_mask(_mm512_castps_si512(self.0), _mm512_castps_si512(other.0));
             Self(_mm512_mask_blend_ps(same, otherwise.0, then.0))
         }
-        fn at_least(self, low: Self) -> Self { Self(_mm512_max_ps(low.0, self.0)) }
-        fn at_most(self, high: Self) -> Self { Self(_mm512_min_ps(high.0, self.0)) }
-        fn times_power_of_two(self, exponent: Self) -> Self { Self(_mm512_scalef_ps(self.0, exponent.0)) }
         fn sum(self) -> f32 { _mm512_reduce_add_ps(self.0) }
         fn largest(self) -> f32 { _mm512_reduce_max_ps(self.0) }
         fn zip(self, other: Self) -> (Self, Self) {
@@ -112,6 +119,31 @@ impl Avx2 {
     }
 }
 
+impl Arithmetic for Avx2 {
+    methods! {
+        fn like(self, value: f32) -> Self { Self::splat(value) }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn select_not_at_most(self, other: Self, then: Self, otherwise: Self) -> Self {
+            Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_NLE_UQ>(self.0, other.0)))
+        }
+        fn select_greater(self, other: Self, then: Self, otherwise: Self) -> Self {
+            Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_GT_OQ>(self.0, other.0)))
+        }
+        fn at_least(self, low: Self) -> Self { Self(_mm256_max_ps(low.0, self.0)) }
+        fn at_most(self, high: Self) -> Self { Self(_mm256_min_ps(high.0, self.0)) }
+        fn times_power_of_two(self, exponent: Self) -> Self {
+            // In two halves, since the whole power may not be a float.
+            let biased = _mm256_add_epi32(_mm256_cvtps_epi32(exponent.0), _mm256_set1_epi32(2 * 127));
+            let half = _mm256_srai_epi32::<1>(biased);
+            let first = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(half));
+            self * Self(first) * Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_sub_epi32(biased, half))))
+        }
+        fn exponent(self) -> Self {
+            Self(_mm256_cvtepi32_ps(_mm256_srli_epi32::<23>(_mm256_castps_si256(self.0)))) - Self::splat(127.0)
+        }
+    }
+}
+
 impl Vector for Avx2 {
     const LANES: usize = 8;
 
@@ -123,29 +155,13 @@ impl Vector for Avx2 {
         @unsafe fn store(self, to: *mut f32, count: usize) -> () {
             if count == 8 { _mm256_storeu_ps(to, self.0) } else { _mm256_maskstore_ps(to, Self::first_lanes(count), self.0) }
         }
-        fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
         fn sqrt(self) -> Self { Self(_mm256_sqrt_ps(self.0)) }
-        fn select_not_at_most(self, other: Self, then: Self, otherwise: Self) -> Self {
-            Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_NLE_UQ>(self.0, other.0)))
-        }
-        fn select_greater(self, other: Self, then: Self, otherwise: Self) -> Self {
-            Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_GT_OQ>(self.0, other.0)))
-        }
         fn select_nan(self, then: Self, otherwise: Self) -> Self {
             Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_UNORD_Q>(self.0, self.0)))
         }
         fn select_same_bits(self, other: Self, then: Self, otherwise: Self) -> Self {
             let same = _mm256_cmpeq_epi32(_mm256_castps_si256(self.0), _mm256_castps_si256(other.0));
             Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_castsi256_ps(same)))
-        }
-        fn at_least(self, low: Self) -> Self { Self(_mm256_max_ps(low.0, self.0)) }
-        fn at_most(self, high: Self) -> Self { Self(_mm256_min_ps(high.0, self.0)) }
-        fn times_power_of_two(self, exponent: Self) -> Self {
-            // In two halves, since the whole power may not be a float.
-            let biased = _mm256_add_epi32(_mm256_cvtps_epi32(exponent.0), _mm256_set1_epi32(2 * 127));
-            let half = _mm256_srai_epi32::<1>(biased);
-            let first = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(half));
-            self * Self(first) * Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_sub_epi32(biased, half))))
         }
         fn sum(self) -> f32 {
             let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));

@@ -33,7 +33,8 @@ impl Lowering<'_> {
     /// Whether the node is elementwise, and the target has a function for it.
     pub(super) fn join_chain(&mut self, node: &Node) -> bool {
         let (graph, result) = (self.graph, node.outputs[0]);
-        if !is_elementwise(&node.op) || !self.is_supported(node) {
+        let chains = || self.target.chains(&node.op, &graph.types(&node.inputs), &graph.types(&node.outputs));
+        if !is_elementwise(&node.op) || !self.is_supported(node) || !chains() {
             return false;
         }
         // Open chains read only what has been emitted, so any that this node reads can merge, room permitting.

@@ -1,6 +1,6 @@
 //! Convolution and pooling, which run channels-last.
 
-use onnxfit_graph::{Graph, Node, Op, RoiGrid, Value, Window};
+use onnxfit_graph::{Binary, Graph, Node, Op, RoiGrid, Value, Window};
 
 use super::Lowering;
 use crate::view::Layout;
@@ -23,6 +23,19 @@ pub(super) fn pool_of(graph: &Graph, window: &Window, x: Value, y: Value) -> Con
     ConvShape { window: window.clone(), groups: input[1], input, output }
 }
 
+/// Whether a rounding error in a convolution could flip a ReLU or the like, and so change a gradient by far more.
+pub(super) fn trains_through_kinks(graph: &Graph) -> bool {
+    let is_kink = |node: &Node| {
+        use Binary::{HardSwishGrad, Max, Min, Relu6Grad, ReluGrad};
+        let has_kink = matches!(node.op, Op::Binary(ReluGrad | Relu6Grad | HardSwishGrad | Max | Min) | Op::Where);
+        has_kink && graph.shape(node.outputs[0]).len() >= 4
+    };
+    let has = |wanted: fn(&Op) -> bool| graph.nodes().iter().any(|node| wanted(&node.op));
+    let is_smooth =
+        has(|op| matches!(op, Op::Binary(Binary::SiluGrad | Binary::GeluGrad))) && !graph.nodes().iter().any(is_kink);
+    has(|op| matches!(op, Op::ConvGradWeight(_))) && !is_smooth
+}
+
 impl Lowering<'_> {
     pub(super) fn image_layout(&self, image: Value) -> Layout {
         Layout::channels_last(self.graph.shape(image).len())
@@ -32,7 +45,7 @@ impl Lowering<'_> {
         let (shape, layout) = (convolution_of(self.graph, node), self.image_layout(node.outputs[0]));
         let packed = Layout::Packed(Packing::convolution(self.limits.panel_width, &shape));
         let reads = vec![self.channels_last(node.inputs[0]), self.in_layout(node.inputs[1], &packed)];
-        let is_trained_through = direction == Direction::Forward && self.has_gradients;
+        let is_trained_through = direction == Direction::Forward && self.has_kinks;
         let kernel = Kernel::Conv { shape, direction, is_trained_through, epilogue: Epilogue::default() };
         self.open_producer(node, kernel, layout, reads);
     }

@@ -12,6 +12,7 @@ mod matmul;
 mod movement;
 mod norms;
 mod pooled_norms;
+mod products;
 mod reduce;
 mod updates;
 
@@ -34,8 +35,8 @@ struct Lowering<'a> {
     limits: Limits,
     stored: &'a dyn Fn(&str) -> Option<Packing>,
     uses: Vec<usize>,
-    /// Whether the graph trains a convolution.
-    has_gradients: bool,
+    /// Whether the graph trains a convolution through activations that have a kink.
+    has_kinks: bool,
     /// The position in the graph of the node that new steps are named after.
     current: usize,
     buffers: Vec<Buffer>,
@@ -51,6 +52,8 @@ struct Lowering<'a> {
     /// By a norm's mean.
     absorbed: HashMap<Value, Absorbed>,
     pooled_norms: PooledNorms<'a>,
+    /// Those that their readers compute.
+    products: HashSet<Value>,
     chains: Vec<OpenChain>,
     producer: Option<OpenProducer>,
     gradient: Option<OpenGradient>,
@@ -66,7 +69,8 @@ pub(super) fn lower(
     let absorbed = norms::absorbed(graph, target, &uses);
     let pooled_norms = PooledNorms::find(graph, target, &uses);
     let activations = absorbed.values().flat_map(|one| one.result.into_iter().chain([one.gradient]));
-    let taken_over: HashSet<Value> = activations.chain(pooled_norms.taken_over()).collect();
+    let products = products::absorbed(graph, target, &uses);
+    let taken_over: HashSet<Value> = activations.chain(pooled_norms.taken_over()).chain(products.clone()).collect();
     let mut lowering = Lowering {
         graph,
         target,
@@ -75,7 +79,8 @@ pub(super) fn lower(
         uses,
         absorbed,
         pooled_norms,
-        has_gradients: graph.nodes().iter().any(|node| matches!(node.op, Op::ConvGradWeight(_))),
+        products,
+        has_kinks: images::trains_through_kinks(graph),
         current: 0,
         buffers: Vec::new(),
         steps: Vec::new(),

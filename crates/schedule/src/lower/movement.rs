@@ -16,7 +16,9 @@ impl Lowering<'_> {
         let (x, ty) = (node.inputs[0], self.graph.ty(node.outputs[0]));
         let own = self.view(x);
         let view = match &node.op {
-            Op::Reshape { shape } => own.reshape(shape).or_else(|| self.row_major(x).reshape(shape)),
+            Op::Reshape { shape } => {
+                own.reshape(shape).or_else(|| self.in_layout(x, &own.layout_for(shape)).reshape(shape))
+            }
             Op::Transpose { perm } => Some(match own.packing.and_then(|packing| self.transposed(node, packing)) {
                 Some(packing) => View::new(own.buffer, ty.clone(), &Layout::Packed(packing)),
                 None => self.unpacked(x).transpose(perm),

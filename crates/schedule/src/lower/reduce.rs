@@ -9,10 +9,11 @@ use crate::view::{Layout, permute};
 impl Lowering<'_> {
     /// Each run of axes that are adjacent in memory takes one step.
     pub(super) fn reduce(&mut self, node: &Node, kind: Reduce, axes: &[usize]) {
-        let (x, result) = (node.inputs[0], node.outputs[0]);
+        let ((x, factor), result) = (self.factors(node.inputs[0]), node.outputs[0]);
         // Reducing everything works in any order, packed too.
         let own = if self.graph.ty(result).count() == 1 { self.view(x) } else { self.unpacked(x) };
         let mut source = self.in_layout(x, &own.nearest_layout());
+        let mut factors = factor.map(|factor| self.in_layout(factor, &own.nearest_layout()));
         let order = source.order();
         let is_reduced = |axis: &usize| axes.contains(axis) || own.shape()[*axis] == 1;
         let reduces_some = |run: &&[usize]| run.iter().any(|axis| is_reduced(axis) && own.shape()[*axis] > 1);
@@ -28,7 +29,8 @@ impl Lowering<'_> {
                 .map(|sizes| sizes.iter().product());
             run.iter().for_each(|&axis| ty.shape[axis] = 1);
             let reduced = self.allocate(&ty, &Layout::Order(order.clone()));
-            self.emit(Kernel::Reduce { kind, outer, len, inner }, [source], [reduced.clone()]);
+            let reads = Vec::from_iter([source].into_iter().chain(factors.take()));
+            self.emit(Kernel::Reduce { kind, outer, len, inner }, reads, [reduced.clone()]);
             source = reduced;
         }
         self.define(result, source);

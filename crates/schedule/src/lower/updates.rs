@@ -68,7 +68,7 @@ impl Lowering<'_> {
 
     pub(super) fn update(&mut self, node: &Node, rule: UpdateRule) {
         self.emit_open_readers();
-        let (gradient, hyper) = (node.inputs[1], self.row_major(node.inputs[2]));
+        let ((gradient, scale), hyper) = (self.factors(node.inputs[1]), self.row_major(node.inputs[2]));
         let layout = self.view(node.inputs[0]).nearest_layout();
         let mut writes = Vec::new();
         for (old, &new) in changed_by(node).zip(&node.outputs) {
@@ -77,14 +77,15 @@ impl Lowering<'_> {
             writes.push(if overwrites { view } else { self.copy(&view, &layout) });
             self.define(new, writes[writes.len() - 1].clone());
         }
-        let is_only_use = self.uses[gradient.index()] == 1;
+        let is_only_use = self.uses[gradient.index()] == 1 && scale.is_none();
         let fused = self.gradient.take_if(|open| {
             let reads_a_target = open.reads.iter().any(|read| writes.iter().any(|write| write.buffer == read.buffer));
             open.value == gradient && is_only_use && layout == Layout::Packed(open.packing) && !reads_a_target
         });
         let Some(OpenGradient { node: position, reads: [input, dy], layer, .. }) = fused else {
             self.emit_gradient();
-            let reads = [self.in_layout(gradient, &layout), hyper];
+            let mut reads = vec![self.in_layout(gradient, &layout), hyper];
+            reads.extend(scale.map(|scale| self.view(scale)));
             return self.emit(Kernel::Update(rule), reads, writes);
         };
         let kernel = Kernel::WeightGradient { layer, update: Some(rule) };

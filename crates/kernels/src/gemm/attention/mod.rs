@@ -10,11 +10,10 @@ use std::ops::Range;
 
 use onnxfit_threads::nth_part;
 
-use super::right::copy_rows;
 use super::tile::{LINE, Start, Tile, tile_height, tiles};
 use crate::buffer::Shared;
 use crate::scratch::Scratch;
-use crate::simd::transpose;
+use crate::simd::{copy_rows, prefetch, transpose};
 use crate::{Cpu, GRAIN, Isa, StridedRows};
 use softmax::{Row, find_seen_keys, score_gradients, weigh};
 
@@ -106,6 +105,10 @@ impl Attention {
         self.heads / self.key_heads
     }
 
+    fn result_row(&self, [sample, head, position]: [usize; 3]) -> usize {
+        (sample * self.queries + position) * self.heads + head
+    }
+
     fn blocks(&self) -> usize {
         (self.group() * self.queries).div_ceil(BLOCK_ROWS)
     }
@@ -156,10 +159,13 @@ impl Attention {
         self.each_task(cpu, operands, parts, |mut task, part| unsafe {
             let sizes = [[width, keys], [keys, value_width], [BLOCK_ROWS, keys]];
             let [turned_keys, values, weights] = allocate(task.scratch, sizes);
+            task.prefetch_head(operands.key, width);
+            task.prefetch_head(operands.value, value_width);
             task.turn(operands.key, width, turned_keys);
             let values = task.fetch(operands.value, value_width, values);
             for block in (part..self.blocks()).step_by(parts) {
                 task.start_block(block);
+                task.prefetch_block(operands.query, width, y.at(0), value_width);
                 task.against_keys(operands.query, width, turned_keys, weights);
                 weigh(task.isa, self, &task.rows[..task.height], task.seen.clone(), weights, true);
                 task.sum_over_keys(weights, values, value_width, y.at(0));
@@ -194,12 +200,16 @@ impl Attention {
             let sizes = [[width, keys], [value_width, keys], of_keys, block, block, of_keys, of_values, widest];
             let [turned_keys, turned_values, plain_keys, weights, slopes, dkey, dvalue, gathered] =
                 allocate(task.scratch, sizes);
+            task.prefetch_head(operands.key, width);
+            task.prefetch_head(operands.value, value_width);
             task.turn(operands.key, width, turned_keys);
             task.turn(operands.value, value_width, turned_values);
             let plain_keys = task.fetch(operands.key, width, plain_keys);
             [dkey, dvalue].iter().for_each(|sums| sums.start.write_bytes(0, keys * sums.stride));
             for block in (part..self.blocks()).step_by(parts) {
                 task.start_block(block);
+                task.prefetch_block(operands.query, width, dquery.at(0), width);
+                task.prefetch_block(dy, value_width, dquery.at(0), 0);
                 task.against_keys(operands.query, width, turned_keys, weights);
                 task.against_keys(dy, value_width, turned_values, slopes);
                 weigh(task.isa, self, &task.rows[..task.height], task.seen.clone(), weights, false);
@@ -231,6 +241,21 @@ impl Attention {
 // The methods below are safe to call with operands that the plan has checked, and with matrices of the sizes that they
 // name, which nothing else touches.
 impl Task<'_> {
+    /// A head's rows are short and lie far apart, which no hardware prefetcher follows.
+    fn prefetch_head(&self, from: StridedRows<f32>, width: usize) {
+        for key in 0..self.plan.keys.min(BLOCK_TERMS) {
+            prefetch_row(from.row([self.sample, self.key_head, key]), width);
+        }
+    }
+
+    /// The same goes for the block's rows of an operand, and of a result.
+    fn prefetch_block(&self, from: StridedRows<f32>, width: usize, out: *const f32, out_width: usize) {
+        for row in &self.rows[..self.height] {
+            prefetch_row(from.row(row.place), width);
+            prefetch_row(out.wrapping_add(self.plan.result_row(row.place) * out_width), out_width);
+        }
+    }
+
     /// Writes this head's keys or values as `[width, keys]`.
     unsafe fn turn(&self, from: StridedRows<f32>, width: usize, to: Padded) {
         let first = from.row([self.sample, self.key_head, 0]);
@@ -279,8 +304,7 @@ impl Task<'_> {
 
     /// Sets the block's rows of the result `out` to the sums of the rows of `right`, weighted by `left`.
     unsafe fn sum_over_keys(&mut self, left: Padded, right: Padded, width: usize, out: *mut f32) {
-        let &Attention { heads, queries, .. } = self.plan;
-        let target = |[sample, head, position]: [usize; 3]| ((sample * queries + position) * heads + head) * width;
+        let target = |place| self.plan.result_row(place) * width;
         let rows = self.rows[..self.height].iter().zip(0..).map(|(row, at)| [at * left.stride, target(row.place)]);
         list(self.scratch, rows, self.seen.clone().map(|key| [key, key * right.stride]));
         // SAFETY: see above.
@@ -306,6 +330,10 @@ impl Task<'_> {
             multiply(self.isa, self.scratch, tile);
         }
     }
+}
+
+fn prefetch_row(start: *const f32, len: usize) {
+    (0..len).step_by(LINE).for_each(|at| prefetch(start.wrapping_add(at)));
 }
 
 fn list(scratch: &mut Scratch, rows: impl Iterator<Item = [usize; 2]>, terms: impl Iterator<Item = [usize; 2]>) {

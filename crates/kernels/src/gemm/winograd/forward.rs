@@ -19,6 +19,12 @@ const TASK_FLOATS: usize = 128 << 10;
 const MIN_PATCHES: usize = 48;
 /// Transformed weights of up to this many floats stay in that cache from one task to the next.
 const CACHED_WEIGHTS: usize = 160 << 10;
+/// Reading the weights takes about as long as multiplying them by so many patches, and transforming a patch as long as
+/// multiplying it by so many columns.
+const WEIGHT_PATCHES: usize = 12;
+const SOURCE_COLUMNS: usize = 16;
+/// The input channels in one task of transforming the weights.
+const TRANSFORMED_DEPTH: usize = 32;
 
 /// A planned convolution, with weights in [`Panels::convolution`] order.
 pub struct Winograd {
@@ -69,39 +75,52 @@ impl Winograd {
 
         let fitting = TASK_FLOATS / (patches.planes() * (depth + self.isa.panel_width()));
         let most = fitting.max(if transformed.len() <= CACHED_WEIGHTS { MIN_PATCHES / 2 } else { MIN_PATCHES });
-        let tasks = patches.count().div_ceil(most - most % 6).next_multiple_of(cpu.threads()).min(patches.count());
-        let out = Shared::new(out);
-        // SAFETY: the lengths were checked, and each task has its own patches.
-        cpu.run(tasks, |task, scratch| unsafe {
-            self.run_patches(nth_part(patches.count(), tasks, task), [x, transformed], &epilogue, out.at(0), scratch);
+        let (least, panels) = (patches.count().div_ceil(most - most % 6), self.panels().len());
+        // Many threads also share out the panels, although each share then transforms the sources again.
+        let time = |&(runs, shares): &(usize, usize)| {
+            let products =
+                (patches.count().div_ceil(runs) + WEIGHT_PATCHES) * panels.div_ceil(shares) * self.isa.panel_width();
+            (runs * shares).div_ceil(cpu.threads()) * (products + patches.count().div_ceil(runs) * SOURCE_COLUMNS)
+        };
+        let runs = least..=patches.count().min(least + cpu.threads() - 1);
+        let cuts = runs.flat_map(|runs| (1..=panels.min(cpu.threads())).map(move |shares| (runs, shares)));
+        let ((runs, shares), out) = (cuts.min_by_key(time).unwrap_or((least, 1)), Shared::new(out));
+        // SAFETY: the lengths were checked, and each task has its own panels of its own patches.
+        cpu.run(runs * shares, |task, scratch| unsafe {
+            let own = [nth_part(patches.count(), runs, task % runs), nth_part(panels, shares, task / runs)];
+            self.run_patches(own, [x, transformed], &epilogue, out.at(0), scratch);
         });
     }
 
     fn transform_weights(&self, cpu: &mut Cpu, weights: &[f32], transformed: &Shared<f32>) {
         let (depth, stride) = (self.patches.channels[0], self.weight_stride());
-        cpu.run(self.panels().len(), |panel, scratch| {
-            let columns = self.panels().nth(panel).expect("there is a task for each panel");
-            let len = depth * columns.len();
-            // SAFETY: `run` checked the lengths, the scratch holds the panel, and each task has its own planes.
+        let slices = depth.div_ceil(TRANSFORMED_DEPTH);
+        cpu.run(self.panels().len() * slices, |task, scratch| {
+            let (panel, first) = (task / slices, task % slices * TRANSFORMED_DEPTH);
+            let columns = self.panels().nth(panel).expect("there are tasks for each panel");
+            let (terms, width) = (TRANSFORMED_DEPTH.min(depth - first), columns.len());
+            // SAFETY: `run` checked the lengths, the scratch holds the slice, and each task has its own part of the planes.
             unsafe {
-                let block = Block { group: 0, columns, depth: 0..9 * depth };
-                let taps = self.weights.fetch(self.isa, weights, &block, scratch.at_least(9 * len));
+                // All the taps are read where they lie, or else all are copied, so they lie evenly apart.
+                let taps: [_; 9] = std::array::from_fn(|tap| {
+                    let start = tap * depth + first;
+                    let block = Block { group: 0, columns: columns.clone(), depth: start..start + terms };
+                    self.weights.fetch(self.isa, weights, &block, scratch.floats().add(tap * terms * width))
+                });
                 // Going backward, the window is turned around.
-                let (first, step) = match self.direction {
-                    Direction::Forward => (taps, len as isize),
-                    Direction::Backward => (taps.add(8 * len), -(len as isize)),
-                };
-                let planes = transformed.at(panel * self.patches.planes() * stride);
-                read_taps(self.isa, self.patches.side, first, step, len, planes, stride);
+                let [start, next] =
+                    if self.direction == Direction::Forward { [taps[0], taps[1]] } else { [taps[8], taps[7]] };
+                let planes = transformed.at(panel * self.patches.planes() * stride + first * width);
+                read_taps(self.isa, self.patches.side, start, next.offset_from(start), terms * width, planes, stride);
             }
         });
     }
 
     /// # Safety
-    /// The operands have the lengths that `run` checks, and nothing else touches these patches of `out`.
+    /// The operands have the lengths that `run` checks, and nothing else touches these panels of these patches of `out`.
     unsafe fn run_patches(
         &self,
-        own: Range<usize>,
+        [own, panels]: [Range<usize>; 2],
         [x, weights]: [&[f32]; 2],
         epilogue: &Epilogue,
         out: *mut f32,
@@ -114,8 +133,8 @@ impl Winograd {
         // SAFETY: the scratch holds both sets of planes, and the caller vouches for the rest.
         unsafe {
             read_sources(isa, &self.patches, x.as_ptr(), &sources);
-            let mut b = weights.as_ptr();
-            for channels in self.panels() {
+            let mut b = weights[panels.start * planes * self.weight_stride()..].as_ptr();
+            for channels in self.panels().take(panels.end).skip(panels.start) {
                 let (columns, start) = (channels.len(), start.add(planes * source_stride));
                 scratch.rows.clear();
                 scratch.rows.extend((0..own.len()).map(|row| [row * depth, row * columns]));

@@ -1,23 +1,18 @@
-//! What has a shader but no CPU kernel, and the ways through the shaders that small layers do not take.
+//! Integers, casts, searches and lookups, of every type. The GPU's tests use these too.
 
-use onnxfit_gpu::{GpuOptions, Tile};
 use onnxfit_graph::{
     Binary, Compare, ConvGeometry, Extreme, Op, Optimizer, Reduce, Result, Scatter, Unary, UpdateRule, Value, Window,
     hyper,
 };
 use onnxfit_tensor::{DType, Tensor, TensorType};
 
-use crate::harness::{Case, check_with, checked};
+use crate::harness::{Case, check_all as check};
 
 const INTEGERS: [DType; 8] =
     [DType::I64, DType::I32, DType::U64, DType::U8, DType::I8, DType::U32, DType::I16, DType::U16];
 
-fn check(count: i64, build: impl Fn(&Case) -> Result<Value>) {
-    check_with(checked(), count, build);
-}
-
 /// An input that gets no gradient.
-fn given(case: &Case, tensor: Tensor) -> Result<Value> {
+pub fn given(case: &Case, tensor: Tensor) -> Result<Value> {
     case.b.stop_gradient(case.feed(tensor)?)
 }
 
@@ -68,6 +63,8 @@ fn integer_arithmetic() {
                     b.output(&format!("{} of {dtype}", op.name()), result)?;
                 }
             }
+            let row = b.reshape(b.narrow(y, 0, 0, 7)?, [7, 1])?;
+            b.output("broadcast", b.select(b.less(x, row)?, row, b.scalar_like(x, 3.0))?)?;
             case.input(&[1])
         });
     }
@@ -97,7 +94,7 @@ fn casts() {
         let floats =
             Tensor::from_fn([60], |at| special[at % special.len()] * [1.0, -1.0, 0.37, 1.0039][at / special.len()]);
         let types = DType::ALL.iter().copied().filter(|&dtype| dtype != DType::F64);
-        for from in [DType::F32, DType::F16, DType::BF16, DType::I64, DType::U64, DType::I8, DType::Bool] {
+        for from in [DType::F32, DType::F16, DType::BF16, DType::I64, DType::I32, DType::U64, DType::I8, DType::Bool] {
             let x = given(case, if from.is_float() { floats.cast(from) } else { integers(case, from, &[60]) })?;
             for to in types.clone().filter(|&to| to != from) {
                 // Floats are compared loosely, so their bits are compared too, as far as integers can show them.
@@ -192,19 +189,23 @@ fn gathers_and_scatters_of_elements() {
     check(20, |case| {
         let (b, (mut shape, axis)) = (&case.b, lines(case));
         shape[axis] = shape[axis].min(1100);
-        let mut data = Vec::from_iter(shape.iter().map(|size| size + case.int(0..=1)));
+        let mut data = Vec::from_iter(shape.iter().map(|size| size + case.pick(&[0, 0, 0, 1])));
         data[axis] = case.pick(&[1, 6, 200]);
         let index = |_| case.int(0..=2 * data[axis] - 1) as i64 - data[axis] as i64;
         let indices = case.feed(Tensor::from_fn(&shape[..], index).cast(case.pick(&[DType::I64, DType::I32])))?;
         let [numbers, updates] = [&data, &shape].map(|shape| given(case, integers(case, DType::I64, shape)).unwrap());
         let how = case.pick(&[Scatter::Replace, Scatter::Add, Scatter::Mul, Scatter::Max, Scatter::Min]);
         b.output("scattered", b.scatter_elements(numbers, indices, updates, axis, how)?)?;
+        b.output("picked", b.gather_elements(numbers, indices, axis)?)?;
+        b.output("looked up", b.gather(b.cast(numbers, case.pick(&INTEGERS))?, b.narrow(indices, axis, 0, 1)?, axis)?)?;
+        let [floats, updates] = [&data, &shape].map(|shape| given(case, case.tensor(shape)).unwrap());
+        b.output("replaced", b.scatter_elements(floats, indices, updates, axis, Scatter::Replace)?)?;
         b.gather_elements(case.weight(&data)?, indices, axis)
     });
 }
 
 #[test]
-fn random_numbers_are_the_stream_of_the_cpu() {
+fn random_numbers_are_the_stream_of_the_reference() {
     check(3, |case| {
         let (b, [key, first]) = (&case.b, [(); 2].map(|()| given(case, integers(case, DType::I64, &[])).unwrap()));
         let drawn = b.random(TensorType::new(DType::F32, [3001]), key, u64::MAX / case.int(1..=9) as u64, first)?;
@@ -227,39 +228,6 @@ fn rows_catch_up() {
         for (at, result) in case.b.apply(Op::CatchUp(rule), &operands)?.into_iter().enumerate() {
             case.b.output(&format!("part {at}"), result)?;
         }
-        case.input(&[1])
-    });
-}
-
-/// The weight gradient has enough terms to be split, and the three passes read their factors in each direction.
-#[test]
-fn every_tile() {
-    for (number, tile) in Tile::in_use().enumerate() {
-        check_with(GpuOptions { tile: Some(tile), ..checked() }, 1, |case| {
-            let [inputs, outputs] = [[20, 132], [7, 133]][number % 2];
-            let window = Window::new([3, 3]).with_padding(1).with_stride(2);
-            case.b.conv(case.input(&[3, inputs, 27, 26])?, case.weight(&[outputs, inputs, 3, 3])?, window.into())
-        });
-    }
-}
-
-#[test]
-fn folds_in_many_parts() {
-    check(2, |case| {
-        let (b, channels) = (&case.b, case.pick(&[3, 40]));
-        let x = b.add_scalar(case.input(&[5, channels, 31, 29])?, 30.0)?;
-        let y = b.apply(Op::BatchNorm { eps: 1e-3 }, &[x, case.weight(&[channels])?, case.weight(&[channels])?])?[0];
-        b.output("wide rows", b.softmax(b.reshape(x, [5, channels * 31 * 29])?, 1)?)?;
-        Ok(y)
-    });
-}
-
-#[test]
-fn more_workgroups_than_a_row_of_the_grid() {
-    let options = GpuOptions { tile: Tile::in_use().last(), poisons: false, ..checked() };
-    check_with(options, 1, |case| {
-        let [left, right] = [[33_000, 1, 1], [33_000, 1, 4]].map(|shape| given(case, case.tensor(&shape)).unwrap());
-        case.b.output("products", case.b.matmul(left, right)?)?;
         case.input(&[1])
     });
 }
