@@ -128,6 +128,8 @@ def test_a_profile_names_kinds_and_nodes(make_case):
     rows = {name: columns for *columns, name in (line.split(maxsplit=3) for line in lines if "%" in line)}
     assert float(rows["convolution"][2]) > 0 < float(rows["/0/Conv: convolution"][0])
     assert (rows["batch norm and max pool"][2], rows["all"][1]) == ("-", "100.0%")
+    taken, bound, cause = next(line for line in lines if line.endswith("  all steps")).split()[:3]
+    assert taken == rows["all"][0] and float(bound) > 0 and cause in ("arithmetic", "memory")
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU6, nn.Hardswish, nn.SiLU, nn.GELU])
