@@ -34,7 +34,7 @@ pub(crate) struct Usage {
 impl Device {
     /// Starts the device. All sessions with these options, or with copies of them, share it.
     pub(crate) fn open(self, threads: Option<usize>, memory: MemoryBudget, usage: Usage) -> Result<SessionOptions> {
-        let threads = threads.unwrap_or_else(cores);
+        let threads = threads.unwrap_or_else(onnxfit_cpu::physical_cores);
         Ok(match self {
             Self::Cpu => SessionOptions::new(CpuDevice::new(threads, memory)?),
             Self::Gpu(number) => gpu::open(number, threads, memory, usage)?,
