@@ -169,7 +169,7 @@ impl TaskModel for Embedder {
         let steps = facts.samples.div_ceil(given.batch_size.or(self.batch_size()).unwrap_or(BATCH_SIZE) as u64);
         Ok(Choices {
             lr: is_fine_tuned.then(|| facts.adam_rate() / 4.0),
-            length: is_fine_tuned.then(|| Length::Epochs(50u64.div_ceil(steps.max(1)).min(4))),
+            length: is_fine_tuned.then(|| Length::Epochs(25u64.div_ceil(steps.max(1)).min(4))),
             label_smoothing: Some(0.0),
             ..Choices::default()
         })
