@@ -13,7 +13,7 @@ mod training;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use onnxfit_cpu::{CpuDevice, Isa};
 use onnxfit_error::Result;
@@ -23,6 +23,8 @@ use training::Training;
 const RUNS: usize = 3;
 /// What it is taken to cost to start and to end a job, for each doubling of the threads.
 const JOB_OVERHEAD: Duration = Duration::from_micros(1);
+/// How long a real machine is timed, so that each step has a turn at which all the cores are free.
+const MEASURING: Duration = Duration::from_secs(15);
 const SHOWN_STEPS: usize = 6;
 
 /// Each task goes to the core that is free first.
@@ -76,7 +78,8 @@ fn measure(words: &[String], threads: usize) -> Result<f64> {
     let mut training = Training::new(CpuDevice::new(threads, Default::default())?, &words[0], &words[1], "")?;
     let mut times = vec![[Duration::ZERO, Duration::MAX]; training.lines()?.len()];
     training.step()?;
-    for _ in 0..RUNS {
+    let start = Instant::now();
+    while start.elapsed() < MEASURING {
         training.step()?;
         for ([total, least], step) in times.iter_mut().zip(training.session.profile().0) {
             *least = (step.time - std::mem::replace(total, step.time)).min(*least);
