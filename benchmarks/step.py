@@ -89,27 +89,33 @@ def peak_rate(args: argparse.Namespace) -> float:
 @dataclass
 class Timing:
     seconds: float
-    gflop: float
     mebibytes: float
 
 
 def time_onnxfit(files: list[Path], batch_size: int, threads: int, precision: str, steps: int) -> Timing:
-    """The time and the work of one step, and the peak memory."""
+    """The time of one step, and the peak memory."""
     warm_up = max(WARM_UP_STEPS, steps // 10)
     options = [*PLAIN_SGD, "--batch-size", batch_size, "--steps", warm_up + steps, "--threads", threads]
-    options += [*ONLY_AT_THE_END, "--profile", "--precision", precision]
+    options += [*ONLY_AT_THE_END, "--precision", precision]
     with tempfile.TemporaryDirectory() as run:
         process = launch(threads, BINARY, "train", *files, *options, "--out", run)
-        seconds = seconds_per_step(Path(run), warm_up)
-    milliseconds, _, rate, _ = next(line for line in process.output.splitlines() if line.endswith(" all")).split()
-    gflop = float(milliseconds) / 1e3 * float(rate) / (warm_up + steps - 1)
-    return Timing(seconds, gflop, process.mebibytes)
+        return Timing(seconds_per_step(Path(run), warm_up), process.mebibytes)
+
+
+def gflop_of_a_step(files: list[Path], batch_size: int) -> float:
+    """A profile takes memory to measure the machine, so it has a run of its own."""
+    options = [*PLAIN_SGD, *ONLY_AT_THE_END, "--batch-size", batch_size, "--steps", 1, "--threads", 1, "--profile"]
+    with tempfile.TemporaryDirectory() as run:
+        lines = launch(1, BINARY, "train", *files, *options, "--out", run).output.splitlines()
+    milliseconds, _, rate, _ = next(line for line in lines if line.endswith(" all")).split()
+    return float(milliseconds) / 1e3 * float(rate)
 
 
 def compare(name: str, folder: Path, peak: float, args: argparse.Namespace) -> None:
     """Prints a model's rows of the table."""
     workload, files = WORKLOADS[name], files_of(name, folder)
     loops = {mode: warmed_up(torch_steps(workload, mode, args.precision)) for mode in workload.modes(args.compile)}
+    gflop = gflop_of_a_step(files, workload.batch_size)
     for threads in args.threads:
         torch.set_num_threads(threads)
         trials = {mode: time_torch(loop, args.seconds) for mode, loop in loops.items()}
@@ -132,7 +138,7 @@ def compare(name: str, folder: Path, peak: float, args: argparse.Namespace) -> N
             f"{1e3 * our_step:.2f}",
             f"{1e3 * their_step:.2f} ({fastest})",
             f"{their_step / our_step:.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-            f"{ours[0].gflop / our_step / (threads * peak):.0%}",
+            f"{gflop / our_step / (threads * peak):.0%}",
             f"{max(our.mebibytes for our in ours):.0f}",
             their_memory,
         )

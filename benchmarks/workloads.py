@@ -69,15 +69,24 @@ class Encoder(nn.Module):
         return logits
 
 
-def from_torchvision(name: str) -> Callable[[], nn.Module]:
+def from_torchvision(name: str, **options: float) -> Callable[[], nn.Module]:
     def build() -> nn.Module:
         # Imported late, so that it adds nothing to PyTorch's memory on the other models.
         import torchvision
 
-        model: nn.Module = torchvision.models.get_model(name, num_classes=CLASSES)
+        model: nn.Module = torchvision.models.get_model(name, num_classes=CLASSES, **options)
         return model
 
     return build
+
+
+def vit_tiny() -> nn.Module:
+    from torchvision.models import VisionTransformer
+
+    model: nn.Module = VisionTransformer(224, 16, 12, 3, 192, 768, num_classes=CLASSES)
+    # It starts at zero, which would make every other gradient zero.
+    nn.init.normal_(model.get_parameter("heads.head.weight"), std=0.02)
+    return model
 
 
 @dataclass
@@ -109,9 +118,15 @@ WORKLOADS = {
     "small-cnn": Workload(small_cnn, 64, (1, 28, 28)),
     "resnet18-64": Workload(from_torchvision("resnet18"), 16, (3, 64, 64)),
     "resnet18-224": Workload(from_torchvision("resnet18"), 16, (3, 224, 224)),
+    "resnet34-224": Workload(from_torchvision("resnet34"), 8, (3, 224, 224)),
     "resnet50-224": Workload(from_torchvision("resnet50"), 8, (3, 224, 224)),
     "mobilenetv3-224": Workload(from_torchvision("mobilenet_v3_small"), 16, (3, 224, 224)),
+    # An export has no stochastic depth, so neither side has.
+    "efficientnet-224": Workload(from_torchvision("efficientnet_b0", stochastic_depth_prob=0.0), 8, (3, 224, 224)),
+    "convnext-224": Workload(from_torchvision("convnext_tiny", stochastic_depth_prob=0.0), 8, (3, 224, 224)),
+    "vit-tiny-224": Workload(vit_tiny, 8, (3, 224, 224)),
     "transformer": Workload(Encoder, 16, (64, 384)),
+    "long-attention": Workload(Encoder, 2, (2048, 384)),
 }
 
 
