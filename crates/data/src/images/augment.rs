@@ -119,23 +119,60 @@ impl Augment {
     pub(super) fn jitter(&self, pixels: &mut [u8], channels: usize, rng: &mut Rng) {
         let [brightness, contrast, saturation, turn] = self.draw_colour(rng);
         let brighten = |value: u8| (f32::from(value) * brightness + 0.5) as u8;
-        let gray =
-            |pixel: &[u8]| if let &[r, g, b] = pixel { luma([r, g, b].map(brighten)) } else { brighten(pixel[0]) };
+        let brightened: [u8; 256] = std::array::from_fn(|value| brighten(value as u8));
+        let brighten = |value: u8| brightened[usize::from(value)];
+        let gray = |pixel: &[u8]| match *pixel {
+            [red, green, blue] => luma([brighten(red), brighten(green), brighten(blue)]),
+            _ => brighten(pixel[0]),
+        };
         let total: u64 = pixels.chunks_exact(channels).map(|pixel| u64::from(gray(pixel))).sum();
         let mean = total as f32 / (pixels.len() / channels) as f32;
         let levels: [u8; 256] = std::array::from_fn(|value| blend(brighten(value as u8), mean, contrast));
         pixels.iter_mut().for_each(|value| *value = levels[usize::from(*value)]);
 
         if channels == 3 && self.saturation + self.hue > 0.0 {
-            for pixel in pixels.as_chunks_mut::<3>().0 {
-                let gray = f32::from(luma(*pixel));
-                *pixel = pixel.map(|value| blend(value, gray, saturation));
-                if turn != 0.0 {
-                    *pixel = turn_hue(*pixel, turn);
-                }
-            }
+            pixels.as_chunks_mut().0.chunks_mut(RUN).for_each(|run| recolour(run, saturation, turn));
         }
     }
+}
+
+/// So many pixels are recoloured at a time, in planes and with no branch, so that the compiler uses vectors.
+const RUN: usize = 64;
+/// Adding this rounds a level to a whole number, which is then the float's low byte.
+const ROUNDER: f32 = (1 << 23) as f32;
+
+fn recolour(pixels: &mut [[u8; 3]], saturation: f32, turn: f32) {
+    let mut planes = [[0.0; RUN]; 4];
+    for (at, &pixel @ [red, green, blue]) in pixels.iter().enumerate() {
+        [planes[0][at], planes[1][at], planes[2][at], planes[3][at]] =
+            [red.into(), green.into(), blue.into(), luma(pixel).into()];
+    }
+    let [reds, greens, blues, grays] = &mut planes;
+    for at in 0..RUN {
+        let blend = |level: f32| nearest_level(grays[at] + (level - grays[at]) * saturation);
+        let [red, green, blue] = turn_deep_hue([blend(reds[at]), blend(greens[at]), blend(blues[at])], turn);
+        [reds[at], greens[at], blues[at]] = [nearest_level(red), nearest_level(green), nearest_level(blue)];
+    }
+    let byte = |level: f32| (level + ROUNDER).to_bits() as u8;
+    for (at, pixel) in pixels.iter_mut().enumerate() {
+        *pixel = [byte(reds[at]), byte(greens[at]), byte(blues[at])];
+    }
+}
+
+/// Unlike `f32::max`, which minds NaN, this is one instruction.
+fn larger(a: f32, b: f32) -> f32 {
+    if a > b { a } else { b }
+}
+
+fn smaller(a: f32, b: f32) -> f32 {
+    if a < b { a } else { b }
+}
+
+/// As `(level + 0.5) as u8`, for which there are no vector instructions.
+fn nearest_level(level: f32) -> f32 {
+    let level = smaller(larger(level + 0.5, 0.0), 255.0);
+    let rounded = level + ROUNDER - ROUNDER;
+    if rounded > level { rounded - 1.0 } else { rounded }
 }
 
 fn blend(value: u8, base: f32, factor: f32) -> u8 {
@@ -151,28 +188,26 @@ pub(crate) fn deep_luma(pixel: &[f32]) -> f32 {
     if let [red, green, blue] = pixel { 0.299 * red + 0.587 * green + 0.114 * blue } else { pixel[0] }
 }
 
-fn turn_hue(pixel: [u8; 3], turn: f32) -> [u8; 3] {
-    turn_deep_hue(pixel.map(f32::from), turn).map(|level| (level + 0.5) as u8)
-}
-
 /// Turns the hue of HSV by a part of the circle, keeping the largest and the smallest channel.
-fn turn_deep_hue(pixel @ [red, green, blue]: [f32; 3], turn: f32) -> [f32; 3] {
-    let high = red.max(green).max(blue);
-    let chroma = high - red.min(green).min(blue);
-    let sextant = match high {
-        _ if chroma == 0.0 => return pixel,
-        _ if high == red => (green - blue) / chroma,
-        _ if high == green => 2.0 + (blue - red) / chroma,
-        _ => 4.0 + (red - green) / chroma,
+#[inline(always)]
+fn turn_deep_hue([red, green, blue]: [f32; 3], turn: f32) -> [f32; 3] {
+    let high = larger(larger(red, green), blue);
+    let chroma = high - smaller(smaller(red, green), blue);
+    let (start, rise) = match high {
+        _ if high == red => (0.0, green - blue),
+        _ if high == green => (2.0, blue - red),
+        _ => (4.0, red - green),
     };
+    let sextant = start + rise / larger(chroma, f32::MIN_POSITIVE);
     // A remainder of floats would cost more than all the rest.
     let wrap = |place: f32| if place < 6.0 { place } else { place - 6.0 };
     let turned = sextant + 6.0 * turn;
     let turned = if turned < 0.0 { turned + 6.0 } else { wrap(turned) };
-    [5.0, 3.0, 1.0].map(|phase| {
+    let channel = |phase: f32| {
         let place = wrap(phase + turned);
-        high - chroma * place.min(4.0 - place).clamp(0.0, 1.0)
-    })
+        high - chroma * smaller(larger(smaller(place, 4.0 - place), 0.0), 1.0)
+    };
+    [channel(5.0), channel(3.0), channel(1.0)]
 }
 
 /// Left, top, width and height of a random crop, distributed as in torchvision's `RandomResizedCrop`. Its
@@ -200,8 +235,18 @@ mod tests {
 
     #[test]
     fn a_third_of_a_turn_rotates_the_channels() {
-        assert_eq!(turn_hue([200, 50, 10], 1.0 / 3.0), [10, 200, 50]);
-        assert_eq!(turn_hue([200, 50, 10], -1.0 / 3.0), [50, 10, 200]);
+        for (turn, turned) in [(1.0 / 3.0, [10, 200, 50]), (-1.0 / 3.0, [50, 10, 200]), (0.0, [200, 50, 10])] {
+            let mut pixels = [[200, 50, 10], [7; 3]];
+            recolour(&mut pixels, 1.0, turn);
+            assert_eq!(pixels, [turned, [7; 3]]);
+        }
+    }
+
+    #[test]
+    fn levels_are_rounded_as_by_a_cast() {
+        for level in (-80..2200).map(|eighths| eighths as f32 / 8.0) {
+            assert_eq!(nearest_level(level), f32::from((level + 0.5) as u8));
+        }
     }
 
     #[test]

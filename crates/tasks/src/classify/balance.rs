@@ -29,7 +29,12 @@ pub(super) fn class_weights(choice: ClassWeights, priors: &Frequencies) -> Optio
         ClassWeights::Auto if has_rare_class(priors) => {
             // A handful of samples says too little about a class to give it a large share of all answers.
             let most = |count: f64| if count < LEAST_SAMPLES { 1.0 } else { count * count };
-            let of_group = |(counts, is_rare)| evening(counts, |count| if is_rare { most(count) } else { 1.0 });
+            // Each rare label brings false alarms of its own, so they share the weight that a lone one would get.
+            let sharers = rare_groups(priors).filter(|&is_rare| is_rare).count() as f64;
+            let of_group = |(counts, is_rare): (&[f64], bool)| {
+                let share = |count: f64| (greatest(counts) / count / sharers).clamp(1.0, most(count));
+                evening(counts, |count| if is_rare { share(count) } else { 1.0 })
+            };
             priors.groups().zip(rare_groups(priors)).map(of_group).collect()
         }
         _ => return None,
@@ -125,7 +130,7 @@ mod tests {
     #[test]
     fn a_label_is_rare_beside_the_others() {
         assert_eq!(factors(50, &[980.0, 20.0].repeat(50)), None);
-        assert_eq!(factors(2, &[980.0, 20.0].repeat(2)).unwrap(), [1.0, 49.0, 1.0, 49.0]);
+        assert_eq!(factors(2, &[1000.0, 20.0].repeat(2)).unwrap(), [1.0, 25.0, 1.0, 25.0]);
         assert_eq!(factors(2, &[700.0, 300.0, 980.0, 20.0]).unwrap(), [1.0, 1.0, 1.0, 49.0]);
     }
 }

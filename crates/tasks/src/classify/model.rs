@@ -199,7 +199,9 @@ impl TaskModel for Classifier {
 
     fn defaults(&self, _: &Network, facts: &Facts, given: &Choices) -> Result<Choices> {
         let smooths = given.is_tuned() && facts.learns_images_afresh() && self.criterion != Criterion::Binary;
-        Ok(Choices { label_smoothing: smooths.then_some(0.1), ..Choices::default() })
+        // Smoothing would swamp a label that is seldom a yes.
+        let label_smoothing = smooths.then_some(0.1).or((self.space.groups > 1).then_some(0.0));
+        Ok(Choices { label_smoothing, ..Choices::default() })
     }
 
     fn head_loss(&self) -> Option<HeadLoss> {
