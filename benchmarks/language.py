@@ -145,7 +145,7 @@ def fit(model: torch.nn.Module, rows: Rows, loss: Callable[[Rows], Any], epochs:
 
 def their_embeddings(train: Rows, scored: Rows, epochs: int) -> float:
     model = SentenceTransformer(THEIRS, device="cpu")
-    criterion = (losses.CoSENTLoss if "score" in train[0] else losses.MultipleNegativesRankingLoss)(model)
+    criterion = (losses.CosineSimilarityLoss if "score" in train[0] else losses.MultipleNegativesRankingLoss)(model)
 
     def loss(rows: Rows) -> Any:
         features = [model.preprocess([row[name] for row in rows]) for name in list(rows[0])[:2]]

@@ -24,7 +24,8 @@ def encoded(name: str, data: Path) -> list[tuple[list[int], int]]:
     """Each sample's tokens, and how many of them are its prompt."""
     import transformers
 
-    tokenizer, samples = transformers.AutoTokenizer.from_pretrained(name), []
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+    samples = []
     for row in map(json.loads, data.read_text().splitlines()):
         question, answer = {"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}
         prompt = tokenizer.apply_chat_template([question], add_generation_prompt=True).input_ids

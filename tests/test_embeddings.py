@@ -61,7 +61,7 @@ def contrastive(model):
     [
         (["anchor", "positive"], "mean", losses.MultipleNegativesRankingLoss, 64),
         (["query", "positive", "negative"], "cls", losses.MultipleNegativesRankingLoss, 9),
-        (["sentence1", "sentence2"], "max", losses.CoSENTLoss, 9),
+        (["sentence1", "sentence2"], "max", losses.CosineSimilarityLoss, 9),
         (["text"], "lasttoken", contrastive, 9),
     ],
 )
@@ -70,8 +70,9 @@ def test_the_first_steps_match_sentence_transformers_however_a_batch_is_cut(
 ):
     model, path = embedder(tmp_path / "model", pooling)
     rows, labels, options = texts(samples, names, 16), torch.arange(samples) % 3, {}
-    if criterion is losses.CoSENTLoss:
+    if criterion is losses.CosineSimilarityLoss:
         rows = [row | {"score": label + 0.5} for row, label in zip(rows, labels.tolist(), strict=True)]
+        labels = labels / 2
     elif criterion is contrastive:
         rows = [row | {"label": label} for row, label in zip(rows, labels.tolist(), strict=True)]
         options = {"task": "embed"}

@@ -16,17 +16,30 @@ const HIDDEN: f64 = -1e4;
 pub(super) enum Objective {
     /// Each first text is to pick its second from all the later texts of the batch.
     Ranking,
-    /// The cosines of pairs are to be in the order of their scores.
+    /// The cosines of pairs are to equal their scores. CoSENT, which asks only for their order, makes a model worse
+    /// where scores are coarse or noisy.
     Scores,
     /// Each text is to pick the others of its class.
     Labels,
+}
+
+/// The least and the greatest score of the data.
+#[derive(Clone, Copy)]
+pub(super) struct ScoreRange(pub Option<(f64, f64)>);
+
+impl ScoreRange {
+    /// Scores that cannot be cosines are scaled to lie from 0 to 1.
+    pub fn cosine(self, score: f32) -> f32 {
+        let beyond = self.0.filter(|&(least, greatest)| least < greatest && (least < -1.0 || greatest > 1.0));
+        beyond.map_or(score, |(least, greatest)| ((f64::from(score) - least) / (greatest - least)) as f32)
+    }
 }
 
 impl fmt::Display for Objective {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Ranking => "cross-entropy with in-batch negatives",
-            Self::Scores => "the CoSENT loss",
+            Self::Scores => "the squared error of cosines",
             Self::Labels => "the supervised contrastive loss",
         })
     }
@@ -63,13 +76,8 @@ impl Objective {
                 b.sum_all(b.cross_entropy(logits, b.constant(Tensor::from_fn([samples], |at| at as i64)), 1, 0.0)?)
             }
             Self::Scores => {
-                let cosines = b.mul_scalar(b.sum(b.mul(vectors[0], vectors[1])?, &[1])?, SCALE)?;
-                let is_lower = b.less(keys[2], b.matrix_transpose(keys[2])?)?;
-                let leads = b.select(is_lower, b.sub(cosines, b.matrix_transpose(cosines)?)?, hidden)?;
-                // This is log(1 + the sum of exp(lead)).
-                let logits = b.pad(b.reshape(leads, [1, samples * samples])?, &[0, 1], &[0, 0])?;
-                let loss = b.cross_entropy(logits, b.constant(Tensor::vector(vec![0i64])), 1, 0.0)?;
-                b.mul_scalar(b.sum_all(loss)?, samples as f64)
+                let errors = b.sub(b.sum(b.mul(vectors[0], vectors[1])?, &[1])?, keys[2])?;
+                b.sum_all(b.mul(errors, errors)?)
             }
             Self::Labels => {
                 let is_other = off_diagonal(b, [samples; 2]);

@@ -7,7 +7,7 @@ use onnxfit_tensor::Tensor;
 use onnxfit_train::Metrics;
 use serde::{Deserialize, Serialize};
 
-use super::losses::{Objective, SCALE};
+use super::losses::{Objective, ScoreRange};
 use super::model::UNIT_VECTORS;
 use super::ranking::Search;
 use super::texts::KEYS;
@@ -16,6 +16,7 @@ use crate::{Error, Inference, Result};
 
 pub(super) struct Similarity {
     pub objective: Objective,
+    pub range: ScoreRange,
     pub session: SessionOptions,
 }
 
@@ -74,16 +75,11 @@ fn pearson(a: &[f64], b: &[f64]) -> f64 {
     dot(&a, &b) / (dot(&a, &a) * dot(&b, &b)).sqrt().max(f64::MIN_POSITIVE)
 }
 
-/// The loss is CoSENT's over all pairs at once.
 fn correlations(pairs: &[(f64, f64)]) -> Metrics {
-    let (mut lower, mut sum) = (0.0, 0.0);
-    for equal in pairs.chunk_by(|a, b| a.0 == b.0) {
-        sum += lower * equal.iter().map(|pair| (-SCALE * pair.1).exp()).sum::<f64>();
-        lower += equal.iter().map(|pair| (SCALE * pair.1).exp()).sum::<f64>();
-    }
+    let loss = pairs.iter().map(|(score, cosine)| (score - cosine).powi(2)).sum::<f64>() / pairs.len() as f64;
     let (scores, cosines): (Vec<_>, Vec<_>) = pairs.iter().copied().unzip();
     let spearman = pearson(&ranks(&scores), &ranks(&cosines));
-    [("loss", f64::ln_1p(sum)), ("spearman", spearman), ("pearson", pearson(&scores, &cosines))].into_iter().collect()
+    [("loss", loss), ("spearman", spearman), ("pearson", pearson(&scores, &cosines))].into_iter().collect()
 }
 
 impl Metric for Similarity {
@@ -101,7 +97,8 @@ impl Metric for Similarity {
             sums.vectors.entry(key).or_insert_with(|| vector.to_vec());
         }
         let targets = part.target().map_or(vec![0.0; part.len()], Tensor::to_vec);
-        sums.samples.extend(keys.chunks(texts).map(<[i64]>::to_vec).zip(targets));
+        sums.samples
+            .extend(keys.chunks(texts).map(<[i64]>::to_vec).zip(targets.into_iter().map(|own| self.range.cosine(own))));
         Ok(())
     }
 
@@ -119,7 +116,10 @@ impl Metric for Similarity {
     }
 
     fn constant(&self, sums: &Sums, _: LossSum) -> Option<Metrics> {
-        let all_alike = || correlations(&Vec::from_iter(sums.scored().into_iter().map(|(score, _)| (score, 0.0))));
+        let scores = || sums.samples.iter().map(|(_, score)| f64::from(*score));
+        // As a `float32`, its sum is exact, so it never seems to vary.
+        let mean = f64::from((scores().sum::<f64>() / sums.samples.len() as f64) as f32);
+        let all_alike = || correlations(&Vec::from_iter(scores().map(|score| (score, mean))));
         Some(if self.objective == Objective::Scores { all_alike() } else { sums.search(self.objective).by_chance() })
     }
 }

@@ -19,7 +19,7 @@ use crate::shared::pooling::{Pooling, own_pooling};
 use crate::shared::preprocessing::Preprocessing;
 use crate::shared::{facts, text};
 use crate::{Adapted, Error, Fit, Job, Metadata, Purpose, Result, Task, TaskKind};
-use losses::Objective;
+use losses::{Objective, ScoreRange};
 use model::Embedder;
 use texts::Texts;
 use vectors::Vectors;
@@ -132,9 +132,17 @@ impl TaskKind for Embed {
             (Objective::Labels, Some(target)) => Target::Classes(target.labels()),
             _ => Target::None,
         };
+        let scores = job.description().target.as_ref().filter(|_| objective == Objective::Scores);
+        let range = ScoreRange(scores.and_then(|scores| scores.range));
         let vectors = Vectors::new(&tokenizer, pooling, normalizes);
-        let model =
-            Arc::new(Embedder { tokenizer, vectors, objective, texts: count, session: job.request.session.clone() });
+        let model = Arc::new(Embedder {
+            tokenizer,
+            vectors,
+            objective,
+            range,
+            texts: count,
+            session: job.request.session.clone(),
+        });
         let metadata = Metadata::new(self.task(), network.output(), Criterion { kind: objective, normalizes });
         let encoding = preprocessing.encoding(target.clone());
         Ok(Adapted { network, metadata, new_weights: Vec::new(), preprocessing, target, encoding, model })

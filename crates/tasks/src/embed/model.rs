@@ -11,7 +11,7 @@ use onnxfit_runtime::SessionOptions;
 use onnxfit_tensor::Tensor;
 use onnxfit_train::Goal;
 
-use super::losses::Objective;
+use super::losses::{Objective, ScoreRange};
 use super::metric::Similarity;
 use super::texts::{self, KEYS};
 use super::vectors::{Vectors, normalized};
@@ -35,6 +35,7 @@ pub(super) struct Embedder {
     pub tokenizer: Arc<Tokenizer>,
     pub vectors: Vectors,
     pub objective: Objective,
+    pub range: ScoreRange,
     /// The texts of each sample.
     pub texts: usize,
     /// For comparing all the texts of a validation set.
@@ -125,7 +126,7 @@ impl TaskModel for Embedder {
         let hashes = part.get(KEYS).ok_or_else(|| Error::internal("a batch has no keys"))?.values::<i64>()?;
         let (targets, columns) = (part.target().map(Tensor::to_vec::<f32>).unwrap_or_default(), self.key_columns());
         let key = |sample: usize, column: usize| match column {
-            _ if column == self.texts => targets[sample],
+            _ if column == self.texts => self.range.cosine(targets[sample]),
             _ => (hashes[sample * self.texts + column] as u64 >> (64 - KEY_BITS)) as f32,
         };
         tensors.push((TARGETS.into(), Tensor::from_fn([part.len(), columns], |at| key(at / columns, at % columns))));
@@ -146,7 +147,7 @@ impl TaskModel for Embedder {
     }
 
     fn metric(&self, _: &Part, _: &str) -> Result<AnyMetric> {
-        Ok(Similarity { objective: self.objective, session: self.session.clone() }.into())
+        Ok(Similarity { objective: self.objective, range: self.range, session: self.session.clone() }.into())
     }
 
     fn goals(&self) -> Vec<(String, Goal)> {
