@@ -50,7 +50,7 @@ def inspect(path, **options):
         ("Survived:flag a:real port:name", "a port", "Survived"),
         ("cap:name stem:name class:name", "cap stem", "class"),
         ("day:date due:open paid:spelt a:real label:name", "day paid a", "label"),
-        ("text:prose text_pair:prose label:name", "text", "label"),
+        ("text:prose text_pair:prose label:name", "text text_pair", "label"),
         ("remark:prose rude:flag spam:flag", "remark", "rude,spam"),
         ("a:real b:flag label_x:flag label_y:flag", "a b", "label_x,label_y"),
         ("a:real b:real position:count", "a b", "position"),

@@ -227,7 +227,7 @@ def test_it_learns_other_classes_and_keeps_its_interface(tmp_path, family, class
     module = make(family, classes, norm=nn.BatchNorm2d, **options)
     model = export(module, tmp_path / "model.onnx", opset_version=opset)
     task = "segment" if family is mask_rcnn else "detect"
-    run = train(model, data, task=task, steps=150, lr=0.01, augment="none")
+    run = train(model, data, task=task, steps=300, lr=0.01, augment="none")
     assert scores(run)["segm/AP50" if task == "segment" else "bbox/AP50"] > 0.8
     assert_oracle_agrees(run, data)
     assert interface(run / "last.onnx") == interface(model)

@@ -136,7 +136,8 @@ impl Shared {
             self.work.notify_all();
         }
         // Where there is room for fewer batches than there are threads, those share out each batch's samples.
-        let threads = self.context.options.threads.div_ceil(queue.depth).max(1);
+        // The first batch tells how much room there is.
+        let threads = if number == 0 { 1 } else { self.context.options.threads.div_ceil(queue.depth).max(1) };
         drop(queue);
         let step = cut.map(|cut| decode(&self.context, cut, threads));
 

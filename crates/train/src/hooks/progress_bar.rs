@@ -20,7 +20,8 @@ static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 /// Writes whole lines to standard error, above any progress bar. If that is closed, they are lost and the run goes on.
 #[doc(hidden)]
 pub fn print_above_progress(lines: &[u8]) {
-    let _ = BARS.suspend(|| stderr().write_all(lines));
+    // `suspend` panics if the terminal has just been closed. A bar comes back with its next update.
+    let _ = BARS.clear().and(stderr().write_all(lines));
 }
 
 /// Shows the loss, the speed, the share of time spent waiting for data and the time left, and announces scores.
