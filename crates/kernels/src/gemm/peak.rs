@@ -39,8 +39,8 @@ impl Cpu {
         from.fill(1);
         let to = Shared::new(&mut to);
         Ok(best_rate(2 * COPIED_BYTES, || {
-            // SAFETY: the ranges are disjoint.
             self.run_ranges(COPIED_BYTES, 4 * GRAIN, |range, _| {
+                // SAFETY: the ranges are disjoint.
                 unsafe { to.part(range.clone()) }.copy_from_slice(&from[range])
             });
         }))

@@ -16,7 +16,6 @@ const PROBED_TOKENS: usize = 4;
 
 /// The keys or the values of one layer's earlier tokens.
 #[derive(Clone, Debug)]
-#[cfg_attr(not(feature = "text"), expect(dead_code))]
 pub(crate) struct CacheEntry {
     pub input: String,
     /// It holds the new tokens' too.
