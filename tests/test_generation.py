@@ -417,3 +417,13 @@ def test_a_decoder_classifies_texts_that_have_labels(tmp_path, models):
     rows = [{"text": sentence(random, TOPICS[label]), "topic": label} for label in list(TOPICS) * 40]
     onnxfit("train", models("Llama")[2], written(tmp_path / "a.jsonl", rows), epochs=8, out=tmp_path / "run", threads=1)
     assert logged(tmp_path / "run", "eval")[-1]["metrics"]["accuracy"] > 0.9
+
+
+def test_a_summary_does_not_take_a_labels_place(tmp_path, models):
+    path, random = models("Llama")[2], seeded()
+    reviews = [{"text": sentence(random, least=6, most=9), "summary": sentence(random, least=4)} for _ in range(60)]
+    data = written(tmp_path / "a.jsonl", [row | {"label": "ab"[at % 2]} for at, row in enumerate(reviews)])
+    onnxfit("train", path, data, steps=1, out=tmp_path / "run", threads=1)
+    assert "accuracy" in logged(tmp_path / "run", "eval")[-1]["metrics"]
+    written(data, [row | {"rating": at % 5} for at, row in enumerate(reviews)])
+    assert "`rating` may be a label" in refused("train", path, data, out=tmp_path / "other")

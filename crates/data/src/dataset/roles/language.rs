@@ -188,12 +188,17 @@ impl Chooser<'_> {
             return Ok(!targets
                 .iter()
                 .all(|&index| self.is_free_text(index) || self.is_named(index, &COMPLETIONS[..5])));
-        } else if !self.options.labelled || self.chat().is_some() || self.prompt_and_completion().is_some() {
+        }
+        // A `text` beside a `summary` may be there to be classified, as reviews are.
+        let (prompt, completion) = self.prompt_and_completion().unzip();
+        let is_prompted = prompt.is_some_and(|prompt| self.is_named(prompt, &PROMPTS[..8]));
+        if !self.options.labelled || self.chat().is_some() || is_prompted {
             return Ok(false);
         }
         let last = self.columns.len() - 1;
         let ends_in_label = last > 0 && !given.contains(&last) && self.may_be_label(last);
-        let Some(label) = self.label_column(given).or(ends_in_label.then_some(last)) else { return Ok(false) };
+        let label = self.label_column(given).or(ends_in_label.then_some(last));
+        let Some(label) = label.filter(|&label| Some(label) != completion) else { return Ok(false) };
         let is_bare = (0..=last).filter(|&index| !self.is_index(index)).count() <= 2;
         if is_bare || self.is_named(label, &TARGET_NAMES) || self.named_texts().is_some() {
             return Ok(true);
