@@ -97,15 +97,20 @@ impl Executable for CpuExecutable {
             self.times.fill(Duration::ZERO);
         }
         self.runs += 1;
-        let mut start = Instant::now();
+        // A sanitizer sees a kernel overrun a buffer only if that is an allocation of its own.
+        let (mut start, mut apart) = (Instant::now(), Vec::new());
         for slot in &plan.slots {
             for &(buffer, offset) in &slot.placed {
                 let Buffer::Arena { bytes } = buffers[buffer] else { unreachable!("only the arena is planned") };
                 // SAFETY: the arena is leased for this whole call.
                 self.places[buffer] = Place(unsafe { arena.part(&(offset..offset + bytes)) });
+                if cfg!(separate_buffers) {
+                    apart.push(onnxfit_kernels::Buffer::zeroed(bytes)?);
+                    self.places[buffer] = Place(&mut **apart.last_mut().expect("it was just pushed"));
+                }
             }
             let Some((call, regions)) = self.calls.get(slot.task) else { continue };
-            if slot.is_elided {
+            if slot.is_elided && !cfg!(separate_buffers) {
                 self.cpu.mark();
                 continue;
             }

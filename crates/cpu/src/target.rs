@@ -33,8 +33,11 @@ impl Target for CpuTarget {
 
     fn fuses(&self, fusion: Fusion<'_>) -> bool {
         match fusion {
-            Fusion::Epilogue(EpilogueOp::Activate(kind)) | Fusion::NormGradient(kind) => activation_of(kind).is_some(),
+            Fusion::Epilogue(EpilogueOp::Activate(kind) | EpilogueOp::Slope(kind)) | Fusion::NormGradient(kind) => {
+                activation_of(kind).is_some()
+            }
             Fusion::Epilogue(_) | Fusion::Update(Layer::Dense) | Fusion::ScaledUpdate | Fusion::SumOfProducts => true,
+            Fusion::NormGradientInPlace => true,
             Fusion::NormAndPool { taps } => taps <= PooledNorm::MAX_TAPS,
             Fusion::Update(Layer::Conv(shape)) => !shape.is_depthwise(),
         }

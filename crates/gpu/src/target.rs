@@ -27,8 +27,11 @@ impl Target for Shared {
     fn fuses(&self, fusion: Fusion<'_>) -> bool {
         match fusion {
             Fusion::Epilogue(EpilogueOp::Activate(kind)) | Fusion::NormGradient(kind) => kind.gradient_rule().is_some(),
+            Fusion::Epilogue(EpilogueOp::Slope(_)) => false,
             Fusion::Epilogue(_) | Fusion::Update(_) => true,
-            Fusion::NormAndPool { .. } | Fusion::ScaledUpdate | Fusion::SumOfProducts => false,
+            Fusion::NormAndPool { .. } | Fusion::NormGradientInPlace | Fusion::ScaledUpdate | Fusion::SumOfProducts => {
+                false
+            }
         }
     }
 

@@ -157,23 +157,29 @@ impl BatchNorm {
     }
 
     /// The gradients of the input, the scale and the bias. `dy` is that of the result of `activation`, if there is one.
+    /// Either it or `x` may be left out, and is then what `dx` holds at first.
     pub fn gradient(
         &self,
         cpu: &mut Cpu,
-        [dy, x, scale, mean, variance, bias]: [&[f32]; 6],
+        [dy, x]: [Option<&[f32]>; 2],
+        [scale, mean, variance, bias]: [&[f32]; 4],
         activation: Option<Activation>,
         workspace: &mut [f32],
         [dx, dscale, dbias]: [&mut [f32]; 3],
     ) {
-        self.check([dy, x, dx], [scale, mean, variance, bias, dscale, dbias]);
+        assert!(dy.is_some() || x.is_some());
+        self.check([], [scale, mean, variance, bias, dscale, dbias]);
         let (factors, gain, sums) = self.split_for_gradient(workspace, scale, variance);
-        let backward = Backward { bias, activation, ..Backward::plain(dy, mean, gain) };
+        let mut backward = Backward { dy, bias, activation, ..Backward::plain(&[], mean, gain) };
         // A smooth activation's slope takes longer to compute again than its product with `dy` takes to store.
-        let keeps = matches!(activation, Some(Activation::Silu | Activation::Gelu));
-        self.sum_chunks(cpu, x, Some(backward), keeps.then_some(&mut *dx), sums);
+        if let (Some(x), Some(Activation::Silu | Activation::Gelu)) = (x, activation) {
+            self.sum_chunks(cpu, x, Some(backward), Some(dx), sums);
+            (backward.dy, backward.activation) = (None, None);
+        } else {
+            self.sum_chunks(cpu, x.unwrap_or(dx), Some(Backward { dy: dy.or(Some(dx)), ..backward }), None, sums);
+        }
         self.combine_gradient_sums(cpu, sums, variance, factors, [dscale, dbias]);
-        let backward = if keeps { Backward { dy: None, activation: None, ..backward } } else { backward };
-        self.input_gradient(cpu, backward, Some(x), factors, dx);
+        self.input_gradient(cpu, backward, x, factors, dx);
     }
 
     /// The workspace as room for two factors of each channel, the channels' gains, and room for the chunks' sums.
@@ -296,7 +302,7 @@ multiversion! {
         // The chunk before this one is the next.
         let (channels, ahead) = (centres.len(), -((rows.len() * centres.len()) as isize));
         let backward = backward.map(|backward| Backward { ahead, ..backward });
-        let dy = backward.and_then(|backward| backward.dy).map_or(x, <[f32]>::as_ptr);
+        let dy = backward.and_then(|backward| backward.dy).map_or(kept.map_or(x, <*mut f32>::cast_const), <[f32]>::as_ptr);
         each_group!(rows, |group| {
             each_vector!(V, channels, |channel, lanes| {
                 let offsets = group.map(|row| row * channels + channel);

@@ -45,7 +45,8 @@ impl Buffer {
     /// As [`zeroed`](Self::zeroed), for scattered writes: each would otherwise take a whole huge page at once.
     pub fn in_small_pages(len: usize) -> Result<Self, OutOfMemory> {
         let refused = OutOfMemory { bytes: len };
-        if len < HUGE_PAGE {
+        // A sanitizer watches the ends of what is on the heap only.
+        if len < HUGE_PAGE || cfg!(separate_buffers) && len < 1 << 30 {
             // SAFETY: the layout's size is not zero.
             let start = NonNull::new(unsafe { alloc_zeroed(Self::heap_layout(len)) }).ok_or(refused)?;
             return Ok(Self { start, len, mapping: None });

@@ -8,7 +8,9 @@ use crate::scratch::SCRATCH_FLOATS;
 use crate::simd::{LINE, STREAM_AHEAD, multiversion, prefetch};
 use crate::{Cpu, GRAIN};
 
+/// The usual length of a block, and the most.
 const BLOCK: usize = 8 * PIECE;
+const SLOT: usize = 24 * PIECE + LINE;
 const MAX_AXES: usize = 32;
 
 /// One function of a chain. Values are numbered: first the operands, then the results of the instructions.
@@ -80,12 +82,12 @@ impl Operand {
         }
     }
 
-    /// After how many elements it starts again, if that is plain to see.
-    fn period(&self) -> usize {
+    /// After how many elements it starts again, if that is plain to see, and after how many it stops doing so.
+    fn cycle(&self) -> Option<[usize; 2]> {
         match self.axes[..] {
-            [[_, 0]] => 1,
-            [[_, 0], [len, _]] => len,
-            _ => usize::MAX,
+            [.., [times, 0]] => Some([1, times]),
+            [.., [times, 0], [len, _]] => Some([len, times * len]),
+            _ => None,
         }
     }
 }
@@ -113,6 +115,8 @@ enum SharedTarget<'a> {
 /// A planned chain, whose results are contiguous.
 pub struct Chain {
     len: usize,
+    /// The elements that are computed at a time.
+    block: usize,
     operands: Vec<Operand>,
     instructions: Vec<Instruction>,
     /// For each instruction, which target takes its result, if any does.
@@ -128,7 +132,7 @@ impl Chain {
 
     /// A chain over `len` elements that keeps the results of the instructions numbered `kept`, counted from 0.
     pub fn new(len: usize, operands: Vec<Operand>, instructions: Vec<Instruction>, kept: &[usize]) -> Self {
-        const { assert!(Self::MAX_VALUES * BLOCK <= SCRATCH_FLOATS) };
+        const { assert!(Self::MAX_VALUES * SLOT <= SCRATCH_FLOATS) };
         assert!(operands.len() + instructions.len() <= Self::MAX_VALUES);
         assert!(operands.iter().all(|operand| operand.axes.iter().map(|axis| axis[0]).product::<usize>() == len));
         assert!(
@@ -143,7 +147,13 @@ impl Chain {
             };
             slots.push((operands.len()..).find(|&slot| !holds_live_value(slot)).expect("slots do not run out"));
         }
-        Self { len, operands, instructions, targets, slots }
+        // If a block holds whole periods of a broadcast operand, the next block can use the same copy.
+        let period = operands.iter().filter_map(Operand::cycle).map(|[period, _]| period).max().unwrap_or(1);
+        let block = (BLOCK * 3 / 4..=SLOT)
+            .step_by(PIECE)
+            .filter(|block| block % period == 0)
+            .min_by_key(|block| block.abs_diff(BLOCK));
+        Self { len, block: block.unwrap_or(BLOCK), operands, instructions, targets, slots }
     }
 
     /// Runs the chain on one source for each operand, into one target for each kept result.
@@ -162,7 +172,7 @@ impl Chain {
         });
         let isa = cpu.isa();
         // SAFETY: the scratch is the task's own and holds every slot, and the tasks' ranges are disjoint.
-        cpu.run_ranges(self.len, GRAIN, |range, scratch| unsafe {
+        cpu.run_ranges(self.len, GRAIN.next_multiple_of(self.block), |range, scratch| unsafe {
             run_range(isa, self, range, &sources, &targets, scratch.floats());
         });
     }
@@ -175,33 +185,35 @@ multiversion! {
         chain: &Chain, range: Range<usize>, sources: &[Option<Source>], targets: &[Option<SharedTarget>], slots: *mut f32,
     ) {
         let whole = |start: *const f32| Pieces { start: start.cast(), mask: usize::MAX };
-        let slot = |number: usize, len: usize| std::slice::from_raw_parts_mut(slots.add(number * BLOCK), len);
+        let slot = |number: usize, len: usize| std::slice::from_raw_parts_mut(slots.add(number * SLOT), len);
         let mut values = [whole(slots); Chain::MAX_VALUES];
-        for start in range.clone().step_by(BLOCK) {
-            let block = start..range.end.min(start + BLOCK);
+        for start in range.clone().step_by(chain.block) {
+            let block = start..range.end.min(start + chain.block);
             // A ragged last block goes through the scratch, where what lies beyond its end does no harm.
             let padded = block.len().next_multiple_of(PIECE);
             for (index, (operand, source)) in chain.operands.iter().zip(sources.iter().flatten()).enumerate() {
-                let repeats = PIECE.is_multiple_of(operand.period());
-                if repeats && start > range.start {
+                let cycle = operand.cycle().filter(|&[period, _]| chain.block.is_multiple_of(period));
+                let lasts_from = |first: usize| cycle.is_some_and(|[_, end]| first / end == (block.end - 1) / end);
+                if start > range.start && lasts_from(start - chain.block) {
                     continue;
                 }
+                let repeats = cycle.is_some_and(|[period, _]| PIECE.is_multiple_of(period)) && lasts_from(start);
                 let own = slot(index, if repeats { block.len().min(PIECE) } else { block.len() });
                 match source {
                     Source::Floats(source) if matches!(operand.axes[..], [[_, 1]]) && padded == block.len() => {
-                        fetch_ahead(source.as_ptr(), start);
+                        fetch_ahead(source.as_ptr(), block.clone());
                         values[index] = whole(source[block.clone()].as_ptr());
                         continue;
                     }
                     Source::Floats(source) => operand.gather(source, start, own, |value| value),
                     Source::Bools(source) => operand.gather(source, start, own, f32::from),
                 }
-                values[index] = Pieces { mask: if repeats { 0 } else { usize::MAX }, ..whole(slots.add(index * BLOCK)) };
+                values[index] = Pieces { mask: if repeats { 0 } else { usize::MAX }, ..whole(slots.add(index * SLOT)) };
             }
             for (index, (instruction, target)) in chain.instructions.iter().zip(targets).enumerate() {
                 let out = match target {
                     Some(SharedTarget::Floats(target)) if padded == block.len() => {
-                        fetch_ahead(target.at(0), start);
+                        fetch_ahead(target.at(0), block.clone());
                         target.part(block.clone())
                     }
                     _ => slot(chain.slots[index], padded),
@@ -227,6 +239,6 @@ multiversion! {
 
 /// Asks for a later block of an array, which then arrives while this one is computed.
 #[inline(always)]
-fn fetch_ahead(array: *const f32, start: usize) {
-    (start..start + BLOCK).step_by(LINE).for_each(|at| prefetch(array.wrapping_add(at + STREAM_AHEAD)));
+fn fetch_ahead(array: *const f32, block: Range<usize>) {
+    block.step_by(LINE).for_each(|at| prefetch(array.wrapping_add(at + STREAM_AHEAD)));
 }

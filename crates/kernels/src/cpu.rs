@@ -89,8 +89,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_callers_float_mode_is_restored() {
-        Cpu::new(Isa::available()[0], Threads::new(1).unwrap()).run(1, |_, _| ());
-        assert!(std::hint::black_box(f32::MIN_POSITIVE) / 2.0 > 0.0);
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    fn tasks_flush_subnormals_and_their_caller_does_not() {
+        let halved = || std::hint::black_box(std::hint::black_box(f32::MIN_POSITIVE) / 2.0).to_bits();
+        Cpu::new(Isa::available()[0], Threads::new(1).unwrap()).run(1, |_, _| assert_eq!(halved(), 0));
+        assert_ne!(halved(), 0);
     }
 }

@@ -3,12 +3,16 @@
 use std::fmt;
 use std::str::FromStr;
 
+use crate::cache::CACHE_BYTES;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Level {
     #[cfg(target_arch = "x86_64")]
     Avx512,
     #[cfg(target_arch = "x86_64")]
     Avx2,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
     Portable,
 }
 
@@ -17,6 +21,7 @@ pub(crate) enum Level {
 pub struct Isa {
     level: Level,
     is_bf16: bool,
+    cache_bytes: usize,
 }
 
 /// A request for an instruction set that is unknown, or that this CPU lacks.
@@ -35,6 +40,7 @@ impl From<IsaError> for onnxfit_error::Error {
 
 impl Isa {
     /// What this CPU can run, fastest first.
+    #[allow(clippy::vec_init_then_push)]
     pub fn available() -> Vec<Self> {
         let mut levels = Vec::new();
         #[cfg(target_arch = "x86_64")]
@@ -44,8 +50,10 @@ impl Isa {
             }
             levels.push(Level::Avx2);
         }
+        #[cfg(target_arch = "aarch64")]
+        levels.push(Level::Neon);
         levels.push(Level::Portable);
-        levels.into_iter().map(|level| Self { level, is_bf16: false }).collect()
+        levels.into_iter().map(|level| Self { level, is_bf16: false, cache_bytes: *CACHE_BYTES }).collect()
     }
 
     /// The same instructions, with products that round their operands to bf16, if this CPU can multiply those.
@@ -56,6 +64,16 @@ impl Isa {
             return Some(Self { is_bf16: true, ..self });
         }
         None
+    }
+
+    /// The same instructions, with work cut up for a second-level cache of this size.
+    pub fn with_cache(self, cache_bytes: usize) -> Self {
+        Self { cache_bytes, ..self }
+    }
+
+    /// The floats that a task can count on keeping in that cache: half of it.
+    pub(crate) fn cached_floats(self) -> usize {
+        (self.cache_bytes / 2 / size_of::<f32>()).max(1)
     }
 
     /// Whether products may multiply pairs of bf16 numbers.
@@ -78,6 +96,8 @@ impl Isa {
             Level::Avx512 => "avx512",
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => "neon",
             Level::Portable => "portable",
         }
     }
@@ -93,13 +113,22 @@ impl Isa {
             Level::Avx512 => 16,
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => 8,
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => 4,
             Level::Portable => 4,
         }
     }
 
     /// Columns in the widest register tile: four vectors with 32 registers, two with 16.
     pub fn panel_width(self) -> usize {
-        self.lanes() * if self.lanes() == 16 { 4 } else { 2 }
+        let vectors = match self.level {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => 4,
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => 4,
+            _ => 2,
+        };
+        vectors * self.lanes()
     }
 }
 

@@ -9,6 +9,7 @@
 mod activation;
 mod batch_norm;
 mod buffer;
+mod cache;
 mod catch_up;
 mod chain;
 mod copy;

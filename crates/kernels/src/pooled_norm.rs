@@ -137,7 +137,14 @@ mod tests {
             norm.run(cpu, [&x, &scale], epilogue, workspace, [&mut large, mean, variance]);
             forward.pool.run(cpu, &large, y, Some(&mut winners));
             backward.pool.gradient(cpu, &dy, &winners, &mut large);
-            norm.gradient(cpu, [&large, &x, &scale, mean, variance, &bias], None, workspace, [dx, dscale, dbias]);
+            norm.gradient(
+                cpu,
+                [Some(&large), Some(&x)],
+                [&scale, mean, variance, &bias],
+                None,
+                workspace,
+                [dx, dscale, dbias],
+            );
 
             let ([y, mean, variance, dx, dscale, dbias], mut winners) = (&mut fused, vec![0; pooled_len]);
             forward.run(cpu, [&x, &scale], epilogue, workspace, [y, mean, variance], &mut winners);

@@ -10,10 +10,14 @@ thread_local! {
 }
 
 /// One thread's working memory. Its contents mean nothing at the start of a task.
+#[derive(Default)]
 pub(crate) struct Scratch {
     lines: Vec<Line>,
     pub(crate) rows: Vec<[usize; 2]>,
     pub(crate) terms: Vec<[usize; 2]>,
+    /// The rows that come next, and places to prefetch.
+    pub(crate) next_rows: Vec<[usize; 2]>,
+    pub(crate) spans: Vec<*const f32>,
 }
 
 #[derive(Clone, Copy)]
@@ -22,7 +26,7 @@ struct Line([f32; 16]);
 
 impl Scratch {
     fn new() -> Self {
-        Self { lines: vec![Line([0.0; 16]); SCRATCH_FLOATS / 16], rows: Vec::new(), terms: Vec::new() }
+        Self { lines: vec![Line([0.0; 16]); SCRATCH_FLOATS / 16], ..Self::default() }
     }
 
     /// The start of [`SCRATCH_FLOATS`] aligned floats.

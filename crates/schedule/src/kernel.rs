@@ -27,8 +27,9 @@ pub enum Kernel {
     Update(UpdateRule),
     /// `x, scale -> y, mean, variance`. The bias is the epilogue's.
     BatchNorm { norm: NormShape, epilogue: Epilogue },
-    /// `dy, x, scale, mean, variance, bias -> dx, dscale, dbias`, where `dy` comes from after the activation.
-    BatchNormGrad { norm: NormShape, activation: Option<Unary> },
+    /// `dy, x, scale, mean, variance, bias -> dx, dscale, dbias`, where `dy` comes from after the activation. If it
+    /// `overwrites` one of the first two, that is not among the reads, and `dx` holds it at first.
+    BatchNormGrad { norm: NormShape, activation: Option<Unary>, overwrites: Option<usize> },
     /// `x, scale, bias -> pooled, mean, variance, winners`, where each window's winning tap is a byte.
     PooledNorm { norm: NormShape, pool: ConvShape, has_relu: bool },
     /// `dy, scale, mean, variance, winners -> dx, dscale, dbias`, where `dx` holds `x` at first.
@@ -123,6 +124,8 @@ pub struct Epilogue {
     pub activation: Option<Unary>,
     /// The result is zeroed where this is not positive.
     pub gate: Option<usize>,
+    /// With this, the result is instead multiplied by this activation's slope at the gate. Only a matrix product has it.
+    pub slope: Option<Unary>,
 }
 
 /// The sizes of a forward convolution or pool.

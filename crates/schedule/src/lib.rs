@@ -100,6 +100,9 @@ impl Schedule {
         let graph = Pass::DeadCode.run(&recompute::apply(&rewrites::apply(decomposed.as_ref().unwrap_or(graph))?)?)?;
         let (mut buffers, mut steps, outputs) = lower::lower(&graph, target, stored);
         memory::drop_cheap_inputs(&mut buffers, &mut steps, &outputs);
+        if target.fuses(Fusion::NormGradientInPlace) {
+            memory::overwrite_dead_images(&buffers, &mut steps, &outputs);
+        }
         Ok(Self { graph, buffers, steps, outputs, limits: target.limits() })
     }
 

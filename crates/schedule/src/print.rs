@@ -31,7 +31,8 @@ fn fused(kernel: &Kernel) -> Vec<String> {
             let named = |operand: Option<usize>, name: &str| operand.map(|_| name.to_owned());
             let terms =
                 [named(epilogue.scale, "scale"), named(epilogue.bias, "bias"), named(epilogue.addend, "addend")];
-            let rest = [epilogue.activation.map(|kind| format!("{kind:?}")), named(epilogue.gate, "gate")];
+            let gate = epilogue.slope.map(|kind| format!("slope of {kind:?}")).or(named(epilogue.gate, "gate"));
+            let rest = [epilogue.activation.map(|kind| format!("{kind:?}")), gate];
             terms.into_iter().chain(rest).flatten().collect()
         }
         Kernel::BatchNormGrad { activation: Some(kind), .. } => vec![format!("{kind:?}")],

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use onnxfit_graph::{Builder, Graph, Op, Result, Value, rewrite};
+use onnxfit_graph::{Binary, Builder, Graph, Op, Result, Value, rewrite};
 
 use super::order::is_view;
 
@@ -46,6 +46,18 @@ fn derivations(graph: &Graph) -> Vec<Option<Derivation>> {
     for node in graph.nodes() {
         let is_chained = |input: Value| is_elementwise(&node.op) && graph.shape(input) == graph.shape(node.outputs[0]);
         node.inputs.iter().filter(|&&input| !is_chained(input)).for_each(|input| is_stored[input.index()] = true);
+    }
+    // A product adds its bias for nothing, and then stores that sum in place of its own result.
+    let uses = graph.use_counts();
+    let is_only_use_of_product = |&operand: &Value| {
+        let mut chain = std::iter::successors(Some(operand), |&value| {
+            Some(graph.producer(value)).filter(|node| matches!(node.op, Op::Reshape { .. })).map(|node| node.inputs[0])
+        });
+        let end = chain.find(|&value| uses[value.index()] != 1 || graph.producer(value).op == Op::MatMul);
+        end.is_some_and(|value| uses[value.index()] == 1)
+    };
+    for node in graph.nodes().iter().filter(|node| node.op == Op::Binary(Binary::Add)) {
+        is_stored[node.outputs[0].index()] |= node.inputs.iter().any(is_only_use_of_product);
     }
     let mut derivations: Vec<Option<Derivation>> = vec![None; graph.value_count()];
     for node in graph.nodes().iter().filter(|node| is_elementwise(&node.op) && !is_stored[node.outputs[0].index()]) {

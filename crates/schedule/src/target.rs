@@ -54,6 +54,8 @@ pub enum Fusion<'a> {
     Epilogue(EpilogueOp),
     /// A BatchNorm's gradient, and that of the activation after it.
     NormGradient(Unary),
+    /// A BatchNorm's gradient, written over one of its images.
+    NormGradientInPlace,
     /// A BatchNorm, its ReLU and a max pool, forward and backward.
     NormAndPool {
         /// The positions in the pool's window.
@@ -80,6 +82,8 @@ pub enum EpilogueOp {
     Activate(Unary),
     /// Zeroes the gradient where a ReLU was off.
     ReluGrad,
+    /// Multiplies a matrix product's gradient by the slope of another activation.
+    Slope(Unary),
 }
 
 impl EpilogueOp {
@@ -90,6 +94,7 @@ impl EpilogueOp {
             Op::Binary(Binary::Mul) => Self::Scale,
             Op::Binary(Binary::Add) => Self::Add,
             Op::Binary(Binary::ReluGrad) => Self::ReluGrad,
+            Op::Binary(rule) => Self::Slope(rule.activation()?),
             Op::Unary(kind) => Self::Activate(*kind),
             _ => return None,
         };
@@ -99,6 +104,6 @@ impl EpilogueOp {
     /// Whether ordering moves it up to its producer. The others fuse where they follow it anyway: most products with
     /// a tensor are no scale, and a smooth activation's gradient needs the value before it.
     pub(crate) fn is_hoisted(self) -> bool {
-        matches!(self, Self::Reshape | Self::Add | Self::ReluGrad | Self::Activate(Unary::Relu))
+        matches!(self, Self::Reshape | Self::Add | Self::ReluGrad | Self::Slope(_) | Self::Activate(Unary::Relu))
     }
 }

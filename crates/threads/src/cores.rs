@@ -1,22 +1,28 @@
 //! Counting the cores that the process may use.
 
-use std::collections::HashSet;
-use std::fs::read_to_string;
-
 /// The physical cores among the CPUs that the process may use, and no more than its quota allows. A second thread on a
 /// core finds the multipliers busy and halves the first one's caches.
-///
-/// Only Linux is asked which CPUs share a core. Elsewhere, each counts.
 pub fn physical_cores() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    reported().map_or(allowed, |cores| cores.clamp(1, allowed))
+}
+
+#[cfg(target_os = "linux")]
+fn reported() -> Option<usize> {
+    use std::fs::read_to_string;
     let siblings = |cpu| read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok();
-    let cores = read_to_string("/proc/thread-self/status").ok().and_then(|status| count_cores(&status, siblings));
-    cores.map_or(allowed, |cores| cores.clamp(1, allowed))
+    count_cores(&read_to_string("/proc/thread-self/status").ok()?, siblings)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn reported() -> Option<usize> {
+    Some(num_cpus::get_physical())
 }
 
 /// `siblings` names the CPUs that share a core with the one that it is given.
+#[cfg(any(target_os = "linux", test))]
 fn count_cores(status: &str, siblings: impl Fn(usize) -> Option<String>) -> Option<usize> {
-    let mut cores = HashSet::new();
+    let mut cores = std::collections::HashSet::new();
     for range in status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?.trim().split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         // The list may have CPUs that are not there.

@@ -59,10 +59,13 @@ pub(super) fn batch_norm(norm: NormShape, epilogue: Epilogue) -> Planned {
     })
 }
 
-pub(super) fn batch_norm_gradient(norm: NormShape, activation: Option<Unary>) -> Planned {
+pub(super) fn batch_norm_gradient(norm: NormShape, activation: Option<Unary>, overwrites: Option<usize>) -> Planned {
     let (norm, activation) = (norm_of(norm), activation.and_then(activation_of));
     infallible(norm.workspace_len(), move |cpu, frame| {
-        norm.gradient(cpu, frame.inputs(), activation, frame.workspace(), frame.outputs());
+        let mut reads = (0..).map(|at| frame.read(at));
+        let images = [0, 1].map(|at| if overwrites == Some(at) { None } else { reads.next() });
+        let vectors = std::array::from_fn(|_| reads.next().unwrap_or_default());
+        norm.gradient(cpu, images, vectors, activation, frame.workspace(), frame.outputs());
     })
 }
 

@@ -65,7 +65,9 @@ fn plan(isa: Isa, step: &Step) -> Planned {
         Kernel::WeightGradient { layer, update } => gemm::weight_gradient(isa, layer, &step.reads, *update),
         Kernel::Update(rule) => updates::update(*rule, step.reads.len() > 2),
         Kernel::BatchNorm { norm, epilogue } => images::batch_norm(*norm, *epilogue),
-        Kernel::BatchNormGrad { norm, activation } => images::batch_norm_gradient(*norm, *activation),
+        &Kernel::BatchNormGrad { norm, activation, overwrites } => {
+            images::batch_norm_gradient(norm, activation, overwrites)
+        }
         Kernel::PooledNorm { norm, pool, has_relu } => images::pooled_norm(*norm, pool, *has_relu),
         Kernel::PooledNormGrad { norm, pool } => images::pooled_norm_gradient(*norm, pool),
         Kernel::Pool { kind, shape, direction } => images::pool(*kind, shape, *direction, step.writes.len() > 1),
@@ -86,7 +88,8 @@ pub(crate) fn planned_copy(StridedCopy { shape, from, to }: &StridedCopy) -> ker
 fn epilogue_of<'a>(epilogue: Epilogue, frame: &Frame<'a>) -> kernels::Epilogue<'a> {
     let operands = [epilogue.scale, epilogue.bias, epilogue.addend, epilogue.gate];
     let [scale, bias, addend, gate] = operands.map(|position| position.map(|at| frame.read(at)));
-    kernels::Epilogue { scale, bias, addend, activation: epilogue.activation.and_then(activation_of), gate }
+    let [activation, slope] = [epilogue.activation, epilogue.slope].map(|kind| kind.and_then(activation_of));
+    kernels::Epilogue { scale, bias, addend, activation, gate, slope }
 }
 
 fn interpret(op: Op, step: &Step) -> Planned {

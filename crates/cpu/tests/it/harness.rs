@@ -29,7 +29,9 @@ fn check_on(isas: &[Isa], precision: Precision, count: i64, build: impl Fn(&Case
     let mut reference = Session::new(SessionOptions::new(Reference::default()).passes(&[]));
     // The session of three threads gets the least memory that it can do with, so it recomputes all it can.
     let budget = MemoryBudget::default();
-    let session = |isa, threads| {
+    let session = |isa: Isa, threads| {
+        // Nor does the size of the cache change a bit.
+        let isa = if threads == 2 { isa.with_cache(32 << 10) } else { isa };
         let memory = if threads == 3 { budget.clone() } else { MemoryBudget::default() };
         Session::new(SessionOptions::new(CpuDevice::with_isa(isa, threads, memory).unwrap()).precision(precision))
     };

@@ -86,7 +86,7 @@ fn depthwise_convolutions_of_the_usual_geometries() {
         let (channels, kernel) =
             (case.pick(&[2, 13, 16, 40, 100, 150]), [case.pick(&[1, 2, 3, 5]), case.pick(&[3, 5, 7])]);
         let pads = || kernel.map(|size| case.int(0..=size)).to_vec();
-        let strides = vec![case.pick(&[1, 1, 2]), case.pick(&[1, 1, 2])];
+        let strides = case.pick(&[[1, 1], [1, 1], [2, 2], [2, 2], [1, 2], [2, 1]]).to_vec();
         let window = Window { strides, pads_begin: pads(), pads_end: pads(), ..Window::new(kernel) };
         let x = case.input(&[case.int(1..=3), channels, kernel[0] + case.int(0..=9), kernel[1] + case.int(0..=16)])?;
         convolve(case, x, channels, ConvGeometry { window, groups: channels })
@@ -101,6 +101,48 @@ fn convolutions_wide_enough_for_winograd() {
         let pads = || vec![case.int(0..=2), case.int(1..=2)];
         let window = Window { pads_begin: pads(), pads_end: pads(), ..Window::new([3, 3]) };
         convolve(case, case.input(&[batch, inputs, height, width])?, outputs, window.into())
+    });
+}
+
+#[test]
+fn winograd_on_few_patches() {
+    check(6, |case| {
+        let [batch, inputs, outputs, height, width] = case.pick(&[[1, 144, 80, 12, 11], [3, 80, 112, 8, 6]]);
+        let (b, x) = (&case.b, case.input(&[batch, inputs, height, width])?);
+        let (weight, window) = (case.weight(&[outputs, inputs, 3, 3])?, Window::new([3, 3]).with_padding(1));
+        // Training through a ReLU takes the small patches, whose sums are exact here. With none, it takes the large.
+        if case.coin() {
+            epilogue(case, b.conv(b.relu(x)?, weight, window.into())?, 1)
+        } else {
+            b.conv(x, weight, window.into())
+        }
+    });
+}
+
+#[test]
+fn dense_layers_of_many_panels_and_passes() {
+    check(4, |case| {
+        let [rows, inputs, outputs] = case.pick(&[[135, 256, 141], [270, 20, 600]]);
+        case.b.matmul(case.input(&[rows, inputs])?, case.weight(&[inputs, outputs])?)
+    });
+}
+
+#[test]
+fn an_activation_between_dense_layers() {
+    check(32, |case| {
+        let (b, [rows, inputs, hidden]) = (&case.b, [(); 3].map(|()| case.pick(WIDTHS)));
+        let weight = b.mul_scalar(case.weight(&[inputs, hidden])?, 0.5)?;
+        let sum = b.add(b.matmul(case.input(&[2, rows, inputs])?, weight)?, case.weight(&[hidden])?)?;
+        b.matmul(activation(case, sum)?, case.weight(&[hidden, 5])?)
+    });
+}
+
+#[test]
+fn operands_that_are_broadcast_over_many_blocks() {
+    check(24, |case| {
+        let shape = [case.int(2..=3), case.pick(&[1, 9, 47, 130]), case.pick(&[1, 16, 72, 96, 147, 384, 1152])];
+        let operand = || case.input(&shape.map(|size| case.pick(&[1, size])));
+        case.b.add(case.b.mul(case.input(&shape)?, operand()?)?, operand()?)
     });
 }
 

@@ -53,7 +53,7 @@ impl<'a> Generator<'a> {
             Kernel::WeightGradient { layer, update } => g.weight_gradient(layer, *update),
             Kernel::Update(rule) => g.update(*rule),
             Kernel::BatchNorm { norm, epilogue } => g.batch_norm(*norm, *epilogue),
-            Kernel::BatchNormGrad { norm, activation } => g.batch_norm_gradient(*norm, *activation),
+            Kernel::BatchNormGrad { norm, activation, .. } => g.batch_norm_gradient(*norm, *activation),
             Kernel::Pool { kind, shape, direction } => g.pool(*kind, shape, *direction),
             Kernel::RoiAlign { grid, direction } => g.roi_align(*grid, *direction),
             &Kernel::Reduce { kind, outer, len, inner } => g.reduce(kind, [outer, len, inner]),

@@ -3,6 +3,8 @@
 //!
 //! The functions here may be called only with an [`Isa`] that [has pairs](Isa::is_bf16).
 
+#![cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+
 use crate::buffer::Shared;
 use crate::{Cpu, GRAIN, Isa};
 

@@ -18,6 +18,9 @@ pub struct Epilogue<'a> {
     pub activation: Option<Activation>,
     /// Results become zero where this is not positive: the gradient of a ReLU with this output.
     pub gate: Option<&'a [f32]>,
+    /// Makes `gate` the operand of this activation, by whose slope the results are multiplied. Only a
+    /// [`Gemm`](crate::Gemm) takes it.
+    pub slope: Option<Activation>,
 }
 
 impl Epilogue<'_> {
@@ -26,6 +29,7 @@ impl Epilogue<'_> {
     }
 
     pub(crate) fn check(&self, columns: usize, len: usize) {
+        assert!(self.slope.is_none());
         assert!([self.scale, self.bias].iter().flatten().all(|row| row.len() == columns));
         assert!([self.addend, self.gate].iter().flatten().all(|operand| operand.len() == len));
     }
@@ -85,12 +89,17 @@ multiversion! {
     pub(super) unsafe fn finish_rows<V>(
         epilogue: &Epilogue, out: *mut f32, start: usize, rows: &[[usize; 2]], columns: Range<usize>,
     ) {
-        let epilogue = *epilogue;
+        let slope = epilogue.slope.zip(epilogue.gate);
+        let epilogue = Epilogue { gate: epilogue.gate.filter(|_| slope.is_none()), ..*epilogue };
         each_group!(0..rows.len(), |group| {
             each_vector!(V, columns.len(), |column, lanes| {
                 let offsets = group.map(|row| start + rows[row][1] + column);
                 let values = Group::<V, _>::load(out, offsets, lanes);
-                epilogue.apply_to_rows(values, offsets, columns.start + column, lanes).store(out, offsets, lanes);
+                let mut values = epilogue.apply_to_rows(values, offsets, columns.start + column, lanes);
+                if let Some((activation, operand)) = slope {
+                    values = activation.gradients(values, Group::load(operand.as_ptr(), offsets, lanes));
+                }
+                values.store(out, offsets, lanes);
             });
         });
     }

@@ -5,12 +5,12 @@ use std::ops::Range;
 use super::epilogue::{Epilogue, finish_rows};
 use super::right::{Block, Prefetcher, Right};
 use super::rows::{Convolution, Matrix, Rows};
-use super::tile::{LINE, Start, Tile, UNROLL, tile_height, tiles};
+use super::tile::{LINE, Spans, Start, Tile, UNROLL, prefetch_span, tile_height, tiles};
 use super::{Panels, bf16};
 use crate::Cpu;
 use crate::buffer::Shared;
 use crate::scratch::{SCRATCH_FLOATS, Scratch};
-use crate::simd::{STREAM_AHEAD, prefetch};
+use crate::simd::STREAM_AHEAD;
 use crate::{Activation, Direction, Isa};
 use onnxfit_threads::nth_part;
 
@@ -21,9 +21,7 @@ const TASK_ROWS: usize = 512;
 /// Each task reads its panel of weights, and may transpose it. That takes about as long as so many rows.
 const TASK_OVERHEAD_ROWS: usize = 8;
 const LEAST_TASK_ROWS: usize = 24;
-/// A matrix's rows in a task hold at most this many floats, so that they are still there for the next panel.
-const TASK_FLOATS: usize = 128 << 10;
-/// With more terms than this, not even a few rows stay there.
+/// A matrix's rows in a task should still be there for the next panel. With more terms than this, not even a few are.
 const DEEP: usize = 4096;
 /// With fewer terms than this, a product mostly waits for the cache lines of its results.
 const SHALLOW: usize = 64;
@@ -31,9 +29,6 @@ const SHALLOW: usize = 64;
 const FINISHED_ROWS: usize = 24;
 /// The fewest multiply-adds that are worth handing to another thread.
 pub(super) const TASK_WORK: usize = 200_000;
-
-/// An array of more floats than this comes from beyond the second-level cache.
-const CACHED: usize = 128 << 10;
 
 const _: () = assert!(2 * BLOCK_DEPTH * 64 <= SCRATCH_FLOATS);
 
@@ -164,7 +159,8 @@ impl Gemm {
         out: &mut [f32],
     ) {
         assert!(left.len() >= self.lens[0] && right.len() >= self.lens[1] && out.len() == self.lens[2]);
-        epilogue.check(self.groups.last().map_or(0, |group| group[2]) + self.columns, out.len());
+        Epilogue { slope: None, ..epilogue }
+            .check(self.groups.last().map_or(0, |group| group[2]) + self.columns, out.len());
         if self.is_bf16 {
             bf16::pair_neighbours(cpu, &left[..self.lens[0]], &mut workspace[..self.workspace_len()]);
             left = workspace;
@@ -174,7 +170,7 @@ impl Gemm {
         // Rows are cut finer only when the panels alone cannot keep the threads evenly busy.
         let wanted = if cpu.threads() == 1 { 1 } else { (work / TASK_WORK).clamp(1, 2 * cpu.threads()) };
         let most_rows = if self.rows.taps == 1 && self.depth() <= DEEP {
-            (TASK_FLOATS / self.depth()).clamp(96, TASK_ROWS)
+            (self.isa.cached_floats() / self.depth()).clamp(96, TASK_ROWS)
         } else {
             TASK_ROWS
         };
@@ -251,7 +247,7 @@ impl Gemm {
         };
         let (a, c, stride) = (left[left_start..].as_ptr(), out.at(start), columns.next_multiple_of(self.isa.lanes()));
         let [addend, gate] = [epilogue.addend, epilogue.gate]
-            .map(|all| all.filter(|all| all.len() > CACHED).map(|all| all[start..].as_ptr()));
+            .map(|all| all.filter(|all| all.len() > self.isa.cached_floats()).map(|all| all[start..].as_ptr()));
         while !block.depth.is_empty() {
             let next = self.block(panel, block.depth.end);
             let upcoming = self.unpaired(&if next.depth.is_empty() { self.block(panel + 1, 0) } else { next.clone() });
@@ -281,18 +277,19 @@ impl Gemm {
                     relu: finishes && tile_relu,
                     ..Tile::new(a, b.unwrap_or(std::ptr::null()), c, columns)
                 };
-                let results = (!begun && out.len() > CACHED).then_some(c.cast_const());
+                let results = (!begun && out.len() > self.isa.cached_floats()).then_some(c.cast_const());
                 let mut streams = [results, addend.filter(|_| finishes), gate.filter(|_| finishes)];
                 streams.sort_by_key(Option::is_none);
                 // A tile with few terms is over before its own results could arrive.
-                let (mut spans, is_shallow) = ([a; 24], scratch.terms.len() * steps[1] < SHALLOW);
+                let is_shallow = scratch.terms.len() * steps[1] < SHALLOW;
+                let (mut spans, lines) = ([a; 24], columns.div_ceil(LINE));
                 let (listed, mut done, mut finished) = (&scratch.rows[part], 0, 0);
                 for rows in tiles(listed, height) {
                     let mut count = 0;
                     for stream in streams.iter().map_while(|stream| *stream) {
                         for span in rows.iter().map(|row| stream.wrapping_add(row[1])) {
                             if is_shallow {
-                                prefetch_row(span.wrapping_add(STREAM_AHEAD), columns);
+                                prefetch_span(span.wrapping_add(STREAM_AHEAD), lines);
                             } else {
                                 spans[count] = span;
                                 count += 1;
@@ -302,7 +299,8 @@ impl Gemm {
                     done += rows.len();
                     // SAFETY: rows and terms come from the geometry that gave the checked lengths.
                     unsafe {
-                        Tile { rows, ahead: prefetcher.next_share(), spans: &spans[..count], ..tile }.run(self.isa);
+                        let spans = Spans { starts: &spans[..count], lines };
+                        Tile { rows, ahead: prefetcher.next_share(), spans, ..tile }.run(self.isa);
                         if finishes && !epilogue.is_empty() && done >= listed.len().min(finished + FINISHED_ROWS) {
                             let rows = &listed[std::mem::replace(&mut finished, done)..done];
                             finish_rows(self.isa, epilogue, out.at(0), start, rows, own_columns.clone());
@@ -313,13 +311,4 @@ impl Gemm {
             block = next;
         }
     }
-}
-
-/// Unrolled for the widest panel, since a loop would cost more than the prefetches.
-#[inline(always)]
-fn prefetch_row(start: *const f32, columns: usize) {
-    [0, LINE, 2 * LINE, 3 * LINE]
-        .into_iter()
-        .filter(|&at| at < columns)
-        .for_each(|at| prefetch(start.wrapping_add(at)));
 }

@@ -87,6 +87,17 @@ impl Right {
         scratch
     }
 
+    /// Lists where a block of weights lies, in runs that are at most as long as a panel is wide.
+    pub(super) fn list(&self, values: &[f32], block: &Block, spans: &mut Vec<*const f32>) {
+        let mut k = block.depth.start;
+        while k < block.depth.end {
+            let Piece { offset, terms, strides } = self.piece(block, k);
+            let (runs, stride) = if strides[1] == 1 { (terms, strides[0]) } else { (block.columns.len(), strides[1]) };
+            spans.extend((0..runs).map(|run| values.as_ptr().wrapping_add(offset + run * stride)));
+            k += terms;
+        }
+    }
+
     /// Whether [`Self::fetch_pairs`] can serve it.
     pub(super) fn can_pair(&self) -> bool {
         !matches!(self, Self::Strided(matrix, _) if !matrix.strides.contains(&1))

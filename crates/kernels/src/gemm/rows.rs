@@ -112,6 +112,12 @@ impl Rows {
         }
     }
 
+    /// The distance between the rows, if they are those of a matrix whose columns lie side by side.
+    pub(super) fn matrix_stride(&self) -> Option<usize> {
+        let is_matrix = self.taps == 1 && self.count == self.images && self.classes[0].taps.len() == 1;
+        (is_matrix && self.channel_stride == 1 && self.classes[0].taps[0].offset == 0).then_some(self.image_strides[0])
+    }
+
     /// Sets the distance between the results of a matrix's rows.
     pub(super) fn set_target_stride(&mut self, stride: usize) {
         self.image_strides[1] = stride;

@@ -17,8 +17,6 @@ pub(super) enum Ahead {
         starts: [*const f32; 2],
         lines: usize,
     },
-    /// For each term, the line that lies this many floats beyond the first row's element.
-    Beside(usize),
 }
 
 /// What the sums start from.
@@ -44,18 +42,42 @@ pub(super) struct Tile<'a> {
     /// Whether each term stands for [`UNROLL`], which lie side by side in `a` and in consecutive rows of `b`.
     pub(super) has_runs: bool,
     /// Whether each element of `a` and `b` is two terms in bf16.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub(super) is_bf16: bool,
     pub(super) start: Start,
     /// Whether negative sums are stored as zero.
     pub(super) relu: bool,
     pub(super) ahead: Ahead,
-    /// Fetched before that: as many floats as a row has, from each of these.
-    pub(super) spans: &'a [*const f32],
+    /// Fetched before that.
+    pub(super) spans: Spans<'a>,
+}
+
+/// Runs of cache lines that are all equally long.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Spans<'a> {
+    pub(super) starts: &'a [*const f32],
+    pub(super) lines: usize,
+}
+
+impl Spans<'_> {
+    /// Takes the first of `parts` nearly equal shares.
+    #[inline]
+    pub(super) fn take_share(&mut self, parts: usize) -> Self {
+        let starts;
+        (starts, self.starts) = self.starts.split_at((self.starts.len() as u32).div_ceil(parts.max(1) as u32) as usize);
+        Self { starts, ..*self }
+    }
 }
 
 /// The most rows whose sums fit the registers.
 pub(super) fn tile_height(isa: Isa, columns: usize) -> usize {
-    if columns + isa.lanes() > isa.panel_width() { 6 } else { 8 }
+    match isa.level() {
+        // Each row also keeps a run of its terms in a register.
+        #[cfg(target_arch = "aarch64")]
+        Level::Neon if columns > 2 * isa.lanes() => 6,
+        _ if columns + isa.lanes() > isa.panel_width() => 6,
+        _ => 8,
+    }
 }
 
 /// Cuts rows into tiles of nearly equal height, since a tile of one or two rows cannot keep the multipliers busy.
@@ -70,7 +92,7 @@ pub(crate) fn tiles<T>(rows: &[T], height: usize) -> impl Iterator<Item = &[T]> 
 impl Tile<'_> {
     /// A tile of floats with no rows and no terms, whose sums start from zero.
     pub(super) fn new(a: *const f32, b: *const f32, c: *mut f32, columns: usize) -> Self {
-        let (start, ahead, spans) = (Start::Zero, Ahead::Nothing, &[]);
+        let (start, ahead, spans) = (Start::Zero, Ahead::Nothing, Spans::default());
         Self {
             a,
             b,
@@ -109,6 +131,11 @@ impl Tile<'_> {
             Level::Avx512 => (table!(wide avx512), simd::Avx512::LANES),
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => (table!(avx2), simd::Avx2::LANES),
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => (
+                table!(neon: 1 => [1 2 3 4 5 6 7 8] 2 => [1 2 3 4 5 6 7 8] 3 => [1 2 3 4 5 6] 4 => [1 2 3 4 5 6]),
+                simd::Neon::LANES,
+            ),
             Level::Portable => (table!(multiply_portable), Portable::LANES),
         };
         // SAFETY: the CPU has `isa`, the entry matches the tile's size, and the caller vouches for the offsets.
@@ -144,6 +171,12 @@ entry!(
     #[target_feature(enable = "avx2,fma")]
     avx2,
     simd::Avx2,
+    mul_add
+);
+entry!(
+    #[cfg(target_arch = "aarch64")]
+    neon,
+    simd::Neon,
     mul_add
 );
 entry!(multiply_portable, Portable, mul_add);
@@ -183,22 +216,21 @@ unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(
         if tile.has_runs {
             let mut bursts = Bursts::new(tile, terms.len());
             for &[a_offset, b_offset] in std::mem::take(&mut terms) {
-                bursts.next(VECTORS * V::LANES);
+                bursts.next();
+                if V::MULTIPLIES_BY_LANE {
+                    add_run(&mut sums, &a, b, &[a_offset, b_offset]);
+                    continue;
+                }
                 for step in 0..UNROLL {
                     add_term(&mut sums, &a, b, &[a_offset + step, b_offset + step * VECTORS * V::LANES], mul_add);
                 }
-            }
-        } else if let Ahead::Beside(distance) = tile.ahead {
-            for term in std::mem::take(&mut terms) {
-                prefetch(a[0].wrapping_add(term[0] + distance));
-                add_term(&mut sums, &a, b, term, mul_add);
             }
         } else {
             let groups;
             (groups, terms) = terms.as_chunks::<UNROLL>();
             let mut bursts = Bursts::new(tile, groups.len());
             for group in groups {
-                bursts.next(VECTORS * V::LANES);
+                bursts.next();
                 for term in group {
                     add_term(&mut sums, &a, b, term, mul_add);
                 }
@@ -223,9 +255,17 @@ unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize>(
     }
 }
 
+/// Prefetches one to four lines, as many as a panel has. It is unrolled, since a loop would cost more than they do.
+#[inline(always)]
+pub(super) fn prefetch_span(start: *const f32, lines: usize) {
+    prefetch(start);
+    [1, 2, 3].into_iter().filter(|&line| line < lines).for_each(|line| prefetch(start.wrapping_add(line * LINE)));
+}
+
 /// Spreads a tile's prefetching over the turns of a loop.
 struct Bursts<'a> {
-    spans: &'a [*const f32],
+    spans: Spans<'a>,
+    spans_per_turn: usize,
     next: *const f32,
     end: *const f32,
     /// From the first run to the second, in bytes.
@@ -236,17 +276,31 @@ struct Bursts<'a> {
 impl<'a> Bursts<'a> {
     #[inline(always)]
     fn new(&Tile { ahead, spans, .. }: &Tile<'a>, turns: usize) -> Self {
+        let spans_per_turn = 1 + usize::from(spans.starts.len() > turns);
         let Ahead::Runs { starts: [first, second], lines } = ahead else {
-            return Self { spans, next: std::ptr::null(), end: std::ptr::null(), distance: 0, lines: 0 };
+            return Self {
+                spans,
+                spans_per_turn,
+                next: std::ptr::null(),
+                end: std::ptr::null(),
+                distance: 0,
+                lines: 0,
+            };
         };
         let (end, distance) = (first.wrapping_add(lines * LINE), second.addr().wrapping_sub(first.addr()));
-        Self { spans, next: first, end, distance, lines: (lines as u32).div_ceil(turns.max(1) as u32).min(8) as usize }
+        let lines = (lines as u32).div_ceil(turns.saturating_sub(spans.starts.len()).max(1) as u32).min(8) as usize;
+        Self { spans, spans_per_turn, next: first, end, distance, lines }
     }
 
     #[inline(always)]
-    fn next(&mut self, row_len: usize) {
-        if let Some(span) = self.spans.split_off_first() {
-            (0..row_len.div_ceil(LINE)).for_each(|line| prefetch(span.wrapping_add(line * LINE)));
+    fn next(&mut self) {
+        if let Some(&first) = self.spans.starts.split_off_first() {
+            prefetch_span(first, self.spans.lines);
+            if self.spans_per_turn > 1
+                && let Some(&second) = self.spans.starts.split_off_first()
+            {
+                prefetch_span(second, self.spans.lines);
+            }
         } else if self.next < self.end {
             let end = self.next.wrapping_add(self.lines * LINE);
             while self.next < end {
@@ -279,5 +333,37 @@ unsafe fn add_term<V: Vector, const ROWS: usize, const VECTORS: usize>(
                 sums[row][vector] = mul_add(left, right[vector], sums[row][vector]);
             }
         }
+    }
+}
+
+/// Adds a run of terms with one load for each row. The rows' runs take the registers that [`add_term`] gives to `b`, so
+/// here its vectors come one at a time.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, clippy::erasing_op, clippy::identity_op)]
+unsafe fn add_run<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    sums: &mut [[V; VECTORS]; ROWS],
+    a: &[*const f32; ROWS],
+    b: *const f32,
+    &[a_offset, b_offset]: &[usize; 2],
+) {
+    // SAFETY: as for `Tile::run`.
+    unsafe {
+        let mut runs = [V::splat(0.0); ROWS];
+        for row in 0..ROWS {
+            runs[row] = V::load(a[row].add(a_offset), UNROLL);
+        }
+        // Spelled out, since an instruction's lane must be a constant.
+        macro_rules! steps {
+            ($($step:literal)*) => {$(
+                for vector in 0..VECTORS {
+                    let right = V::load(b.add(b_offset + ($step * VECTORS + vector) * V::LANES), V::LANES);
+                    for row in 0..ROWS {
+                        sums[row][vector] = right.mul_add(runs[row].lane($step), sums[row][vector]);
+                    }
+                }
+            )*};
+        }
+        const { assert!(UNROLL == 4) };
+        steps!(0 1 2 3);
     }
 }

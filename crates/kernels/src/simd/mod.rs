@@ -1,6 +1,10 @@
-//! One vector interface over AVX-512, AVX2 and plain arrays, and the macros that compile a kernel for each.
+//! One vector interface over AVX-512, AVX2, NEON and plain arrays, and the macros that compile a kernel for each.
 
 mod group;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod intrinsics;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -8,6 +12,8 @@ mod x86;
 use std::ops::{Add, Div, Mul, Sub};
 
 pub(crate) use group::{Group, each_group};
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86::{Avx2, Avx512};
@@ -50,6 +56,8 @@ pub(crate) trait Arithmetic:
 /// proves that the other methods can run.
 pub(crate) trait Vector: Arithmetic {
     const LANES: usize;
+    /// Whether a multiply-add can take one lane of a register for a factor, as cheaply as a whole register.
+    const MULTIPLIES_BY_LANE: bool = false;
 
     unsafe fn splat(value: f32) -> Self;
     /// Reads the first `count` lanes and zeroes the rest.
@@ -68,6 +76,15 @@ pub(crate) trait Vector: Arithmetic {
     fn sum(self) -> f32;
     /// The largest lane. It may overlook a NaN.
     fn largest(self) -> f32;
+
+    /// One of the first four lanes, in every lane.
+    #[inline(always)]
+    fn lane(self, index: usize) -> Self {
+        let mut floats = [0.0; MAX_LANES];
+        // SAFETY: the array holds any vector.
+        unsafe { self.store(floats.as_mut_ptr(), Self::LANES) };
+        self.like(floats[index])
+    }
 
     /// Reads `count` bools as ones and zeros, and zeroes the rest.
     #[inline(always)]
@@ -127,6 +144,8 @@ macro_rules! multiversion {
                     $crate::isa::Level::Avx512 => avx512($($arg),*),
                     #[cfg(target_arch = "x86_64")]
                     $crate::isa::Level::Avx2 => avx2($($arg),*),
+                    #[cfg(target_arch = "aarch64")]
+                    $crate::isa::Level::Neon => generic::<$crate::simd::Neon>($($arg),*),
                     $crate::isa::Level::Portable => generic::<$crate::simd::Portable>($($arg),*),
                 }
             }
@@ -177,7 +196,12 @@ pub(crate) fn prefetch(address: *const f32) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 

@@ -1,4 +1,4 @@
-//! Vectors as plain arrays, which the compiler maps to the target's baseline instructions (SSE2, NEON).
+//! Vectors as plain arrays, which the compiler maps to the target's baseline instructions.
 
 use std::array::from_fn;
 use std::ops::{Add, Div, Mul, Sub};

@@ -4,6 +4,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 use std::ops::{Add, Div, Mul, Sub};
 
+use super::intrinsics::{methods, operators};
 use super::{Arithmetic, Vector};
 
 #[derive(Clone, Copy)]
@@ -12,25 +13,6 @@ pub(crate) struct Avx512(__m512);
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(__m256);
 
-/// Methods whose bodies are intrinsics.
-macro_rules! methods {
-    ($($(@$unsafety:tt)? fn $name:ident($($args:tt)*) -> $result:ty $body:block)*) => {$(
-        #[inline(always)]
-        $($unsafety)? fn $name($($args)*) -> $result {
-            // SAFETY: a vector exists only on a CPU with its instructions, and callers vouch for their pointers.
-            unsafe { $body }
-        }
-    )*};
-}
-
-macro_rules! operators {
-    ($vector:ident: $($trait:ident $method:ident $intrinsic:ident),*) => {$(
-        impl $trait for $vector {
-            type Output = Self;
-            methods! { fn $method(self, other: Self) -> Self { Self($intrinsic(self.0, other.0)) } }
-        }
-    )*};
-}
 operators!(Avx512: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
 operators!(Avx2: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 

@@ -1,4 +1,4 @@
-//! Fusing a scale, a bias, a residual, an activation or a ReLU's gradient into the kernel that makes their operand.
+//! Fusing a scale, a bias, a residual, an activation or an activation's gradient into the kernel that makes their operand.
 
 use onnxfit_graph::{Node, Unary, Value};
 
@@ -21,6 +21,7 @@ pub(super) struct OpenProducer {
     addend: Option<View>,
     pub(super) activation: Option<Unary>,
     gate: Option<View>,
+    slope: Option<Unary>,
     kernel: Kernel,
 }
 
@@ -46,6 +47,7 @@ impl Lowering<'_> {
             addend: None,
             activation: None,
             gate: None,
+            slope: None,
             kernel,
         })
     }
@@ -67,7 +69,7 @@ impl Lowering<'_> {
         // Taken out, so that asking for the other operand does not emit it.
         let mut open = self.producer.take().expect("it was just seen");
         let layout = Layout::Order(open.order.clone());
-        let mut joins = true;
+        let (mut joins, is_matmul) = (true, matches!(open.kernel, Kernel::MatMul { .. }));
         match EpilogueOp::of(&node.op, self.target) {
             Some(EpilogueOp::Reshape) if open.order.is_sorted() && !graph.shape(result).is_empty() => {
                 open.order = (0..graph.shape(result).len()).collect()
@@ -83,6 +85,9 @@ impl Lowering<'_> {
             Some(EpilogueOp::ReluGrad) if side == 0 && open.gate.is_none() && is_whole => {
                 open.gate = Some(self.in_layout(other, &layout));
             }
+            Some(EpilogueOp::Slope(kind)) if side == 0 && open.gate.is_none() && is_whole && is_matmul => {
+                (open.gate, open.slope) = (Some(self.in_layout(other, &layout)), Some(kind));
+            }
             _ => joins = false,
         }
         self.producer = Some(OpenProducer { value: if joins { result } else { value }, ..open });
@@ -97,7 +102,7 @@ impl Lowering<'_> {
 
     pub(super) fn emit_producer(&mut self) {
         let Some(open) = self.producer.take() else { return };
-        let OpenProducer { mut reads, activation, mut kernel, .. } = open;
+        let OpenProducer { mut reads, activation, slope, mut kernel, .. } = open;
         let mut writes = vec![self.result(open.value, &Layout::Order(open.order))];
         for (value, view) in open.more_writes {
             self.define(value, view.clone());
@@ -108,7 +113,7 @@ impl Lowering<'_> {
             Some(reads.len() - 1)
         });
         *kernel.epilogue_mut().expect("a producer has an epilogue") =
-            Epilogue { scale, bias, addend, activation, gate };
+            Epilogue { scale, bias, addend, activation, gate, slope };
         self.as_node(open.node, |this| this.emit(kernel, reads, writes));
     }
 }

@@ -93,6 +93,6 @@ impl Lowering<'_> {
             self.row_major_result(node.outputs[1]),
             self.row_major_result(node.outputs[2]),
         ];
-        self.emit(Kernel::BatchNormGrad { norm, activation }, reads, writes);
+        self.emit(Kernel::BatchNormGrad { norm, activation, overwrites: None }, reads, writes);
     }
 }

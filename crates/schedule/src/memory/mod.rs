@@ -7,11 +7,13 @@ mod arena;
 mod cheap_inputs;
 mod costs;
 mod dependencies;
+mod in_place;
 mod rematerialise;
 
 pub(crate) use cheap_inputs::drop_cheap_inputs;
 pub use costs::Footprint;
 use dependencies::Dependencies;
+pub(crate) use in_place::overwrite_dead_images;
 use rematerialise::{Checkpoints, Trace, rematerialise};
 
 /// Each attempt aims at this share of the live bytes that the one before it aimed at.

@@ -70,9 +70,10 @@ struct Padded {
     stride: usize,
 }
 
-/// An odd number of cache lines, so that a walk down a column uses every set of the cache.
+/// An odd number of cache lines, so that a walk down a column uses every set of the cache. A row that one tile reads
+/// whole needs no such gap.
 fn padded(len: usize) -> usize {
-    (len.div_ceil(LINE) | 1) * LINE
+    if len <= 4 * LINE { len.next_multiple_of(LINE) } else { (len.div_ceil(LINE) | 1) * LINE }
 }
 
 /// Room for matrices of these sizes.

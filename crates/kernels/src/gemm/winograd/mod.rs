@@ -3,13 +3,17 @@
 //! An image is cut into patches of `M` by `M` results. Each patch's inputs, and the weights, are transformed into
 //! `M + 2` by `M + 2` *planes*; each plane is one matrix product over the channels; and the products are transformed
 //! back. A task does all three for a few patches, so the planes never leave the cache.
+//!
+//! In a network's last layers the patches are [few](Patches::are_few), and the weights' planes are by far the largest.
+//! There the images are transformed first, and a task does the rest for a few weights.
 
+mod blocks;
 mod forward;
 mod transforms;
 mod weights;
 
 pub use forward::Winograd;
-pub(super) use weights::sum_part;
+pub(super) use weights::{planes_len, sum_patches};
 
 use super::Convolution;
 use crate::{Direction, Isa};
@@ -87,7 +91,7 @@ impl Patches {
         let best = sides.iter().copied().map(with_side).min_by(|a, b| a.cost().total_cmp(&b.cost()))?;
         // The plain product skips the taps in the padding.
         let plain: usize = axes.iter().map(|axis| (3 * axis.output).saturating_sub(2 * axis.pad)).product();
-        let worthwhile = if isa.is_bf16() { 0.5 } else { 0.85 };
+        let worthwhile = if isa.is_bf16() { 0.5 } else { 0.95 };
         (best.cost() < worthwhile * (batch * plain) as f64).then_some(best)
     }
 
@@ -95,9 +99,16 @@ impl Patches {
     fn cost(&self) -> f64 {
         const PRODUCT: f64 = 1.15;
         const TRANSFORM: f64 = 14.0;
-        const WEIGHTS: f64 = 40.0;
+        /// Transformed weights make a round trip to memory, unless the patches are few.
+        const WEIGHTS: [f64; 2] = [40.0, 10.0];
         let transforms: f64 = self.channels.iter().map(|&channels| TRANSFORM / channels as f64).sum();
-        self.planes() as f64 * (self.count() as f64 * (PRODUCT + transforms) + WEIGHTS)
+        let weights = WEIGHTS[usize::from(self.are_few())];
+        self.planes() as f64 * (self.count() as f64 * (PRODUCT + transforms) + weights)
+    }
+
+    /// Whether the images' planes are much smaller than the weights'.
+    pub(super) fn are_few(&self) -> bool {
+        2 * self.count() <= self.channels[0].min(self.channels[1])
     }
 
     fn planes(&self) -> usize {

@@ -193,6 +193,7 @@ multiversion! {
     #[allow(clippy::needless_range_loop)]
     pub(super) unsafe fn write_targets<V>(patches: &Patches, planes: &Planes, epilogue: &Epilogue, images: *mut f32) {
         let epilogue = *epilogue;
+        let streams = [None, epilogue.addend, epilogue.gate].map(|operand| operand.map_or(images.cast_const(), <[f32]>::as_ptr));
         for patch in planes.patches.clone() {
             let square = patches.target_square(patch);
             for channel in planes.channels.clone().step_by(V::LANES) {
@@ -201,7 +202,8 @@ multiversion! {
                     |row, column| V::load(from.add((row * (SIDE + 2) + column) * stride), V::LANES),
                     |value| if let Some(offset) = square.offset(row, column) {
                         let at = offset + channel;
-                        prefetch(images.wrapping_add(at + 2 * SIDE * square.strides[1]));
+                        let ahead = at + 2 * SIDE * square.strides[1];
+                        streams.iter().for_each(|stream| prefetch(stream.wrapping_add(ahead)));
                         epilogue.apply(value, at, channel, V::LANES).store(images.add(at), V::LANES);
                     });
             }
