@@ -1,6 +1,9 @@
 """The models that the benchmarks train, with seeded weights and data."""
 
+import importlib
 import itertools
+import os
+import tempfile
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -89,6 +92,33 @@ def vit_tiny() -> nn.Module:
     return model
 
 
+class Yolo(nn.Module):
+    """All layers of YOLO11n, with a classifier on the means of its boxes and scores in place of a detector's loss."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        with tempfile.TemporaryDirectory() as settings:
+            os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=settings)
+            importlib.import_module("ultralytics").settings.update(sync=False)
+            tasks = importlib.import_module("ultralytics.nn.tasks")
+            layers = tasks.DetectionModel("yolo11n.yaml", nc=CLASSES, verbose=False).model
+        self.body, self.levels, self.boxes, self.scores = layers[:-1], layers[-1].f, layers[-1].cv2, layers[-1].cv3
+        self.head = nn.Linear(4 * layers[-1].reg_max + CLASSES, CLASSES)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        made = [images]
+        for layer in self.body:
+            # A layer names its operands by the numbers of earlier layers, or -1 for the last.
+            earlier = made[1:] or made
+            made.append(layer(earlier[layer.f] if isinstance(layer.f, int) else [earlier[at] for at in layer.f]))
+        means = [
+            torch.cat([branch(made[1 + level]).mean(dim=(2, 3)) for branch in branches], dim=1)
+            for level, *branches in zip(self.levels, self.boxes, self.scores, strict=True)
+        ]
+        logits: torch.Tensor = self.head(means[0] + means[1] + means[2])
+        return logits
+
+
 @dataclass
 class Workload:
     build: Callable[[], nn.Module]
@@ -124,6 +154,7 @@ WORKLOADS = {
     # An export has no stochastic depth, so neither side has.
     "efficientnet-224": Workload(from_torchvision("efficientnet_b0", stochastic_depth_prob=0.0), 8, (3, 224, 224)),
     "convnext-224": Workload(from_torchvision("convnext_tiny", stochastic_depth_prob=0.0), 8, (3, 224, 224)),
+    "yolo11n-320": Workload(Yolo, 8, (3, 320, 320)),
     "vit-tiny-224": Workload(vit_tiny, 8, (3, 224, 224)),
     "transformer": Workload(Encoder, 16, (64, 384)),
     "long-attention": Workload(Encoder, 2, (2048, 384)),
