@@ -223,8 +223,8 @@ def test_hugging_faces_class_labels_are_names_in_their_own_order(tmp_path):
     pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     features = {"label": {"names": ["pos", "rare", "NA"], "_type": "ClassLabel"}, "x": {"_type": "Value"}}
     notes = {"huggingface": json.dumps({"info": {"features": features}})}
-    pq.write_table(pa.table({"x": [1, 2, 3, 4], "label": [2, 0, -1, 2]}, metadata=notes), tmp_path / "a.parquet")
-    assert "row 2: `label`: the label -1 stands for none" in refusal(tmp_path / "a.parquet")
+    pq.write_table(pa.table({"x": range(5), "label": [2, 0, -1, 3, 2]}, metadata=notes), tmp_path / "a.parquet")
+    assert "row 3: `label`: the label 3 stands for none" in refusal(tmp_path / "a.parquet")
     for copy_bytes in (0, 1 << 30):
         report = load(tmp_path / "a.parquet", on_bad_sample="skip", copy_bytes=copy_bytes)
         assert (class_names(report), report["target"].tolist()) == (["pos", "rare", "NA"], [2, 0, 2])

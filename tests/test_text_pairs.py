@@ -70,6 +70,7 @@ def test_rows_are_not_taken_for_matches_beside_what_may_label_them(tmp_path):
     rows = pairs(60, ("question", "passage", "verdict"))
     assert "--target verdict learns it" in refused("inspect", written(tmp_path / "a.jsonl", rows))
     lists = [{"query": row["question"], "pos": [row["passage"]], "neg": [row["passage"], "a b"]} for row in rows]
+    lists = [row | {"label": at % 2} for at, row in enumerate(lists)]
     assert "`pos` lists several texts" in refused("inspect", written(tmp_path / "b.jsonl", lists))
 
 

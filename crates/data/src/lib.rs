@@ -84,5 +84,5 @@ pub mod dense {
 pub mod fields {
     pub use crate::dataset::fields::{CellFault, Collator, Crop, Field, SampleContext, TextCells, TextEncoder, Tokens};
     #[doc(hidden)]
-    pub use crate::format::lists::printed_as_json;
+    pub use crate::format::{lists::printed_as_json, words::split_words};
 }

@@ -54,6 +54,8 @@ pub enum Form {
     Squad,
     /// Plain text, which is cut into passages.
     PlainText,
+    /// Files that each hold one text, in a folder for each class.
+    TextFiles,
 }
 
 impl Form {
@@ -63,15 +65,13 @@ impl Form {
     }
 
     pub(super) fn is_table(self) -> bool {
-        matches!(
-            self,
-            Self::Parquet | Self::JsonLines | Self::Csv | Self::Xlsx | Self::Conll | Self::Squad | Self::PlainText
-        )
+        matches!(self, Self::Parquet | Self::JsonLines | Self::Csv | Self::Xlsx)
+            || matches!(self, Self::Conll | Self::Squad | Self::PlainText | Self::TextFiles)
     }
 
     pub(super) const EXPECTED: &str = "expected NPZ, NPY, IDX, CSV, TSV, JSON, Parquet, XLSX, CoNLL, text, \
-        tar or zip files, a folder of images for each class, images beside their masks, or COCO, VOC, YOLO, LabelMe, CVAT or \
-        Label Studio annotations";
+        tar or zip files, a folder of images or texts for each class, images beside their masks, or COCO, VOC, YOLO, \
+        LabelMe, CVAT or Label Studio annotations";
 }
 
 impl fmt::Display for Form {
@@ -90,6 +90,7 @@ impl fmt::Display for Form {
             Self::Conll => "CoNLL",
             Self::Squad => "SQuAD",
             Self::PlainText => "plain text",
+            Self::TextFiles => "text files",
             Self::Coco => "COCO",
             Self::Voc => "Pascal VOC",
             Self::Yolo => "YOLO",
@@ -176,7 +177,7 @@ pub struct Column {
     pub kind: ColumnKind,
 }
 
-/// A column or a folder that is neither input nor target.
+/// A column, a folder or some rows that are neither input nor target.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct LeftOut {

@@ -8,6 +8,7 @@ use super::describe::some_of;
 use super::files::Files;
 use super::{Form, LeftOut, OpenOptions, Split, ordered_map, sniff};
 use crate::format::folder::Folder;
+use crate::format::text_files::TextFiles;
 use crate::format::{self, Opening, Table, json};
 use crate::images::{IMAGE_EXTENSIONS, is_image, is_image_name};
 use crate::source::{Blob, Entry, Listing, Spool, is_url};
@@ -296,10 +297,12 @@ pub(super) fn open_tables(
         Form::PlainText => {
             open_each(&entries, opening, |file, own| json::open_as(file, own, format::passages::as_lines))
         }
+        Form::TextFiles => Ok(vec![Box::new(TextFiles::new(name, entries, labelled, opening))]),
         Form::WebDataset => open_each(&entries, opening, format::shard::open),
         #[cfg(feature = "parquet")]
         Form::Parquet => {
-            let tables = open_each(&entries, opening, format::parquet::open)?.into_iter().zip(&entries);
+            let tables = open_each(&entries, opening, format::parquet::open)?.into_iter();
+            let tables = tables.map(format::parquet::with_records).zip(&entries);
             Ok(tables.map(|(table, entry)| format::partition::with_partitions(table, &entry.path)).collect())
         }
         #[cfg(not(feature = "parquet"))]

@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::fields::raw_image;
 use super::{ColumnKind, Form};
-use crate::format::{DateOrder, Table, Value, parse_date, parse_number};
+use crate::format::{DateOrder, NAME_SEPARATOR, Table, Value, parse_date, parse_number, spans};
 use crate::images::{is_image, is_image_name, warn_of_range};
 use crate::{Image, Origin, Result};
 
@@ -59,6 +59,17 @@ pub(super) struct Evidence {
     dates: [usize; 3],
     stored_dates: usize,
     pub has_names: bool,
+    /// How many items the lists of strings have, their words, and their hashes.
+    items: usize,
+    item_words: usize,
+    distinct_items: HashSet<u64>,
+    /// Whether some cell is a gap or an empty list.
+    pub has_gaps: bool,
+    /// How many texts list entities by their characters.
+    pub spans: usize,
+    empty_lists: usize,
+    /// Whether some text is SQuAD's record of answers.
+    pub has_answer_records: bool,
 }
 
 impl Evidence {
@@ -95,10 +106,14 @@ impl Evidence {
     }
 
     fn add(&mut self, value: &Value<'_>, form: Form) {
+        self.has_gaps |= value.seems_missing() || value.shape() == [0];
         match value {
             _ if value.seems_missing() => {}
             Value::Text(text) if parse_number(text).is_none() && !looks_numeric(text) => {
                 self.texts += 1;
+                self.spans += usize::from(spans::is_list(text));
+                self.empty_lists += usize::from(text == "[]");
+                self.has_answer_records |= text.starts_with('{') && text.contains("answer_start");
                 self.image_names += usize::from(text.contains('.') && is_image_name(text));
                 // Scripts with no spaces have a word for every few letters.
                 self.words += text.split_whitespace().count() + text.chars().filter(|&c| c >= '\u{2e80}').count() / 2;
@@ -115,7 +130,15 @@ impl Evidence {
             Value::Float(number) => self.add_number(Some(*number)),
             Value::Bad(_) if matches!(form, Form::Csv | Form::Xlsx) => self.add_number(None),
             Value::Date(_) => (self.unusable, self.stored_dates) = (self.unusable + 1, self.stored_dates + 1),
-            Value::Names(_) => (self.unusable, self.has_names) = (self.unusable + 1, true),
+            Value::Names(names) => {
+                (self.unusable, self.has_names) = (self.unusable + 1, true);
+                // Several people may have given one row the same answer.
+                for item in HashSet::<&str>::from_iter(names.split_terminator(NAME_SEPARATOR)) {
+                    self.items += 1;
+                    self.item_words += item.split_whitespace().count();
+                    self.distinct_items.insert(hash_of(item));
+                }
+            }
             Value::Bad(_) => self.unusable += 1,
             Value::Bytes(bytes) if !is_image(bytes) => self.unusable += 1,
             _ if self.other.is_some() => {}
@@ -133,12 +156,31 @@ impl Evidence {
     }
 
     pub fn kind(&self) -> ColumnKind {
+        if self.lists_entities() {
+            return ColumnKind::Other;
+        }
         self.other.clone().unwrap_or(match (self.numbers, self.texts) {
             (0, 0) if self.unusable > 0 => ColumnKind::Other,
             (0, 0) => ColumnKind::Empty,
             (numbers, texts) if numbers >= texts => ColumnKind::Number,
             _ => ColumnKind::Text,
         })
+    }
+
+    pub fn lists_entities(&self) -> bool {
+        2 * self.spans > self.texts - self.empty_lists
+    }
+
+    /// Whether it lists strings that recur, as labels do.
+    pub fn lists_labels(&self) -> bool {
+        self.has_names && self.items >= 4 * self.distinct_items.len()
+    }
+
+    /// Whether it lists sentences, or strings that hardly ever recur.
+    pub fn lists_texts(&self) -> bool {
+        let distinct = self.distinct_items.len();
+        (self.items >= ENOUGH_VALUES && 10 * distinct > 9 * self.items)
+            || (self.item_words >= 3 * self.items && 2 * distinct > self.items)
     }
 
     pub fn names_images(&self) -> bool {

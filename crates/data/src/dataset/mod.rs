@@ -8,6 +8,7 @@ mod evidence;
 mod features;
 pub(crate) mod fields;
 mod files;
+mod first_texts;
 mod given;
 mod holdout;
 mod identity;
@@ -28,7 +29,9 @@ mod summary;
 mod tables;
 mod target;
 mod target_values;
+mod text_folders;
 mod text_forms;
+mod unlabelled;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -91,6 +94,7 @@ pub struct OpenOptions {
     row_width: Option<usize>,
     classes: Vec<String>,
     classes_may_combine: bool,
+    knows_all_classes: bool,
     label_separator: Option<char>,
     is_first_edition: bool,
     is_before_third_edition: bool,
@@ -118,6 +122,7 @@ impl Default for OpenOptions {
             row_width: None,
             classes: Vec::new(),
             classes_may_combine: false,
+            knows_all_classes: false,
             label_separator: None,
             is_first_edition: false,
             is_before_third_edition: false,
@@ -191,6 +196,12 @@ impl OpenOptions {
     #[doc(hidden)]
     pub fn classes_may_combine(self, classes_may_combine: bool) -> Self {
         Self { classes_may_combine, ..self }
+    }
+
+    /// Whether no class can be added to the known ones, as when the user lists them or a model is scored. It stays set.
+    #[doc(hidden)]
+    pub fn knows_all_classes(self, knows_all: bool) -> Self {
+        Self { knows_all_classes: self.knows_all_classes || knows_all, ..self }
     }
 
     /// The classes for a target with several labels in a cell, unless they are set already. With the separator of its
@@ -317,7 +328,8 @@ fn open_path(data: &Location, options: &OpenOptions) -> Result<Dataset> {
     let beside = TablesBeside::new(&listing.entries, options.format);
     // A list of images is a part of a VOC data set.
     let is_list = listing.is_one_file && objects::is_list_of_images(data);
-    if let Some(found) = text_forms::discover(&listing, options).filter(|_| !is_list) {
+    let texts = text_folders::discover(&name, &listing, options)?;
+    if let Some(found) = texts.or_else(|| text_forms::discover(&listing, options)).filter(|_| !is_list) {
         return Ok(Dataset { tables: beside, ..open_found((data, &name), found, archive, options, spool)? });
     }
     let wants_pairs = !matches!(options.pairing, Pairing::Never | Pairing::Classes | Pairing::IfEvident);

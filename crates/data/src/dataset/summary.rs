@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::describe::some_of;
 use super::mask_coding::{Levels, MaskCoding};
 use super::target::IGNORED;
+use super::unlabelled::DoubtfulLabel;
 use super::{Column, ColumnKind};
 use crate::format::{Value, is_missing_label, parse_number};
 use crate::limits::MAX_CLASSES;
@@ -79,13 +80,30 @@ pub struct TargetSummary {
     #[doc(hidden)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mask: Option<MaskCoding>,
+    /// A class that may stand for no label, and so must not be learnt unasked.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub doubt: Option<DoubtfulLabel>,
 }
 
 impl TargetSummary {
     /// Of a target that is no array, and has no classes so far.
     pub(super) fn bare(name: String, kind: TargetKind) -> Self {
         let (shape, classes, range, moments, one_hot, bad, first_fault, label_separator, mask) = Default::default();
-        Self { name, kind, shape, classes, range, moments, one_hot, bad, first_fault, label_separator, mask }
+        Self {
+            name,
+            kind,
+            shape,
+            classes,
+            range,
+            moments,
+            one_hot,
+            bad,
+            first_fault,
+            label_separator,
+            mask,
+            doubt: None,
+        }
     }
 
     /// A name that was typed in two ways makes two classes, which is rarely meant.
@@ -156,6 +174,7 @@ impl fmt::Display for TargetSummary {
         if self.has_class_for_each_sample() {
             f.write_str("; nearly every sample has its own, so it cannot be learnt")?;
         }
+        self.doubt.iter().try_for_each(|doubt| write!(f, "; {} may stand for no label", doubt.name))?;
         if self.bad > 0 {
             write!(f, "; {} missing or unreadable", self.bad)?;
         }
@@ -323,6 +342,7 @@ impl<'a> Tally<'a> {
             first_fault: self.first_fault,
             label_separator: None,
             mask,
+            doubt: None,
             name,
             kind,
             classes,

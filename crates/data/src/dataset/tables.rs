@@ -13,9 +13,9 @@ use super::part::Schema;
 use super::summary::{Tally, sorted_classes};
 use super::{
     Class, Column, ColumnKind, Dataset, Description, Form, Input, LabelSets, LeftOut, OpenOptions, Part, Split,
-    TargetKind, TargetSummary, TextUse, identity, label_sets, listed, roles,
+    TargetKind, TargetSummary, TextUse, first_texts, identity, label_sets, listed, roles, unlabelled,
 };
-use crate::format::{Opening, Table, Value};
+use crate::format::{Opening, Table, Value, spans};
 use crate::limits::MAX_CLASSES;
 use crate::{Error, Fingerprint, IGNORED, Result};
 
@@ -53,7 +53,7 @@ fn assemble(
 ) -> Result<Dataset> {
     let no_samples = || Error::input(name, "it holds no samples");
     let first = splits.get(&Split::Train).and_then(|(tables, _)| tables.first()).ok_or_else(no_samples)?;
-    let roles::Roles { columns, input, mut targets, target_kind, features, left_out } =
+    let roles::Roles { columns, input, mut targets, target_kind, features, mut left_out, has_spans, text_lists } =
         roles::assign(&**first, form, options)?;
     let (input_names, all_names) = (input.columns(), first.columns().to_vec());
     if target_kind == Some(TargetKind::Texts) || options.text_use == TextUse::Generation {
@@ -61,9 +61,22 @@ fn assemble(
         let is_joined = targets.iter().all(|target| target.name.eq_ignore_ascii_case("completion"));
         splits.values_mut().flat_map(|(tables, _)| tables).for_each(|table| table.read_verbatim(is_joined));
     }
+    for (tables, _) in splits.values_mut() {
+        let adapted = |table: Box<dyn Table>| {
+            let find = |name: &String| roles::Finder::new(&*table).find(name).ok();
+            match has_spans.then(|| find(&input_names[0]).zip(find(&targets[0].name))).flatten() {
+                Some(columns) => spans::as_tags(table, columns.into()),
+                None => Ok(text_lists.iter().map(String::as_str).fold(table, first_texts::with_first_texts)),
+            }
+        };
+        *tables = std::mem::take(tables).into_iter().map(adapted).collect::<Result<_>>()?;
+    }
 
-    let may_hold_sets =
-        form.is_table() && target_kind.is_none() && !options.is_first_edition && !is_sequence(&input, &targets);
+    let may_hold_sets = form.is_table()
+        && form != Form::TextFiles
+        && target_kind.is_none()
+        && !options.is_first_edition
+        && !is_sequence(&input, &targets);
     let sets = match &targets[..] {
         [target] if may_hold_sets => find_sets(&splits, &target.name, options)?,
         _ => None,
@@ -104,6 +117,18 @@ fn assemble(
         tracing::warn!("{name}: left out the test part, whose labels are all -1 or missing");
         parts.remove(&Split::Test);
     }
+    if schema.targets.iter().any(|target| text_lists.contains(&target.name)) {
+        let is_empty = |cells: &[Value<'_>]| matches!(cells[0], Value::Missing);
+        left_out.extend(unlabelled::leave_out(&mut parts, "with no answer", "its list is empty", is_empty)?);
+    }
+    let target = match target_kind.filter(|_| !schema.targets.is_empty()) {
+        Some(TargetKind::Tags) => Some(count_tags(&schema, &parts)?),
+        Some(kind) => Some(TargetSummary::bare(schema.target_name(), kind)),
+        None if sets.is_some() || options.is_before_third_edition || !form.has_names() => {
+            summarise(&schema, form, &parts, sets, options)?
+        }
+        None => summarise_labelled(&schema, form, (&mut parts, &mut left_out), options)?,
+    };
     let splits: BTreeMap<_, _> = parts.iter().map(|(&split, part)| (split, part.len())).collect();
     let those = |test: fn(&FeatureKind) -> bool| {
         let kinds = schema.input_names.iter().zip(&schema.features);
@@ -119,11 +144,7 @@ fn assemble(
         categories: those(|kind| *kind == FeatureKind::Category),
         dates: those(|kind| matches!(kind, FeatureKind::Date(_))),
         left_out: [left_out, unused_folders].concat(),
-        target: match target_kind.filter(|_| !schema.targets.is_empty()) {
-            Some(TargetKind::Tags) => Some(count_tags(&schema, &parts)?),
-            Some(kind) => Some(TargetSummary::bare(schema.target_name(), kind)),
-            None => summarise(&schema, form, &parts, sets, options)?,
-        },
+        target,
         objects: None,
         pairs: None,
     };
@@ -242,6 +263,11 @@ fn count_tags(schema: &Schema, parts: &BTreeMap<Split, Part>) -> Result<TargetSu
         })?;
     }
     counts.remove(&IGNORED.to_string());
+    // Beside 0 and 1 alone, or beside -2, this may be the end of a scale.
+    let is_scale = counts.contains_key("-2") || (counts.len() <= 3 && counts.contains_key("1"));
+    if !is_scale && let Some(count) = counts.remove("-1") {
+        tracing::warn!("{}: left out {count} words whose tag is -1, which stands for no tag", schema.name);
+    }
     summary.classes = sorted_classes(counts);
     let numbers: Option<Vec<u32>> = summary.classes.iter().map(|class| class.name.parse().ok()).collect();
     summary.range = numbers.and_then(|numbers| Some((f64::from(*numbers.first()?), f64::from(*numbers.last()?))));
@@ -250,6 +276,22 @@ fn count_tags(schema: &Schema, parts: &BTreeMap<Split, Part>) -> Result<TargetSu
         summary.name_classes(declared);
     }
     Ok(summary)
+}
+
+/// Leaves out the rows that have a mark for no label, and sums up the others.
+fn summarise_labelled(
+    schema: &Schema,
+    form: Form,
+    (parts, left_out): (&mut BTreeMap<Split, Part>, &mut Vec<LeftOut>),
+    options: &OpenOptions,
+) -> Result<Option<TargetSummary>> {
+    let Some(all) = summarise(schema, form, parts, None, options)? else { return Ok(None) };
+    let ((marks, doubt), before) = (unlabelled::find(&all, parts, options)?, left_out.len());
+    for mark in marks {
+        left_out.extend(unlabelled::leave_out_mark(parts, &mark)?);
+    }
+    let rest = if left_out.len() > before { summarise(schema, form, parts, None, options)? } else { Some(all) };
+    Ok(rest.map(|rest| TargetSummary { doubt, ..rest }))
 }
 
 fn summarise(
@@ -263,7 +305,8 @@ fn summarise(
         return Ok(None);
     }
     let declared = parts.values().next().map(Part::declared_classes).filter(|names| !names.is_empty());
-    let mut tally = Tally::new(&schema.targets, declared.is_some() || matches!(form, Form::Idx | Form::Images));
+    let mut tally =
+        Tally::new(&schema.targets, declared.is_some() || matches!(form, Form::Idx | Form::Images | Form::TextFiles));
     // The first two are the training part and the one that stands for validation.
     for part in parts.values().take(2) {
         part.for_each_target(&mut |_, _, cells| {

@@ -12,7 +12,7 @@ const HEAD_BYTES: u64 = 16 << 10;
 /// In a folder, only so many files are looked into before its form is settled.
 const SNIFFED_FILES: usize = 64;
 const CONLL_EXTENSIONS: [&str; 6] = ["conll", "conllu", "iob", "iob2", "bio", "bmes"];
-const PLAIN_EXTENSIONS: [&str; 4] = ["txt", "md", "text", "rst"];
+pub(super) const PLAIN_EXTENSIONS: [&str; 4] = ["txt", "md", "text", "rst"];
 
 /// The extension under a `.gz`.
 fn extension(entry: &Entry) -> String {
@@ -62,13 +62,13 @@ fn split_of(path: &str) -> Option<Split> {
     path.split('/').find_map(|name| name.split(|c: char| !c.is_ascii_alphabetic()).filter_map(of_word).next_back())
 }
 
+pub(super) fn is_note(entry: &Entry) -> bool {
+    ["readme", "licen"].iter().any(|note| entry.file_name().to_lowercase().starts_with(note))
+}
+
 /// The files of such a form, unless the data is something else.
 pub(super) fn discover(listing: &Listing, options: &OpenOptions) -> Option<Found> {
-    let is_note = |entry: &Entry| {
-        !listing.is_one_file
-            && ["readme", "licen"].iter().any(|note| entry.file_name().to_lowercase().starts_with(note))
-    };
-    let mut files = Vec::from_iter(listing.entries.iter().filter(|entry| !is_note(entry)));
+    let mut files = Vec::from_iter(listing.entries.iter().filter(|entry| listing.is_one_file || !is_note(entry)));
     let has = |test: fn(Form) -> bool| files.iter().filter_map(|entry| form_of_name(entry.file_name())).any(test);
     if options.is_before_third_edition || has(|form| form != Form::Csv) {
         return None;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use onnxfit_tensor::{DType, TensorType};
 use serde_json::{Map, Value as Json};
 
-use super::{Block, Index, NAME_SEPARATOR, Opening, Table, Value, at_row, changed, records};
+use super::{Block, Index, NAME_SEPARATOR, Opening, Table, Value, at_row, changed, records, spans};
 use crate::limits::{MAX_ROW_BYTES, check_axes};
 use crate::source::text::{NOT_TEXT, peek};
 use crate::source::{Blob, Spool};
@@ -16,6 +16,8 @@ use crate::{Origin, Result};
 
 /// The keys of this many rows make the columns.
 const KEY_ROWS: u64 = 200;
+/// Hugging Face's objects whose fields are columns, named as in Parquet: `answers.text`, `translation.en`.
+const NESTED: [&str; 2] = ["answers", "translation"];
 
 pub(super) fn parse_object(text: &[u8]) -> Result<Map<String, Json>, String> {
     let parsed = serde_json::from_slice(text).or_else(|_| serde_json::from_slice(&with_null_for_nan(text)));
@@ -59,8 +61,8 @@ pub(super) fn cell(json: Option<Json>) -> Value<'static> {
             let names = items.iter().filter_map(Json::as_str);
             Value::Names(names.flat_map(|name| name.chars().chain([NAME_SEPARATOR])).collect())
         }
-        // The task that reads chats parses them, from any format.
-        Some(list) if ["role", "from"].iter().any(|key| list[0][key].is_string()) => {
+        // What reads chats or entities parses them, from any format.
+        Some(list) if ["role", "from"].iter().any(|key| list[0][key].is_string()) || spans::lists_entities(&list) => {
             Value::Text(list.to_string().into())
         }
         Some(list) => {
@@ -114,6 +116,22 @@ pub(crate) fn open_as(
     index(as_lines(&text, &mut opening.spool)?, opening)
 }
 
+fn columns_of(row: Map<String, Json>, opening: &Opening) -> impl Iterator<Item = String> {
+    row.into_iter().flat_map(|(key, value)| match value {
+        Json::Object(fields) if NESTED.contains(&&*key) && !opening.is_before_third_edition => {
+            fields.keys().map(|field| format!("{key}.{field}")).collect()
+        }
+        _ => vec![key],
+    })
+}
+
+fn take(row: &mut Map<String, Json>, column: &str) -> Option<Json> {
+    row.get_mut(column).map(Json::take).or_else(|| {
+        let (key, field) = column.split_once('.')?;
+        row.get_mut(key)?.get_mut(field).map(Json::take)
+    })
+}
+
 fn index(file: Blob, opening: &Opening) -> Result<JsonLines> {
     let (mut reader, mut line, mut blocks) = (file.reader(), Vec::new(), Vec::new());
     let (mut keys, mut first_error, mut start, mut rows) = (Map::new(), None, 0, 0);
@@ -130,7 +148,7 @@ fn index(file: Blob, opening: &Opening) -> Result<JsonLines> {
             opening.add_row(&mut blocks, start, start + len, number);
             rows += 1;
             match (rows <= KEY_ROWS).then(|| parse_object(&line)) {
-                Some(Ok(object)) => keys.extend(object.into_iter().map(|(key, _)| (key, Json::Null))),
+                Some(Ok(object)) => keys.extend(columns_of(object, opening).map(|key| (key, Json::Null))),
                 Some(Err(cause)) => first_error = first_error.or(Some(at_row(file.name(), number).error(cause))),
                 None => {}
             }
@@ -187,7 +205,7 @@ impl Block for Lines {
     fn push_row<'a>(&'a self, row: usize, cells: &mut Vec<Value<'a>>) -> Result<()> {
         let line = self.text[self.rows[row].0.clone()].trim_ascii_end();
         let mut object = parse_object(line).map_err(|cause| self.origin(row).error(cause))?;
-        cells.extend(self.wanted.iter().map(|&column| cell(object.get_mut(&self.columns[column]).map(Json::take))));
+        cells.extend(self.wanted.iter().map(|&column| cell(take(&mut object, &self.columns[column]))));
         Ok(())
     }
 

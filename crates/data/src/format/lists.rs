@@ -23,18 +23,30 @@ fn written_list(text: &str) -> Option<Vec<String>> {
     Some(items)
 }
 
-/// A list of dicts that Python or NumPy printed, as JSON.
+/// A list of dicts or tuples that Python or NumPy printed, as JSON.
 pub fn printed_as_json(text: &str) -> Option<String> {
     let (mut rest, mut json) = (text, String::new());
     loop {
         let (between, string) = rest.split_at(rest.find(['\'', '"']).unwrap_or(rest.len()));
-        let words = [("}{", "},{"), ("None", "null"), ("True", "true"), ("False", "false")];
+        let words = [("}{", "},{"), ("None", "null"), ("True", "true"), ("False", "false"), ("(", "["), (")", "]")];
         json +=
             &words.iter().fold(String::from_iter(between.split_whitespace()), |own, (old, new)| own.replace(old, new));
         let Some(quote) = string.chars().next() else { return Some(json) };
         let (item, len) = quoted(&string[1..], quote)?;
         json += &serde_json::Value::from(item).to_string();
         rest = &string[len + 1..];
+    }
+}
+
+/// The list `text` of a dict that JSON, Python or NumPy wrote into a cell. Of the last two, only its first item.
+pub(crate) fn texts_of_record(text: &str) -> Option<Vec<String>> {
+    if let Ok(record) = serde_json::from_str::<serde_json::Value>(text) {
+        return serde_json::from_value(record["text"].clone()).ok();
+    }
+    let items = text.split_once("'text':")?.1.split_once('[')?.1;
+    match items.chars().next()? {
+        quote @ ('\'' | '"') => Some(vec![quoted(&items[1..], quote)?.0]),
+        other => (other == ']').then(Vec::new),
     }
 }
 

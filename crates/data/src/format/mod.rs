@@ -4,6 +4,7 @@ pub(crate) mod arrays;
 pub(crate) mod conll;
 pub(crate) mod csv;
 mod date;
+mod derived;
 mod dialect;
 pub(crate) mod folder;
 pub(crate) mod idx;
@@ -23,10 +24,13 @@ mod quotes;
 pub(crate) mod records;
 pub(crate) mod shard;
 mod shard_keys;
+pub(crate) mod spans;
 pub(crate) mod squad;
 mod text;
+pub(crate) mod text_files;
 pub(crate) mod texts;
 mod value;
+pub(crate) mod words;
 pub(crate) mod xlsx;
 
 pub use date::DateOrder;
@@ -55,6 +59,9 @@ pub(crate) struct Index {
     pub file_columns: Vec<String>,
     /// The columns whose arrays are decoded images.
     pub image_columns: Vec<String>,
+    /// The columns that each hold one field of a list.
+    #[cfg_attr(not(feature = "parquet"), expect(dead_code))]
+    pub list_columns: Vec<String>,
 }
 
 impl Index {
@@ -68,6 +75,7 @@ impl Index {
             row_labels: Vec::new(),
             file_columns: Vec::new(),
             image_columns: Vec::new(),
+            list_columns: Vec::new(),
         }
     }
 }

@@ -75,6 +75,12 @@ pub(super) fn for_targets(job: &Job, fit: &mut HeadFit) -> Result<(Criterion, Ve
     } else {
         array_need(target, &fit.output, given)
     };
+    // A head that has a place for it was made with that class in mind.
+    let has_place = need.is_met && fit.lacking.is_none();
+    let doubt = target.doubt.as_ref().filter(|doubt| !has_place && given.is_none() && labels.contains(&doubt.name));
+    if let Some(doubt) = doubt {
+        return Err(Error::input(doubt.to_string()));
+    }
     // Columns of yes and no name their classes. Those of the model's own names were read in its order.
     let lists_labels = target.label_separator.is_some();
     let columns =

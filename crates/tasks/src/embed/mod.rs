@@ -127,6 +127,10 @@ impl TaskKind for Embed {
         let mut text = tokenizer.with_encoder(Arc::new(Texts { tokenizer: tokenizer.clone(), count }));
         text.pipeline.pooling.clone_from(&pooling);
         let preprocessing = Preprocessing { pooling: pooling.clone(), ..Preprocessing::of_text(text) };
+        let doubt = job.description().target.as_ref().and_then(|target| target.doubt.as_ref());
+        if let Some(doubt) = doubt.filter(|_| objective == Objective::Labels) {
+            return Err(Error::input(doubt.to_string()));
+        }
         let target = match (objective, &job.description().target) {
             (Objective::Scores, _) => Target::Real,
             (Objective::Labels, Some(target)) => Target::Classes(target.labels()),

@@ -45,7 +45,7 @@ impl TaskKind for Generate {
 
     fn fits(&self, job: &Job) -> Result<Fit> {
         let (data, path) = (job.description(), job.path);
-        let is_pair = data.input.columns().len() > 1 && !sequences::lists_messages(&data.input);
+        let is_pair = data.input.columns().len() > 1;
         Ok(match data.target.as_ref().map(|target| target.kind) {
             _ if data.input.text().is_none() => Fit::No(format!("{path} holds no texts")),
             _ if !job.opened.is_decoder => Fit::No(format!(

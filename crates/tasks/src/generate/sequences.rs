@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use onnxfit_data::fields::{CellFault, TextCells, TextEncoder, Tokens};
-use onnxfit_data::{Form, IGNORED, Input, NamedTensors};
+use onnxfit_data::{Form, IGNORED, NamedTensors};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -38,11 +38,6 @@ impl fmt::Display for Format {
     }
 }
 
-/// Whether one column lists the roles of messages and another their contents, as Parquet stores them.
-pub(super) fn lists_messages(input: &Input) -> bool {
-    matches!(&input.columns()[..], [roles, _] if roles.ends_with(".role") || roles.ends_with(".from"))
-}
-
 pub(super) struct Sequences {
     tokenizer: Arc<Tokenizer>,
     template: Result<Template, String>,
@@ -51,7 +46,6 @@ pub(super) struct Sequences {
     /// Whether it encodes prompts to be answered.
     is_for_answers: bool,
     has_completions: bool,
-    lists_messages: bool,
     /// The cell that holds the system's message.
     system: Option<usize>,
     /// Whether samples are cut out of a longer text, and so do not end one.
@@ -79,7 +73,6 @@ impl Sequences {
             eos: settings.eos_token.as_ref().and_then(|token| tokenizer.inner.token_to_id(token)),
             is_for_answers: job.purpose == Purpose::Predict,
             has_completions: data.target.is_some(),
-            lists_messages: lists_messages(&data.input),
             system: columns.iter().position(|name| columns.len() > 1 && name.to_lowercase().starts_with("system")),
             are_passages: data.form == Form::PlainText,
             has_seen_chat: AtomicBool::new(false),
@@ -113,10 +106,6 @@ impl Sequences {
 
     /// The messages of the input, if it is to go through the template.
     fn messages(&self, cells: TextCells<'_, '_>) -> Result<Option<Vec<Value>>, CellFault> {
-        if self.lists_messages {
-            let (roles, contents) = (cells.items(0)?, cells.items(1)?);
-            return Ok(Some(roles.iter().zip(&contents).map(|(role, content)| chat::message(role, content)).collect()));
-        }
         let prompt = self.prompt(cells, self.system)?;
         let own = chat::messages(&prompt).map_err(fault)?;
         let Some(mut messages) =

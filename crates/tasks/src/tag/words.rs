@@ -4,15 +4,14 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use onnxfit_data::fields::{CellFault, TextCells, TextEncoder, Tokens};
+use onnxfit_data::fields::{CellFault, TextCells, TextEncoder, Tokens, split_words};
 use onnxfit_data::{IGNORED, NamedTensors};
 
 use crate::shared::text::tokenizer::Tokenizer;
 use crate::shared::text::windows;
 
-/// The label of a word that has no tag, because it is to be predicted or its tag is -100.
+/// The label of a word that has no tag, because it is to be predicted or its tag is -100 or -1.
 pub(super) const UNTAGGED: i64 = -1;
-const CLITICS: [&str; 2] = ["'s", "’s"];
 
 pub(super) struct Words {
     tokenizer: Arc<Tokenizer>,
@@ -21,38 +20,6 @@ pub(super) struct Words {
     /// A byte-level tokenizer knows the start of a word by the space before it.
     prefix: &'static str,
     unknown: u32,
-}
-
-/// Scripts that set no spaces between words, from the CJK radicals to the last ideographs but for Hangul.
-fn stands_alone(character: char) -> bool {
-    matches!(character, '\u{2e80}'..'\u{ac00}' | '\u{f900}'..'\u{fb00}' | '\u{ff00}'..'\u{ff66}' | '\u{20000}'..)
-}
-
-/// The bytes of each word of a text, cut as tagged corpora are: punctuation at either end of a word is apart from it.
-fn split(text: &str) -> Vec<Range<usize>> {
-    let is_mark = |c: char| {
-        (c.is_ascii_punctuation() && !"@#_".contains(c)) || "«»¡¿।،؟".contains(c) || matches!(c, '\u{2010}'..'\u{2060}')
-    };
-    let mut words = Vec::new();
-    for piece in text.split_whitespace().flat_map(|piece| piece.split_inclusive(stands_alone)) {
-        let run = piece.trim_end_matches(stands_alone);
-        let (lead, rest) = run.split_at(run.len() - run.trim_start_matches(is_mark).len());
-        let mut core = rest.trim_end_matches(is_mark);
-        // An abbreviation such as `U.S.` keeps its last point.
-        if core.contains('.')
-            && core.split('.').all(|part| part.chars().count() == 1)
-            && rest[core.len()..].starts_with('.')
-        {
-            core = &rest[..=core.len()];
-        }
-        let stem = CLITICS.iter().find_map(|clitic| core.strip_suffix(clitic)).unwrap_or(core);
-        let parts = lead.matches(is_mark).chain([stem, &core[stem.len()..]]).chain(rest[core.len()..].matches(is_mark));
-        for part in parts.chain([&piece[run.len()..]]).filter(|part| !part.is_empty()) {
-            let start = part.as_ptr().addr() - text.as_ptr().addr();
-            words.push(start..start + part.len());
-        }
-    }
-    words
 }
 
 impl Words {
@@ -71,7 +38,7 @@ impl Words {
     /// The text, and the bytes of each word. The text of a list is its words with spaces between them.
     fn words(&self, cells: TextCells<'_, '_>) -> Result<(String, Vec<Range<usize>>), CellFault> {
         let listed = if self.classes.is_some() { Some(cells.items(0)?) } else { cells.list(0) };
-        let Some(words) = listed else { return cells.text(0).map(|text| (text.to_string(), split(&text))) };
+        let Some(words) = listed else { return cells.text(0).map(|text| (text.to_string(), split_words(&text))) };
         let span =
             |start: &mut usize, word: &String| Some(std::mem::replace(start, *start + word.len() + 1)..*start - 1);
         Ok((words.join(" "), words.iter().scan(0, span).collect()))
@@ -85,7 +52,7 @@ impl Words {
         }
         let class = |tag: &String| match classes.get(tag) {
             Some(&class) => Ok(class as i64),
-            None if *tag == IGNORED.to_string() => Ok(UNTAGGED),
+            None if matches!(tag.parse(), Ok(IGNORED | UNTAGGED)) => Ok(UNTAGGED),
             None => Err(fault(format!("the tag {tag:?} is not one of the model's; --labels lists those"))),
         };
         tags.iter().map(class).collect()
@@ -128,17 +95,5 @@ impl TextEncoder for Words {
 
     fn reads_target(&self) -> bool {
         self.classes.is_some()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn punctuation_is_apart_from_words() {
-        let words = |text: &str| Vec::from_iter(split(text).into_iter().map(|word| &text[word])).join("|");
-        assert_eq!(words("“Zoë's” in the U.S., @home (really)!"), "“|Zoë|'s|”|in|the|U.S.|,|@home|(|really|)|!");
-        assert_eq!(words("在Oslo住 ..."), "在|Oslo|住|.|.|.");
     }
 }

@@ -219,6 +219,7 @@ pub(super) fn classes(parts: &[&Scenes], form: Form) -> TargetSummary {
     TargetSummary {
         label_separator: None,
         mask: None,
+        doubt: None,
         first_fault: None,
         name: "objects".into(),
         kind: TargetKind::Objects,

@@ -242,6 +242,7 @@ pub(super) fn open(name: &str, listing: &Listing, options: &OpenOptions, spool: 
         first_fault: surveys.iter().find_map(|survey| Some(survey.first_fault.as_ref()?.to_string())),
         label_separator: None,
         mask: None,
+        doubt: None,
     };
     let splits: BTreeMap<_, _> = parts.iter().map(|(&split, part)| (split, part.len())).collect();
     let samples = splits.values().sum::<u64>();

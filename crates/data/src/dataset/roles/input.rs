@@ -130,9 +130,7 @@ impl Chooser<'_> {
             _ if index < self.table.partitions() => "a partition",
             _ if self.is_index(index) => "an index or an id",
             Input::Text { .. } | Input::Texts { .. } if self.evidence[index].holds_codes() => "an index or an id",
-            Input::Text { .. } if self.columns[index].kind == ColumnKind::Text => {
-                "a second text; the input is one text"
-            }
+            Input::Text { .. } if self.is_free_text(index) => "a second text; the input is one text",
             Input::Text { .. } => "the input is a text",
             Input::Texts { .. } => "the input is other texts",
             Input::Images { .. } => "the input is an image",

@@ -38,7 +38,9 @@ const HALVES: [[&str; 2]; 12] = [
     ["sent0", "sent1"],
 ];
 const QUERIES: [&str; 3] = ["anchor", "query", "question"];
-const DOCUMENTS: [&str; 8] = ["positive", "pos", "passage", "document", "doc", "context", "paragraph", "text"];
+const DOCUMENTS: [&str; 9] =
+    ["positive", "pos", "positives", "passage", "document", "doc", "context", "paragraph", "text"];
+const POSITIVES: [&str; 3] = ["positive", "pos", "positives"];
 const SCORES: [&str; 9] = [
     "score",
     "goldlabel",
@@ -67,6 +69,8 @@ const PROMPTS: [&str; 12] = [
 const PROMPT_PARTS: [&str; 4] = ["system", "systemprompt", "input", "context"];
 const COMPLETIONS: [&str; 9] =
     ["completion", "response", "output", "answer", "solution", "target", "targets", "summary", "highlights"];
+/// Columns that may list several right answers.
+const ANSWER_LISTS: [&str; 4] = ["answers.text", "answers", "answer", "references"];
 const CHATS: [&str; 5] = ["messages", "conversations", "conversation", "chat", "dialogue"];
 /// Columns that come with a corpus, and are no labels.
 const PROVENANCE: [&str; 15] = [
@@ -93,6 +97,10 @@ const COMPARED_ROWS: usize = 64;
 /// So many single words are categories, and no documents.
 const FEW: usize = 20;
 
+pub(super) fn names_answer(name: &str) -> bool {
+    COMPLETIONS[..5].contains(&&*plain(name))
+}
+
 pub(super) struct Layout {
     pub inputs: Vec<usize>,
     pub targets: Vec<usize>,
@@ -104,6 +112,19 @@ impl Layout {
     pub fn input(&self, chooser: &Chooser) -> Input {
         let mut columns = Vec::from_iter(self.inputs.iter().map(|&index| chooser.columns[index].name.clone()));
         if columns.len() == 1 { Input::Text { column: columns.remove(0) } } else { Input::Texts { columns } }
+    }
+
+    /// The columns that list texts where one is read.
+    pub fn text_lists(&self, chooser: &Chooser) -> Vec<String> {
+        let is_list = |index: &&usize| chooser.evidence[**index].has_names;
+        let lists = match self.kind {
+            Some(TargetKind::Texts) if chooser.options.labelled => {
+                Vec::from_iter(self.targets.iter().filter(|index| is_list(index) || chooser.lists_answers(**index)))
+            }
+            None if self.targets.is_empty() => self.inputs.iter().filter(is_list).collect(),
+            _ => Vec::new(),
+        };
+        lists.into_iter().map(|&index| chooser.columns[index].name.clone()).collect()
     }
 }
 
@@ -119,15 +140,21 @@ impl Chooser<'_> {
         }
         let named = options.target.as_ref().map(|_| self.targets(given)).transpose()?;
         let target = named.as_ref().and_then(|targets| targets.first().copied().filter(|_| targets.len() == 1));
-        // A chat lists as many roles as contents.
         let may_be_tags = self.chat().is_none() && (named.is_none() || target.is_some() || !options.labelled);
-        let tags = || self.tags(given, target).filter(|_| may_be_tags);
+        let entities = || self.entities(given, target).filter(|_| options.labelled);
+        let tags = || self.tags(given, target).or_else(entities).filter(|_| may_be_tags);
+        if options.labelled && given.is_empty() && named.is_none() {
+            self.check_form()?;
+        }
         if matches!(options.text_use, TextUse::IfEvident | TextUse::Tags) && options.labelled {
             self.check_rows_are_sentences(target)?;
         }
         let found = match options.text_use {
             TextUse::Generation => return self.generation(given, target).map(Some).ok_or_else(|| self.no_text()),
             TextUse::Tags => return tags().map(Some).ok_or_else(|| self.no_tags()),
+            TextUse::Decoder if target.is_some_and(|target| self.evidence[target].lists_entities()) => {
+                self.generation(given, target)
+            }
             TextUse::Decoder if !self.has_labels(given, named.as_deref())? => {
                 tags().or_else(|| self.generation(given, target))
             }
@@ -142,13 +169,13 @@ impl Chooser<'_> {
 
     fn no_text(&self) -> Error {
         let columns = some_of(self.table.columns());
-        let cause = "no columns plainly hold a text, a chat, or a prompt and its completion; name them with --text";
+        let cause = "no columns plainly hold a text, a chat, or a prompt and its completion; name them with --text and --target";
         Error::input(self.table.name(), format_args!("of {columns}, {cause}"))
     }
 
     fn no_tags(&self) -> Error {
         let columns = some_of(self.table.columns());
-        let cause = "no two columns plainly list words and their tags; name them with --text and --target";
+        let cause = "no two columns plainly list words and their tags, or hold a text and its entities; name them with --text and --target";
         Error::input(self.table.name(), format_args!("of {columns}, {cause}"))
     }
 
@@ -156,8 +183,28 @@ impl Chooser<'_> {
         self.columns[index].kind == ColumnKind::Text && !self.evidence[index].names_images()
     }
 
-    fn is_free_text(&self, index: usize) -> bool {
+    pub(super) fn is_free_text(&self, index: usize) -> bool {
         self.is_text(index) && (self.evidence[index].is_prose() || self.evidence[index].is_unique())
+    }
+
+    /// Whether it lists the right answers to a question, and not labels.
+    pub(super) fn lists_answers(&self, index: usize) -> bool {
+        let seen = &self.evidence[index];
+        let is_list = (seen.has_names && !seen.lists_labels()) || seen.has_answer_records;
+        self.is_named(index, &ANSWER_LISTS[..1]) || (self.is_named(index, &ANSWER_LISTS) && is_list)
+    }
+
+    /// Whether it lists texts that match a query, as BGE's `pos` does, or that do not.
+    fn lists_documents(&self, index: usize) -> bool {
+        let has_query = || self.first_named(&QUERIES, |index| self.is_text(index)).is_some();
+        let is_named = self.is_named(index, &POSITIVES) || self.is_negative(index);
+        is_named && self.evidence[index].has_names && has_query() && self.label_column(&[]).is_none()
+    }
+
+    fn is_negative(&self, index: usize) -> bool {
+        let name = plain(&self.columns[index].name);
+        let stem = name.trim_start_matches("hard").trim_end_matches(|c: char| c.is_ascii_digit());
+        ["negative", "neg", "negatives"].contains(&stem)
     }
 
     /// The column with the earliest of these names.
@@ -165,7 +212,7 @@ impl Chooser<'_> {
         names.iter().find_map(|name| self.finder.find(name).ok().filter(|&index| suits(index)))
     }
 
-    fn label_column(&self, inputs: &[usize]) -> Option<usize> {
+    pub(super) fn label_column(&self, inputs: &[usize]) -> Option<usize> {
         let suits =
             |index| !inputs.contains(&index) && !self.is_free_text(index) && !self.split_columns().contains(&index);
         let is_filled = |index: usize| self.columns[index].kind != ColumnKind::Empty;
@@ -175,7 +222,7 @@ impl Chooser<'_> {
     }
 
     /// Whether it holds a class or a number, and is not named as something that only comes with a text.
-    fn may_be_label(&self, index: usize) -> bool {
+    pub(super) fn may_be_label(&self, index: usize) -> bool {
         let is_value = matches!(self.columns[index].kind, ColumnKind::Text | ColumnKind::Number);
         let is_aside =
             self.is_named(index, &PROVENANCE) || self.has_id_name(index) || self.split_columns().contains(&index);
@@ -185,9 +232,10 @@ impl Chooser<'_> {
     /// Whether the texts that a decoder is given come with classes or numbers.
     fn has_labels(&self, given: &[usize], named: Option<&[usize]>) -> Result<bool> {
         if let Some(targets) = named {
-            return Ok(!targets
-                .iter()
-                .all(|&index| self.is_free_text(index) || self.is_named(index, &COMPLETIONS[..5])));
+            let is_text = |&index: &usize| {
+                self.is_free_text(index) || self.is_named(index, &COMPLETIONS[..5]) || self.lists_answers(index)
+            };
+            return Ok(!targets.iter().all(is_text));
         }
         // A `text` beside a `summary` may be there to be classified, as reviews are.
         let (prompt, completion) = self.prompt_and_completion().unzip();
@@ -237,24 +285,24 @@ impl Chooser<'_> {
         Err(Error::input(self.table.name(), cause))
     }
 
-    /// One column of messages, or in Parquet one of their roles and one of their contents.
-    fn chat(&self) -> Option<Vec<usize>> {
-        let lists = CHATS.iter().flat_map(|chat| {
-            [["role", "content"], ["from", "value"]].map(|keys| keys.map(|key| format!("{chat}.{key}")))
-        });
-        let mut lists = lists.filter_map(|names| names.iter().map(|name| self.finder.find(name).ok()).collect());
+    /// The column of messages.
+    pub(super) fn chat(&self) -> Option<usize> {
         let holds_lists =
             |index| self.rows_of([index]).iter().any(|[cell]| cell.as_ref().is_some_and(|own| own.is_chat));
-        self.first_named(&CHATS, holds_lists).map(|index| vec![index]).or_else(|| lists.next())
+        self.first_named(&CHATS, holds_lists)
     }
 
-    fn prompt_and_completion(&self) -> Option<(usize, usize)> {
-        let prompt = self.first_named(&PROMPTS, |index| self.is_text(index) && !self.is_provenance(index))?;
+    pub(super) fn prompt(&self) -> Option<usize> {
+        self.first_named(&PROMPTS, |index| self.is_text(index) && !self.is_provenance(index))
+    }
+
+    pub(super) fn prompt_and_completion(&self) -> Option<(usize, usize)> {
         let is_answer = |index: usize| {
             let is_value = matches!(self.columns[index].kind, ColumnKind::Text | ColumnKind::Number);
             if self.is_named(index, &COMPLETIONS[..5]) { is_value } else { self.is_free_text(index) }
         };
-        Some((prompt, self.first_named(&COMPLETIONS, is_answer)?))
+        let listed = || self.first_named(&ANSWER_LISTS, |index| self.lists_answers(index));
+        Some((self.prompt()?, self.first_named(&COMPLETIONS, is_answer).or_else(listed)?))
     }
 
     fn is_provenance(&self, index: usize) -> bool {
@@ -268,16 +316,14 @@ impl Chooser<'_> {
         let (chat, pair, labelled) = (self.chat(), self.prompt_and_completion(), self.options.labelled);
         match given {
             [] => {}
-            [prompt @ .., last]
-                if !prompt.is_empty() && target.is_none() && labelled && chat.as_deref() != Some(given) =>
-            {
+            [prompt @ .., last] if !prompt.is_empty() && target.is_none() && labelled => {
                 return layout(prompt.to_vec(), Some(*last));
             }
             &[only] => return layout(vec![only], target.or(pair.filter(|pair| pair.0 == only).map(|pair| pair.1))),
             _ => return layout(given.to_vec(), target),
         }
         if let Some(chat) = chat.filter(|_| target.is_none()) {
-            return layout(chat, None);
+            return layout(vec![chat], None);
         }
         let completion = target.or(pair.map(|pair| pair.1));
         let is_free = |index| Some(index) != completion && self.is_text(index) && !self.is_provenance(index);
@@ -316,7 +362,8 @@ impl Chooser<'_> {
         let lists_words = |index: usize| self.evidence[index].has_names || self.is_text(index);
         let words = match given {
             [] => {
-                let free = || (0..self.columns.len()).filter(|&index| Some(index) != target);
+                let lists_texts = |index: usize| self.lists_answers(index) || self.lists_documents(index);
+                let free = || (0..self.columns.len()).filter(|&index| Some(index) != target && !lists_texts(index));
                 let named = self.first_named(&WORDS, |index| lists_words(index) && Some(index) != target);
                 let listed = named.or(free().find(|&index| self.evidence[index].has_names));
                 listed.or(free().find(|&index| is_asked && lists_words(index)))?
@@ -333,9 +380,13 @@ impl Chooser<'_> {
                 None
             };
         }
-        let may_list = |index: usize| index != words && self.columns[index].kind != ColumnKind::Number;
+        let may_list = |index: usize| {
+            let is_other = self.evidence[index].lists_entities() || self.lists_answers(index);
+            index != words && self.columns[index].kind != ColumnKind::Number && !is_other
+        };
         let suits = |index: usize| may_list(index) && self.are_aligned(words, index);
         let found = match target {
+            Some(target) if self.evidence[target].lists_entities() => None,
             Some(target) => Some(target).filter(|&target| is_asked || suits(target)),
             // A sentence's own label comes before its parts of speech.
             None if !is_asked && self.label_column(&[words]).is_some_and(|label| !suits(label)) => None,
@@ -349,14 +400,33 @@ impl Chooser<'_> {
         layout(Some(found?))
     }
 
+    /// A text, and its entities as spans of characters.
+    fn entities(&self, given: &[usize], target: Option<usize>) -> Option<Layout> {
+        let all = || 0..self.columns.len();
+        let is_wanted = |&index: &usize| self.evidence[index].lists_entities() && target.is_none_or(|own| own == index);
+        let entities = all().find(is_wanted)?;
+        let prose = Vec::from_iter(all().filter(|&index| self.evidence[index].is_prose()));
+        let text = match (given, self.first_named(&TEXT_NAMES, |index| self.is_text(index)), &prose[..]) {
+            (&[text], ..) | ([], Some(text), _) | ([], _, &[text]) if self.is_text(text) => text,
+            _ => return None,
+        };
+        // A sentence's own label comes before its entities.
+        let is_asked = target.is_some() || self.options.text_use == TextUse::Tags;
+        if !is_asked && self.label_column(&[text, entities]).is_some() {
+            return None;
+        }
+        Some(Layout { inputs: vec![text], targets: vec![entities], kind: Some(TargetKind::Tags) })
+    }
+
     /// A query, its document and any that it does not match; or else two texts of one kind. Says which.
-    fn named_texts(&self) -> Option<(Vec<usize>, bool)> {
+    pub(super) fn named_texts(&self) -> Option<(Vec<usize>, bool)> {
         let find = |name: &str| self.finder.find(name).ok().filter(|&index| self.is_text(index));
         let has_sentences = |pair: &[usize]| {
             pair.iter().any(|&index| self.is_free_text(index)) || self.options.consumer != Consumer::Unknown
         };
         let halves = HALVES.iter().find_map(|[first, second]| Some([find(first)?, find(second)?]));
         let is_keyword = |index: usize, most| self.options.labelled && self.evidence[index].repeats_words(most);
+        let is_document = |index| (self.is_text(index) && !is_keyword(index, FEW)) || self.lists_documents(index);
         let retrieval = || {
             let has_label = self.label_column(&[]).is_some() || self.options.text_use == TextUse::Embeddings;
             let answer = || {
@@ -366,14 +436,13 @@ impl Chooser<'_> {
             };
             Some([
                 self.first_named(&QUERIES, |index| self.is_text(index) && !is_keyword(index, 1))?,
-                self.first_named(&DOCUMENTS, |index| self.is_text(index) && !is_keyword(index, FEW)).or_else(answer)?,
+                self.first_named(&DOCUMENTS, is_document).or_else(answer)?,
             ])
         };
         let pair = halves.or_else(retrieval).filter(|pair| has_sentences(pair))?;
         let is_negative = |&index: &usize| {
-            let name = plain(&self.columns[index].name);
-            let stem = name.trim_start_matches("hard").trim_end_matches(|c: char| c.is_ascii_digit());
-            ["negative", "neg"].contains(&stem) && self.is_text(index)
+            let is_full_list = self.lists_documents(index) && !self.evidence[index].has_gaps;
+            self.is_negative(index) && (self.is_text(index) || is_full_list)
         };
         Some((pair.into_iter().chain((0..self.columns.len()).filter(is_negative)).collect(), halves.is_none()))
     }
@@ -403,7 +472,7 @@ impl Chooser<'_> {
             _ => self.named_texts().filter(|(texts, _)| texts == given).or(Some((given.to_vec(), false))),
         };
         let has_query = self.first_named(&QUERIES, |index| self.is_text(index)).is_some();
-        let lists_texts = self.first_named(&DOCUMENTS[..2], |index| has_query && self.evidence[index].has_names);
+        let lists_texts = self.first_named(&POSITIVES, |index| has_query && self.evidence[index].has_names);
         if let Some(lists) = lists_texts.filter(|_| found.is_none() && named.is_none() && self.options.labelled) {
             let cause = "lists several texts in a row; give a row for each query and one of them";
             return Err(Error::input(self.table.name(), format_args!("`{}` {cause}", self.columns[lists].name)));

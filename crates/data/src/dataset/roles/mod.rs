@@ -2,6 +2,7 @@
 
 mod input;
 mod language;
+mod refusals;
 mod target;
 
 pub use language::TextUse;
@@ -138,6 +139,10 @@ pub(super) struct Roles {
     /// What each column of the input holds, if they are to be encoded.
     pub features: Vec<FeatureKind>,
     pub left_out: Vec<LeftOut>,
+    /// Whether the target lists entities by their characters in the input.
+    pub has_spans: bool,
+    /// The columns that list texts, of which the first is read.
+    pub text_lists: Vec<String>,
 }
 
 pub(super) fn assign(table: &dyn Table, form: Form, options: &OpenOptions) -> Result<Roles> {
@@ -158,6 +163,20 @@ pub(super) fn assign(table: &dyn Table, form: Form, options: &OpenOptions) -> Re
         None => chooser.default_inputs(&[&targets[..], chooser.group.as_slice()].concat()),
     };
     let input = language.as_ref().map_or_else(|| chooser.input(&inputs), |layout| Ok(layout.input(&chooser)))?;
+    let target_kind = language.as_ref().and_then(|layout| layout.kind);
+    if let ([target], None, Some(_)) = (&targets[..], target_kind, input.text())
+        && options.labelled
+        && !options.is_before_third_edition
+    {
+        chooser.check_lists_labels(*target)?;
+    }
+    let text_lists = language.as_ref().map_or(Vec::new(), |layout| layout.text_lists(&chooser));
+    if !text_lists.is_empty() {
+        tracing::info!("{}: of each list in `{}`, the first text is read", table.name(), text_lists.join("` and `"));
+    }
+    let has_spans = options.labelled
+        && target_kind == Some(TargetKind::Tags)
+        && targets.iter().any(|&target| chooser.evidence[target].lists_entities());
     let mut is_used = vec![false; chooser.columns.len()];
     inputs.iter().chain(&targets).for_each(|&index| is_used[index] = true);
     let unused = Vec::from_iter((0..is_used.len()).filter(|&index| !is_used[index] && form.has_names()));
@@ -176,8 +195,7 @@ pub(super) fn assign(table: &dyn Table, form: Form, options: &OpenOptions) -> Re
     if options.consumer == Consumer::Unknown {
         chooser.check_cells(&inputs, &features)?;
     }
-    let target_kind = language.and_then(|layout| layout.kind);
-    Ok(Roles { features, columns: chooser.columns, input, targets, target_kind, left_out })
+    Ok(Roles { features, columns: chooser.columns, input, targets, target_kind, left_out, has_spans, text_lists })
 }
 
 struct Chooser<'a> {
@@ -194,7 +212,10 @@ struct Chooser<'a> {
 
 impl<'a> Chooser<'a> {
     fn new(table: &'a dyn Table, form: Form, options: &'a OpenOptions) -> Result<Self> {
-        let evidence = survey(table, form, options.is_first_edition)?;
+        let mut evidence = survey(table, form, options.is_first_edition)?;
+        // A decoder may be taught to write entities out.
+        let answers = table.columns().iter().zip(&mut evidence).filter(|(name, _)| language::names_answer(name));
+        answers.for_each(|(_, seen)| seen.spans = 0);
         let named = table.columns().iter().zip(&evidence);
         let columns = named.map(|(name, evidence)| Column { name: name.clone(), kind: evidence.kind() }).collect();
         let rows = table.blocks().iter().map(|span| span.rows).sum();

@@ -152,7 +152,12 @@ impl Chooser<'_> {
     }
 
     fn announce(&self, last: usize) {
-        tracing::info!("the target is the last column, `{}`; --target names another", self.columns[last].name);
+        let name = &self.columns[last].name;
+        if last + 1 == self.columns.len() {
+            tracing::info!("the target is the last column, `{name}`; --target names another");
+        } else {
+            tracing::info!("the target is `{name}`, since no later column can be; --target names another");
+        }
     }
 
     fn is_usable(&self, index: usize) -> bool {

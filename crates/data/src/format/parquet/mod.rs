@@ -7,6 +7,7 @@ mod footer;
 mod leaf;
 mod packed;
 mod pages;
+mod records;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader, RowGroupMe
 use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::serialized_reader::SerializedPageReader;
 use parquet::schema::types::ColumnDescPtr;
+pub(crate) use records::with_records;
 use serde::Deserialize;
 
 use super::{Block, Index, Opening, Span, Table, Value};
@@ -217,6 +219,8 @@ pub(crate) fn open(file: &Blob, opening: &mut Opening) -> Result<Parquet> {
     };
     let paths = Vec::from_iter(leaves.iter().map(path_leaf));
     let file_columns = columns.iter().zip(&paths).filter_map(|(name, path)| path.map(|_| name.clone())).collect();
+    let lists = columns.iter().zip(&leaves).filter(|(_, leaf)| all[**leaf].max_rep_level() == 1);
+    let list_columns = lists.filter(|_| !opening.is_before_third_edition).map(|(name, _)| name.clone()).collect();
     let size = |group: &RowGroupMetaData| packed_bytes(group).max(group.num_rows().max(0) as u64);
     let bytes = metadata.row_groups().iter().map(size).fold(0, u64::saturating_add);
     check_unpacked_bytes(bytes / 8, file.len()).map_err(|cause| file.error(cause))?;
@@ -241,7 +245,8 @@ pub(crate) fn open(file: &Blob, opening: &mut Opening) -> Result<Parquet> {
         }
         Rows::InPlace(source, groups)
     };
-    Ok(Parquet { index: Index { classes, row_labels, file_columns, ..Index::new(file.name(), columns, blocks) }, rows })
+    let index = Index { classes, row_labels, file_columns, list_columns, ..Index::new(file.name(), columns, blocks) };
+    Ok(Parquet { index, rows })
 }
 
 impl Table for Parquet {

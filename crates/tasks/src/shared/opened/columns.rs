@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use onnxfit_data::{Dataset, Description, Form, Input, LeftOut, Location, OpenOptions, TextUse};
+use onnxfit_data::{Dataset, Description, Form, Input, LeftOut, Location, OpenOptions, TargetKind, TextUse};
 
 use super::Opened;
 use crate::shared::labels::respelt;
@@ -41,10 +41,9 @@ impl Opened {
 
     /// Opens validation data. A table is read by the `training` data's columns, in whatever order it has them.
     pub fn data_like(&self, path: &Location, training: &Description, request: &Request) -> Result<Dataset> {
-        let base = training
-            .target
-            .iter()
-            .fold(OpenOptions::new(), |base, target| base.label_sets(target.labels(), target.label_separator));
+        let base = training.target.iter().fold(OpenOptions::new(), |base, target| {
+            base.label_sets(target.labels(), target.label_separator).knows_all_classes(target.kind != TargetKind::Real)
+        });
         // --images is the training data's folder, whose images may have the same names as these.
         let open = |request: &Request| match self.data(
             path,
@@ -100,6 +99,7 @@ impl Opened {
         let base = base.consumer(table::consumer(self, self.is_for_training, request), table::width(&self.network));
         let is_multi_label = self.stored.as_ref().is_some_and(|stored| stored.label_separator.is_some());
         let base = base.classes_may_combine(request.labels.is_some() || is_multi_label);
+        let base = base.knows_all_classes(request.labels.is_some() || !self.is_for_training);
         let base = match (&request.labels, &self.stored) {
             (Some(labels), _) => base.label_sets(labels.clone(), None),
             (_, Some(stored)) => {
