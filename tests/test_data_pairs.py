@@ -2,10 +2,11 @@
 
 import json
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
-from conftest import onnxfit, refused
+from conftest import command, onnxfit, refused
 from PIL import Image, ImageDraw, ImageFilter
 from pixel_support import UNet, built, exported, inspected, masks_beside_images, save, scene, trained, written
 
@@ -272,6 +273,66 @@ def test_a_wide_blur_adds_no_class(tmp_path, suffix):
 def test_levels_that_jpeg_would_merge_are_refused(tmp_path, levels):
     masks_beside_images(tmp_path, sizes=[(96, 128)], code=np.uint8(levels).__getitem__, suffix="jpg")
     assert "save the original masks as PNG" in refused("inspect", tmp_path)
+
+
+def softened(levels, how):
+    def code(mask):
+        image = Image.fromarray(np.uint8(levels)[mask])
+        if isinstance(how, str):
+            return image.resize((image.width * 3 // 2, image.height * 3 // 2), Image.Resampling[how])
+        return image.filter(ImageFilter.GaussianBlur(how))
+
+    return code
+
+
+@pytest.mark.parametrize("levels", [[0, 1, 255], [0, 100, 104], [0, 2, 4], [100, 104, 108]])
+@pytest.mark.parametrize("how", [2, "BILINEAR", "LANCZOS"])
+def test_blurred_masks_of_near_levels_are_refused(tmp_path, levels, how):
+    masks_beside_images(tmp_path, count=4, sizes=[(96, 128)], code=softened(levels, how))
+    assert "only by the nearest neighbour" in refused("inspect", tmp_path)
+
+
+@pytest.mark.parametrize(("suffix", "blur", "level"), [("jpg", 0, 2), ("png", 1, 2), ("jpg", 0, 128)])
+def test_tiny_objects_beside_white_do_not_vanish(tmp_path, suffix, blur, level):
+    def code(mask):
+        mask = np.uint8(255 * (mask == 1))
+        mask[-13:-6, -13:-6] = level
+        return Image.fromarray(mask).filter(ImageFilter.GaussianBlur(blur))
+
+    masks_beside_images(tmp_path, sizes=[(192, 256)], code=code, suffix=suffix)
+    assert "which may be another class" in refused("inspect", tmp_path)
+    (tmp_path / "classes.txt").write_text("ground\ndisc\n")
+    assert inspected(tmp_path)["pairs"]["masks"]["classes"] == [0, 255]
+
+
+def test_blurred_specks_are_no_objects(tmp_path):
+    def code(mask):
+        mask = np.uint8(255 * (mask == 1))
+        mask[-6, -6] = 255
+        return Image.fromarray(mask).filter(ImageFilter.GaussianBlur(2))
+
+    masks_beside_images(tmp_path, sizes=[(192, 256)], code=code)
+    assert inspected(tmp_path)["pairs"]["masks"]["classes"] == [0, 255]
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg"])
+@pytest.mark.parametrize("blur", [16, 30])
+def test_a_very_wide_blur_is_read_right_or_refused(tmp_path, suffix, blur):
+    masks_beside_images(tmp_path, count=4, sizes=[(192, 256)], code=softened([0, 255, 255], blur), suffix=suffix)
+    done = subprocess.run(command("inspect", tmp_path, json=True), capture_output=True, text=True)
+    if done.returncode == 0:
+        assert len(json.loads(done.stdout)["pairs"]["masks"]["classes"]) == 2
+    else:
+        assert done.returncode == 2 and "save the original masks" in done.stderr
+
+
+def test_layers_are_no_blur(tmp_path):
+    def layers(mask):
+        rows, columns = np.indices(mask.shape)
+        return np.uint8(np.digitize(rows + columns // 5, [20, 32, 35, 50, 53, 70]))
+
+    masks_beside_images(tmp_path, sizes=[(96, 128)], code=layers)
+    assert inspected(tmp_path)["pairs"]["masks"]["classes"] == list(range(7))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ const LEAST_EVEN: u64 = 64;
 const FAR: f32 = 64.0;
 /// A class's value with soft edges is flat at so many pixels or more.
 const LEAST_FLAT: u64 = 12;
+/// So many levels that only lie between others are the slope of a wide blur.
+const WIDE_SLOPE: usize = 64;
 /// The most values that are tried as a class's.
 const MAX_CANDIDATES: usize = 512;
 const WHITES: [Code; 2] = [Code::gray(255), Code::gray(u16::MAX)];
@@ -179,7 +181,36 @@ fn has_soft_edges(counts: &Counts) -> bool {
     let edges = counts.values().filter(|count| 20 * count.flat < count.all).count();
     let (solid, is_gray) = (counts.len() - edges, counts.keys().all(|code| code.level().is_some()));
     let are_small = counts.keys().all(|code| WHITES.contains(code) || code.level().is_some_and(|level| level < 48));
-    (!are_small && edges > solid && (edges >= 16 || (is_gray && edges >= 3 && solid >= 2))) || has_gentle_edges(counts)
+    (!are_small && edges > solid && (edges >= 16 || (is_gray && edges >= 3 && solid >= 2)))
+        || has_gentle_edges(counts)
+        || steps(counts).count() >= WIDE_SLOPE
+}
+
+/// The gray levels that occur only on the way from a lower level to a higher one.
+fn steps(counts: &Counts) -> impl Iterator<Item = (&Code, &PixelCount)> {
+    counts
+        .iter()
+        .filter(|(code, count)| code.level().is_some() && count.runs > 0 && 20 * count.steps >= 17 * count.runs)
+}
+
+/// Says why exact masks seem blurred, with too few levels between their classes to tell. Layers of tissue are steps too,
+/// but few of them are thin.
+pub(super) fn blurred_between_near_levels(surveys: &[&Survey], codes: &MaskCodes) -> Option<String> {
+    let mut counts = Counts::new();
+    let exact = surveys.iter().flat_map(|survey| &survey.values).filter(|(own, _)| !own.is_lossy);
+    exact.for_each(|(own, (count, _))| counts.entry(own.shown.settled(false)).or_default().add(*count));
+    let is_many = steps(&counts).count() >= 16;
+    let thin = steps(&counts).filter(|(_, count)| is_many || 4 * count.uniform < count.all);
+    let thin = Vec::from_iter(thin.map(|(code, _)| code));
+    (!codes.is_soft && thin.len() >= 2 && 2 * thin.len() + 1 >= counts.len()).then(|| {
+        format!(
+            "the levels {} of its masks lie only in thin bands between others, as when masks are blurred or resampled; \
+             save the original masks, and resize them only by the nearest neighbour. If all {} levels are classes, \
+             name them in --labels",
+            some_of(thin),
+            codes.classes.len()
+        )
+    })
 }
 
 /// Between near levels, even the edges are flat. But they are not uniform, and they fill the gaps, as no indices would.

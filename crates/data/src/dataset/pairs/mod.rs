@@ -9,6 +9,7 @@ mod matching;
 mod names;
 mod pieces;
 mod relation;
+mod residue;
 mod survey;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -217,9 +218,8 @@ pub(super) fn open(name: &str, listing: &Listing, options: &OpenOptions, spool: 
     }
     sides.iter_mut().for_each(|sides| sides.sort_unstable());
     let (masks, classes) = match kind {
-        PairKind::Masks => {
-            classes(name, &surveys, &listing.entries, options).map(|(codes, classes)| (Some(codes), classes))?
-        }
+        PairKind::Masks => classes(name, (&training, &surveys), &listing.entries, options)
+            .map(|(codes, classes)| (Some(codes), classes))?,
         PairKind::Images => (None, Vec::new()),
     };
     let pairs = PairSummary {
@@ -271,7 +271,7 @@ fn shares_folder(pair: &[Entry; 2]) -> bool {
 /// The masks' coding, and their classes with the pixels of each.
 fn classes(
     name: &str,
-    surveys: &[&Survey],
+    (training, surveys): (&[[Blob; 2]], &[&Survey]),
     entries: &[Entry],
     options: &OpenOptions,
 ) -> Result<(MaskCodes, Vec<Class>)> {
@@ -279,6 +279,14 @@ fn classes(
     let named = lists::class_names(entries, &codes);
     if named.as_ref().is_none_or(|(named, _)| *named == codes) && options.classes.len() != 3 {
         coding::check_white(surveys, &codes).map_err(|cause| Error::input(name, cause))?;
+    }
+    // To name just the classes that were found is to vouch for them.
+    let is_listed = options.knows_all_classes && options.classes.len() == codes.classes.len();
+    if !is_listed && named.as_ref().is_none_or(|(named, _)| named.classes.len() != codes.classes.len()) {
+        let doubt = residue::unexplained(&codes, training, surveys[0])?;
+        if let Some(cause) = doubt.or_else(|| coding::blurred_between_near_levels(surveys, &codes)) {
+            return Err(Error::input(name, cause));
+        }
     }
     let (codes, names) = named.unwrap_or_else(|| (codes.clone(), codes.names()));
     let counts = Vec::from_iter(surveys.iter().map(|survey| survey.counts(&codes)));

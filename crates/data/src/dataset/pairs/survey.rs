@@ -29,6 +29,9 @@ pub struct PixelCount {
     pub(super) even: u64,
     /// Those in blocks of just this value: in a lossy file JPEG's own, and otherwise small ones.
     pub(super) uniform: u64,
+    /// The runs of it within rows, and those of them that lie between a lower and a higher value.
+    pub(super) runs: u64,
+    pub(super) steps: u64,
 }
 
 impl PixelCount {
@@ -39,6 +42,8 @@ impl PixelCount {
         self.flat += other.flat;
         self.even += other.even;
         self.uniform += other.uniform;
+        self.runs += other.runs;
+        self.steps += other.steps;
     }
 }
 
@@ -104,6 +109,7 @@ fn tally(mask: MaskImage) -> Tally {
             let (all, left) = (run.len() as u64, end.min(width / 2).saturating_sub(start) as u64);
             if counts.len() < MAX_VALUES || counts.contains_key(&value) {
                 let upper = if y < height / 2 { all } else { 0 };
+                let sides = (start > 0 && end < width).then(|| (row[start - 1], row[end]));
                 counts.entry(value).or_default().add(PixelCount {
                     all,
                     left,
@@ -111,6 +117,8 @@ fn tally(mask: MaskImage) -> Tally {
                     flat: flat as u64,
                     even: 0,
                     uniform: 0,
+                    runs: sides.is_some().into(),
+                    steps: sides.is_some_and(|(before, after)| (before < value) == (value < after)).into(),
                 });
             }
             start = end;
