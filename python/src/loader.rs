@@ -126,6 +126,7 @@ impl Reading {
     /// The loader, and the names of its classes.
     fn open(&self, path: &Location, options: LoaderOptions) -> Result<(data::Loader, Vec<String>), data::Error> {
         let open = self.target.iter().fold(OpenOptions::new().columns(&self.columns), OpenOptions::target);
+        let open = open.knows_all_classes(true).label_sets(self.labels.clone().unwrap_or_default(), None);
         let data = path.open(&self.images.iter().fold(open, OpenOptions::images))?;
         let description = data.description();
         if let Input::Text { column } = &description.input {

@@ -109,6 +109,7 @@ pub(crate) fn open_without_model(path: &Location, base: OpenOptions, options: &E
     let open = open.format(options.text_format()?).consumer(Consumer::Unknown, None);
     let open = options.images.iter().map(Location::expose_secret).fold(open, OpenOptions::images);
     let labels = options.read_labels()?;
+    let open = open.knows_all_classes(labels.is_some());
     let open = open.classes_may_combine(labels.is_some()).label_sets(labels.unwrap_or_default(), None);
     let open = open.text_use(text_use(options.task));
     let open = options.text.iter().fold(open, OpenOptions::text);

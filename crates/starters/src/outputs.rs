@@ -40,6 +40,9 @@ impl Outputs {
     pub fn new(target: &TargetSummary, classifies: Option<bool>) -> Result<Self, String> {
         let shape = without_ones(&target.shape);
         let are_logits = classifies.unwrap_or_else(|| holds_classes(target));
+        if let Some(doubt) = target.doubt.as_ref().filter(|_| are_logits) {
+            return Err(doubt.to_string());
+        }
         let greatest = target.range.map_or(0.0, |(_, greatest)| greatest);
         let classes = match &target.mask {
             _ if !are_logits => None,
