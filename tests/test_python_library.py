@@ -315,6 +315,19 @@ def test_neither_a_missing_label_nor_a_scale_is_guessed(make_case, tmp_path):
         onnxfit.predict(of_files, torch.zeros(1, 3, 14, 11, dtype=torch.uint8))
 
 
+def test_a_built_graph_takes_names_for_targets(make_case, tmp_path):
+    case = make_case(mlp, samples=50)
+    names = np.array([f"class {number}" for number in range(case.targets.max() + 1)])[case.targets]
+    assert onnxfit.Loader((case.inputs, names)).labels == sorted(set(names))
+    losses = []
+    for number, y in enumerate([case.targets, names, names.tolist(), pd.Series(names)]):
+        options = dict(optimizer=onnxfit.SGD(0.1), epochs=2, batch_size=50, val=(case.inputs[:2], y[:2]), **QUIET)
+        losses.append(
+            onnxfit.train(built(case), (case.inputs, y), out=tmp_path / str(number), **options).metrics["loss"]
+        )
+    assert losses == pytest.approx(losses[:1] * 4, rel=1e-4)
+
+
 def test_a_built_graph_learns_under_hogwild(make_case, tmp_path):
     case = make_case(cnn, samples=200)
     data, options = {"x": case.inputs, "target": case.targets}, dict(workers=2, parallel="hogwild", epochs=12, **QUIET)

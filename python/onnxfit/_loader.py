@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, cast
 
-from . import _background, _native, _samplers
+from . import _background, _cells, _native, _samplers
 from ._arrays import Arrays
 from ._data import Data, Files, is_frame, is_map_style, is_pair, named
 from ._errors import InputError
@@ -112,10 +112,12 @@ class Loader:
 
     def _start(self) -> None:
         _native.forward_log()
-        # A frame's copy lasts as long as the loader, since a run may open it anew.
+        # A frame, or arrays whose targets are names, is read from a copy. That lasts as long as the loader, since a run
+        # may open it anew.
         stack = contextlib.ExitStack()
         weakref.finalize(self, stack.close)
-        self._copy = Files(stack).data(self._data) if is_frame(self._data) else None
+        has_names = isinstance(self._data, Mapping) and _cells.texts(self._data.get("target"))
+        self._copy = Files(stack).data(self._data) if is_frame(self._data) or has_names else None
         self._native = _background.call(lambda _: self._new_native())
         _open.add(self)
 
@@ -123,7 +125,7 @@ class Loader:
         settings, images = dict(self._settings), self._settings["images"]
         sampler, chunk_sampler = settings.pop("sampler", None), settings.pop("chunk_sampler", None)
         samplers = [_samplers.to_native(sampler, of_chunks=False), _samplers.to_native(chunk_sampler, of_chunks=True)]
-        data, settings["class_weights"] = _samplers.weighed(self._data, sampler)
+        data, settings["class_weights"] = _samplers.weighed(self._copy or self._data, sampler)
         settings["images"] = images.expose_secret() if isinstance(images, Location) else images
         if isinstance(data, ChunkReader):
             return _native.Loader(Adapter(data), settings, samplers)
