@@ -1,4 +1,4 @@
-"""Checks the inner loops of the NEON micro-kernel for spills, and estimates their speed with llvm-mca. Needs no Arm CPU.
+"""Checks the inner loops of the NEON micro-kernel for spills, and estimates their speed with llvm-mca, on any CPU.
 
     cargo rustc --release -p onnxfit-kernels --target aarch64-unknown-linux-gnu -- --emit asm
     python benchmarks/neon.py target/aarch64-unknown-linux-gnu/release/deps/onnxfit_kernels-*.s
