@@ -156,6 +156,13 @@ def patterns() -> Seeds:
     yield from (b"*.csv", b"{00..01}.csv", b"{train,val}/**/[a-c]*", b"0?.{csv,tsv}", "val/é/[!b]*a*".encode())
 
 
+def jpeg() -> Seeds:
+    for subsampling in range(3):
+        yield image("JPEG", subsampling=subsampling, optimize=True, quality=100)
+        yield image("JPEG", subsampling=subsampling, optimize=True, restart_marker_blocks=1)
+    yield image("JPEG", "L")
+
+
 def images() -> Seeds:
     turned = Image.Exif()
     turned[0x112] = 6
@@ -194,7 +201,7 @@ def models() -> Seeds:
 
 
 if __name__ == "__main__":
-    for target in coco, arrays, tables, parquet, shards, labels, patterns, images, models:
+    for target in coco, arrays, tables, parquet, shards, labels, patterns, jpeg, images, models:
         folder = Path(sys.argv[1], target.__name__)
         folder.mkdir(parents=True, exist_ok=True)
         for index, seed in enumerate(target()):
