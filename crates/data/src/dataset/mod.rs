@@ -242,7 +242,11 @@ impl OpenOptions {
     }
 
     fn image_rules(&self) -> Rules {
-        if self.is_first_edition { Rules::FirstEdition } else { Rules::Current }
+        match self {
+            Self { is_first_edition: true, .. } => Rules::FirstEdition,
+            Self { is_before_third_edition: true, .. } => Rules::SecondEdition,
+            _ => Rules::Current,
+        }
     }
 }
 
