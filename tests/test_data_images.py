@@ -118,6 +118,26 @@ def test_flips_shifts_and_brightness_do_what_they_say(copies):
     assert factors.std(1).max() < 0.01 and 0.49 < factors.min() < 0.7 and 1.3 < factors.max() < 1.51
 
 
+@pytest.mark.parametrize("crop", [{"min_crop_area": 0.02}, {"zoom": 0.9}])
+@pytest.mark.parametrize("channels", ["rgb", "bgr"])
+def test_random_crops_are_the_same_in_either_layout(tmp_path, crop, channels):
+    rng = np.random.default_rng(0)
+    for index in range(120):
+        noise = rng.choice(np.uint8([0, 40, 200, 255]), (*rng.integers(3, 70, 2), 3))
+        Image.fromarray(noise).save(tmp_path / f"{index}.{['png', 'jpg'][index % 2]}")
+    mean, std = np.float32([0.1, 0.5, 0.3]), np.float32([0.2, 0.3, 0.4])
+    common = dict(resize="crop", channels=channels, augment=dict(flip=True, **crop))
+    levels = load(tmp_path, pipeline=pipeline(21, 28, **common))["image"]
+    settings = pipeline(21, 28, layout="nchw", mean=mean.tolist(), std=std.tolist(), **common)
+    planes = load(tmp_path, pipeline=settings)["image"]
+    errors = (planes.transpose(0, 2, 3, 1) * std + mean) * 255 - levels
+    assert 0.5 < np.abs(errors).max() < 1.01 and np.abs(errors - errors.round()).max() < 0.01
+    assert abs(errors.mean()) < 0.05
+    assert np.array_equal(load(tmp_path, pipeline=settings, cache_size=0)["image"], planes)
+    before = load(tmp_path, pipeline=settings, edition=2)["image"]
+    assert np.abs((before.transpose(0, 2, 3, 1) * std + mean) * 255 - levels).max() < 0.01
+
+
 def test_random_crops_are_distributed_as_in_torchvision(tmp_path):
     transforms = pytest.importorskip("torchvision.transforms")
     rows, columns = np.mgrid[:150, :200].astype(np.uint8)

@@ -27,6 +27,8 @@ struct Settings {
     threads: Option<usize>,
     cache_size: Option<usize>,
     copy_bytes: Option<u64>,
+    /// Read as a run of this earlier edition does.
+    edition: Option<u8>,
     /// Read only this share, held out as training does it, by these columns.
     held_out: Option<f64>,
     group: Option<String>,
@@ -58,6 +60,7 @@ fn dump(path: &str, settings: Settings) -> Result<serde_json::Value, Error> {
     if let Some(bytes) = settings.copy_bytes {
         options = options.copy_bytes(bytes);
     }
+    let options = settings.edition.into_iter().fold(options, OpenOptions::of_edition);
     let data = onnxfit_data::open(path, &options)?;
     let (group, time, threads) = (settings.group.as_deref(), settings.time.as_deref(), settings.threads.unwrap_or(2));
     let split =

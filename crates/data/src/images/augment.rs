@@ -210,10 +210,20 @@ fn turn_deep_hue([red, green, blue]: [f32; 3], turn: f32) -> [f32; 3] {
     [channel(5.0), channel(3.0), channel(1.0)]
 }
 
+/// The most by which a random crop's ratio of width to height strays.
+const WIDEST: f64 = 4.0 / 3.0;
+
+/// No [`random_crop`] has a smaller height or width than these.
+pub(super) fn least_crop(width: usize, height: usize, min_area: f64, aspect: f64) -> [f64; 2] {
+    let (width, height) = (width as f64, height as f64);
+    let area = width * height * min_area / WIDEST;
+    let drawn = [(area / aspect).sqrt().min(height), (area * aspect).sqrt().min(width)];
+    [drawn[0].min(width / aspect * WIDEST), drawn[1].min(height * aspect * WIDEST)].map(|side| side.floor().max(1.0))
+}
+
 /// Left, top, width and height of a random crop, distributed as in torchvision's `RandomResizedCrop`. Its
 /// ratio of width to height varies around `aspect`.
 pub(super) fn random_crop(width: usize, height: usize, min_area: f64, aspect: f64, rng: &mut Rng) -> [usize; 4] {
-    const WIDEST: f64 = 4.0 / 3.0;
     const LOG_WIDEST: f64 = 0.287_682_072_451_780_9;
     for _ in 0..10 {
         let area = (width * height) as f64 * rng.uniform(min_area, 1.0);

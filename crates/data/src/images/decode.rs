@@ -6,12 +6,14 @@ use std::path::Path;
 
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageEncoder, ImageReader};
+use onnxfit_jpeg::Decoder;
 use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 use zune_jpeg::{JpegDecoder, ScanlineReadStatus};
 
 use super::deep::DeepImage;
+use super::photo::Photo;
 use super::{View, orientation, tiff};
 use crate::limits::{MAX_IMAGE_SIDE, MAX_PIXELS, check_sample_bytes};
 use crate::source::Blob;
@@ -38,6 +40,8 @@ pub(crate) fn is_later_image_name(name: &str) -> bool {
 pub(crate) enum Rules {
     /// Levels are cut to 8 bits, fewer TIFF files are read, and fewer ways to state a rotation.
     FirstEdition,
+    /// The general decoder reads every JPEG file, at full scale, and the general resizer makes every crop.
+    SecondEdition,
     Current,
 }
 
@@ -149,7 +153,8 @@ pub(crate) fn check_size(height: u64, width: u64) -> Result<(), String> {
 
 /// An image's file that has been opened.
 pub(crate) enum Encoded<'a> {
-    /// An upright JPEG, of which a crop needs only some rows.
+    Photo(Photo<'a>),
+    /// Any other upright JPEG, of which a crop needs only some rows.
     Rows(Box<Jpeg<'a>>),
     Decoded(Image),
     Deep(DeepImage),
@@ -162,6 +167,11 @@ impl<'a> Encoded<'a> {
         }
         let jpeg = Box::new(Jpeg::open(file)?);
         let orientation = jpeg.orientation(rules);
+        if rules == Rules::Current
+            && let Some(photo) = Photo::open(file, [jpeg.height, jpeg.width, jpeg.channels], orientation)
+        {
+            return Ok(Self::Photo(photo));
+        }
         if orientation == Orientation::NoTransforms {
             return Ok(Self::Rows(jpeg));
         }
@@ -173,8 +183,17 @@ impl<'a> Encoded<'a> {
         Image::from_image(image.ok_or("the image is too large")?, orientation).map(Self::Decoded)
     }
 
+    /// Hands a photograph whose scan was declined to the general decoder, which says what is wrong with it, if much is.
+    pub fn declined(photo: &Photo<'a>) -> Result<Self, String> {
+        Self::open(photo.file, Rules::SecondEdition)
+    }
+
     pub fn into_image(self) -> Result<Image, String> {
         match self {
+            Self::Photo(photo) => match photo.read_whole(&mut Decoder::default(), &photo.reduced_by(1)) {
+                Some(image) => Ok(image),
+                None => Self::declined(&photo)?.into_image(),
+            },
             Self::Decoded(decoded) => Ok(decoded),
             Self::Deep(deep) => deep.rounded().ok_or_else(|| "the image is empty".into()),
             Self::Rows(mut jpeg) => {
@@ -230,7 +249,7 @@ pub(crate) fn warn_of_range(file: &[u8]) {
 }
 
 fn is_own_tiff(file: &[u8], rules: Rules) -> bool {
-    rules == Rules::Current && image::guess_format(file).is_ok_and(|format| format == image::ImageFormat::Tiff)
+    rules != Rules::FirstEdition && image::guess_format(file).is_ok_and(|format| format == image::ImageFormat::Tiff)
 }
 
 fn decode_other(file: &[u8], rules: Rules) -> Result<Encoded<'static>, String> {
@@ -243,7 +262,7 @@ fn decode_other(file: &[u8], rules: Rules) -> Result<Encoded<'static>, String> {
         opened => opened?,
     };
     let image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
-    match (rules == Rules::Current).then(|| DeepImage::of(&image)).flatten() {
+    match (rules != Rules::FirstEdition).then(|| DeepImage::of(&image)).flatten() {
         Some(deep) => Ok(Encoded::Deep(deep.upright(orientation))),
         None => Image::from_image(image, orientation).map(Encoded::Decoded),
     }
@@ -280,10 +299,8 @@ fn open_other(file: &[u8], rules: Rules) -> Result<(impl ImageDecoder, Orientati
     let exif = decoder.exif_metadata().ok().flatten();
     let marked = match rules {
         Rules::FirstEdition => exif.and_then(|exif| Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0")?)),
-        Rules::Current if file.starts_with(PNG_MAGIC) => orientation::of_png(file),
-        Rules::Current => {
-            orientation::of_metadata(exif.as_deref().or(Some(file)), decoder.xmp_metadata().ok().flatten().as_deref())
-        }
+        _ if file.starts_with(PNG_MAGIC) => orientation::of_png(file),
+        _ => orientation::of_metadata(exif.as_deref().or(Some(file)), decoder.xmp_metadata().ok().flatten().as_deref()),
     };
     let orientation = marked.or_else(|| decoder.orientation().ok()).unwrap_or(Orientation::NoTransforms);
     Ok((decoder, orientation))
@@ -316,7 +333,7 @@ impl<'a> Jpeg<'a> {
         let exif = self.decoder.exif().map(|exif| &exif[..]);
         let found = match rules {
             Rules::FirstEdition => exif.and_then(Orientation::from_exif_chunk),
-            Rules::Current => orientation::of_metadata(exif, self.decoder.xmp().map(|xmp| &xmp[..])),
+            _ => orientation::of_metadata(exif, self.decoder.xmp().map(|xmp| &xmp[..])),
         };
         found.unwrap_or(Orientation::NoTransforms)
     }

@@ -1,9 +1,11 @@
 //! Decoding images, and turning them into a model's input.
 
 mod augment;
+mod bilinear;
 mod decode;
 mod deep;
 mod orientation;
+mod photo;
 mod pipeline;
 mod placement;
 mod plan;

@@ -3,10 +3,13 @@
 use fast_image_resize::images::{TypedImage, TypedImageRef};
 use fast_image_resize::pixels::{F32, F32x3, U8, U8x3};
 use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
+use onnxfit_jpeg::Decoder;
 
 use super::augment::{deep_luma, luma};
+use super::bilinear::{self, Plane};
 use super::decode::Encoded;
 use super::deep::DeepImage;
+use super::photo::{Photo, Reduction};
 use super::plan::Plan;
 use super::{Channels, Filter, Image, ImagePipeline, Layout, Placement, Planes, Rules};
 use crate::Rng;
@@ -28,6 +31,7 @@ pub(crate) struct Transformer<'a> {
     rules: Rules,
     /// For each of the input's channels, the normalised value of each byte.
     levels: Vec<[f32; 256]>,
+    decoder: Decoder,
     resizer: Resizer,
     decoded: Vec<u8>,
     resized: Vec<u8>,
@@ -50,6 +54,7 @@ impl<'a> Transformer<'a> {
             pipeline,
             rules,
             levels,
+            decoder: Decoder::default(),
             resizer: Resizer::new(),
             decoded: vec![],
             resized: vec![],
@@ -61,33 +66,86 @@ impl<'a> Transformer<'a> {
 
     /// Decodes no more of the file than the crop needs.
     pub fn write_file(&mut self, file: &[u8], rng: &mut Rng, out: &mut [f32]) -> Result<Placement, String> {
-        let mut jpeg = match Encoded::open(file, self.rules)? {
-            Encoded::Deep(image) => return self.write_deep(&image, rng, out),
-            Encoded::Decoded(image) => return self.write_pixels(image.view(), rng, out),
-            Encoded::Rows(jpeg) => jpeg,
-        };
-        let plan = Plan::new(self.pipeline, jpeg.height, jpeg.width, rng);
         let mut decoded = std::mem::take(&mut self.decoded);
-        let pixels = jpeg.read_rows(plan.rows.clone(), &mut decoded)?;
-        let rows = View { height: plan.rows.len(), width: jpeg.width, channels: jpeg.channels, pixels };
-        let placement = self.write_rows(rows, &plan, plan.placement(jpeg.height, jpeg.width), rng, out);
+        let placement = self.write_encoded(Encoded::open(file, self.rules)?, &mut decoded, rng, out);
         self.decoded = decoded;
         placement
     }
 
+    fn write_encoded(
+        &mut self,
+        encoded: Encoded<'_>,
+        decoded: &mut Vec<u8>,
+        rng: &mut Rng,
+        out: &mut [f32],
+    ) -> Result<Placement, String> {
+        match encoded {
+            Encoded::Deep(image) => self.write_deep(&image, rng, out),
+            Encoded::Decoded(image) => self.write_pixels(image.view(), rng, out),
+            Encoded::Rows(mut jpeg) => {
+                let (plan, placement) = self.plan(&Reduction::none(jpeg.height, jpeg.width), rng);
+                let pixels = jpeg.read_rows(plan.rows.clone(), decoded)?;
+                let rows = View { height: plan.rows.len(), width: jpeg.width, channels: jpeg.channels, pixels };
+                self.write_rows(rows, &plan, placement, rng, out)
+            }
+            Encoded::Photo(photo) => {
+                let (reduction, undrawn) = (self.reduction(&photo), rng.clone());
+                let (plan, placement) = self.plan(&reduction, rng);
+                let (height, width, channels) = (plan.rows.len(), reduction.reduced_size()[1], photo.channels());
+                if decoded.len() < height * width * channels {
+                    *decoded = vec![0; height * width * channels];
+                }
+                // What the filter does not reach stays as an earlier image left it.
+                let [rows, columns] = plan.reach(self.pipeline.filter, width);
+                let part = [plan.rows.start + rows.start..plan.rows.start + rows.end, columns];
+                if photo
+                    .read(&mut self.decoder, &reduction, part, &mut decoded[rows.start * width * channels..])
+                    .is_none()
+                {
+                    *rng = undrawn;
+                    return self.write_encoded(Encoded::declined(&photo)?, decoded, rng, out);
+                }
+                let pixels = &decoded[..height * width * channels];
+                self.write_rows(View { height, width, channels, pixels }, &plan, placement, rng, out)
+            }
+        }
+    }
+
+    fn reduction(&self, photo: &Photo<'_>) -> Reduction {
+        photo.reduced_by(Plan::reduction(self.pipeline, photo.size()))
+    }
+
+    /// A plan for the reduced image, and how the original maps to its result.
+    fn plan(&self, reduction: &Reduction, rng: &mut Rng) -> (Plan, Placement) {
+        let [height, width] = reduction.size;
+        let plan = Plan::new(self.pipeline, height, width, rng);
+        let placement = plan.placement(height, width);
+        (reduction.apply(plan), placement)
+    }
+
     /// What is worth keeping of a file for later epochs. Writing it gives the same bits as writing the file.
     pub fn prepare(&mut self, file: &[u8]) -> Result<Prepared, String> {
-        let image = match Encoded::open(file, self.rules)? {
+        let (image, reduction) = match Encoded::open(file, self.rules)? {
             Encoded::Deep(image) => return Ok(Prepared(Kept::Deep(image))),
-            other => other.into_image()?,
+            Encoded::Photo(photo) => {
+                let reduction = self.reduction(&photo);
+                match photo.read_whole(&mut self.decoder, &reduction) {
+                    Some(image) => (image, reduction),
+                    None => return Encoded::declined(&photo)?.into_image().map(|_| Prepared(Kept::File(file.into()))),
+                }
+            }
+            other => {
+                let image = other.into_image()?;
+                let reduction = Reduction::none(image.height(), image.width());
+                (image, reduction)
+            }
         };
         let is_small = image.height() * image.width() <= self.pipeline.height * self.pipeline.width;
         if is_small || self.pipeline.augment.crops() {
-            return Ok(Prepared(Kept::Whole(image)));
+            return Ok(Prepared(Kept::Whole(image, reduction)));
         }
-        let plan = Plan::new(self.pipeline, image.height(), image.width(), &mut Rng::keyed(&[]));
+        let (plan, placement) = self.plan(&reduction, &mut Rng::keyed(&[]));
         let resized = resize(&mut self.resizer, self.pipeline.filter, image.view(), &plan, &mut self.resized)?;
-        let placement = plan.placement(image.height(), image.width());
         let image = Image::new(resized.height, resized.width, resized.channels, resized.pixels.into());
         Ok(Prepared(Kept::Resized(image.ok_or("the image is empty")?, placement)))
     }
@@ -97,16 +155,25 @@ impl<'a> Transformer<'a> {
             Kept::Resized(image, placement) => {
                 self.write_rows(image.view(), &Plan::unchanged(image.height(), image.width()), *placement, rng, out)
             }
-            Kept::Whole(image) => self.write_pixels(image.view(), rng, out),
+            Kept::Whole(image, reduction) => self.write_reduced(image.view(), reduction, rng, out),
             Kept::Deep(image) => self.write_deep(image, rng, out),
+            Kept::File(file) => self.write_file(file, rng, out),
         }
     }
 
     pub fn write_pixels(&mut self, image: View<'_>, rng: &mut Rng, out: &mut [f32]) -> Result<Placement, String> {
-        let plan = Plan::new(self.pipeline, image.height, image.width, rng);
-        let stride = image.width * image.channels;
+        self.write_reduced(image, &Reduction::none(image.height, image.width), rng, out)
+    }
+
+    fn write_reduced(
+        &mut self,
+        image: View<'_>,
+        reduction: &Reduction,
+        rng: &mut Rng,
+        out: &mut [f32],
+    ) -> Result<Placement, String> {
+        let ((plan, placement), stride) = (self.plan(reduction, rng), image.width * image.channels);
         let pixels = &image.pixels[plan.rows.start * stride..plan.rows.end * stride];
-        let placement = plan.placement(image.height, image.width);
         self.write_rows(View { height: plan.rows.len(), pixels, ..image }, &plan, placement, rng, out)
     }
 
@@ -119,13 +186,20 @@ impl<'a> Transformer<'a> {
         rng: &mut Rng,
         out: &mut [f32],
     ) -> Result<Placement, String> {
-        let ImagePipeline { height, width, ref augment, filter, channels, .. } = *self.pipeline;
-        let mut view = resize(&mut self.resizer, filter, rows, plan, &mut self.resized)?;
+        let ImagePipeline { height, width, ref augment, filter, channels, layout, .. } = *self.pipeline;
         let flip = augment.flip && rng.chance(0.5);
-        let needs_luma = channels == Channels::Gray && view.channels == 3;
-        let is_padded = (view.height, view.width) != (height, width);
+        let needs_luma = channels == Channels::Gray && rows.channels == 3;
+        let is_padded = (plan.height, plan.width) != (height, width);
+        let needs_canvas = is_padded || needs_luma || augment.shift > 0 || augment.changes_colour();
         self.window = [0.0, 0.0, width as f64, height as f64];
-        if is_padded || needs_luma || augment.shift > 0 || augment.changes_colour() {
+        // What is not cropped at random may be scored, or kept in the cache once it is resized.
+        let may_fuse = self.rules == Rules::Current && augment.crops() && !needs_canvas;
+        if may_fuse && (filter, layout) == (Filter::Bilinear, Layout::Nchw) && bilinear::takes(rows, plan) {
+            bilinear::write(rows, plan, flip, self.colour_planes(out));
+            return Ok(self.turn(placement, flip, rng, out));
+        }
+        let mut view = resize(&mut self.resizer, filter, rows, plan, &mut self.resized)?;
+        if needs_canvas {
             self.window = lay_out(self.pipeline, view, plan, &mut placement, rng, &mut self.canvas);
             if augment.changes_colour() {
                 augment.jitter(&mut self.canvas, view.channels, rng);
@@ -137,6 +211,18 @@ impl<'a> Transformer<'a> {
         }
         normalize(self.pipeline, &self.levels, view, flip, out);
         Ok(self.turn(placement, flip, rng, out))
+    }
+
+    /// Those of red, green and blue, in a sample of three planes.
+    fn colour_planes<'b>(&self, sample: &'b mut [f32]) -> [Plane<'b>; 3] {
+        let (first, rest) = sample.split_at_mut(sample.len() / 3);
+        let (second, third) = rest.split_at_mut(first.len());
+        let plane = |values, channel: usize| {
+            let [black, .., white] = self.levels[channel];
+            Plane { values, gain: (white - black) / 255.0, offset: black }
+        };
+        let [first, second, third] = [plane(first, 0), plane(second, 1), plane(third, 2)];
+        if self.pipeline.channels == Channels::Bgr { [third, second, first] } else { [first, second, third] }
     }
 
     /// The same steps in floats, so that no level is lost.
@@ -220,16 +306,19 @@ fn lay_out<T: Copy + From<u8>>(
 pub(crate) struct Prepared(Kept);
 
 enum Kept {
-    Whole(Image),
+    Whole(Image, Reduction),
     Resized(Image, Placement),
     Deep(DeepImage),
+    /// A damaged photograph, for which the decoder depends on whether the crop meets the damage.
+    File(Vec<u8>),
 }
 
 impl Prepared {
     pub fn bytes(&self) -> usize {
         match &self.0 {
-            Kept::Whole(image) | Kept::Resized(image, _) => image.pixels().len(),
+            Kept::Whole(image, _) | Kept::Resized(image, _) => image.pixels().len(),
             Kept::Deep(image) => size_of_val(&image.levels[..]),
+            Kept::File(file) => file.len(),
         }
     }
 }
