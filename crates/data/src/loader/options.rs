@@ -140,6 +140,13 @@ impl LoaderOptions {
         Self { worker: index, workers: count, ..self }
     }
 
+    /// Keeps only the threads, if any, that can each hold so many bytes within an eighth of the [room](Self::room).
+    #[doc(hidden)]
+    pub fn threads_within_room(self, bytes_each: usize) -> Self {
+        let most = self.room.as_ref().and_then(|(room, _)| (room / 8).checked_div(bytes_each));
+        Self { threads: self.threads.min(most.unwrap_or(usize::MAX)), ..self }
+    }
+
     /// What to do with a sample that cannot be read.
     pub fn on_bad_sample(self, on_bad_sample: OnBadSample) -> Self {
         Self { on_bad_sample, ..self }

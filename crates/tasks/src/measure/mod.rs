@@ -7,7 +7,7 @@ mod normalisation;
 mod probe;
 mod transforms;
 
-use onnxfit_data::{Batch, Encoding, ImagePipeline, Loader, LoaderOptions, OnBadSample};
+use onnxfit_data::{Batch, Encoding, ImagePipeline, Input, Loader, LoaderOptions, OnBadSample};
 use tracing::subscriber::{NoSubscriber, with_default};
 
 pub use normalisation::Normalisation;
@@ -16,10 +16,22 @@ pub use transforms::{Shapes, suitable_transforms};
 
 use crate::{Job, Result};
 
+/// The pixels in RGB, the file, and a decoder's own planes.
+const DECODING_BYTES_PER_PIXEL: usize = 5;
+
+/// What a thread takes to decode an image of the size of the first.
+pub fn decoding_bytes(job: &Job) -> usize {
+    match job.description().input {
+        Input::Images { size: Some([height, width, _]), .. } => height * width * DECODING_BYTES_PER_PIXEL,
+        _ => 0,
+    }
+}
+
 /// A shuffled order that passes over bad samples. Those are reported when the data is read in earnest.
 fn order(job: &Job, batch_size: usize) -> LoaderOptions {
     let order = job.request.loader(batch_size).shuffle(true).seed(job.request.seed);
-    order.on_bad_sample(OnBadSample::Skip).cache_size(0)
+    // The memory budget, which would count these threads, is not settled yet.
+    order.on_bad_sample(OnBadSample::Skip).cache_size(0).threads_within_room(decoding_bytes(job))
 }
 
 /// Few enough that measuring takes less memory than training.
