@@ -183,6 +183,17 @@ def test_a_cameras_photos_count_while_they_are_decoded(tmp_path):
     assert measured(*job, memory_limit=f"{least}MiB", **options)[0] <= least
 
 
+def test_measuring_a_cameras_photos_keeps_to_the_limit(tmp_path):
+    export(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2)), (3, 64, 64), tmp_path / "model.onnx")
+    Image.new("RGB", (4000, 3000)).save(tmp_path / "black.jpg")
+    for name in "ab":
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        for number in range(8):
+            (tmp_path / f"photos/{name}/{number}.jpg").hardlink_to(tmp_path / "black.jpg")
+    options = dict(out=tmp_path / "run", steps=1, batch_size=1, val="none", loader_threads=8, memory_limit="240MiB")
+    assert measured("train", tmp_path / "model.onnx", tmp_path / "photos", **options)[0] <= 240
+
+
 def test_each_worker_has_the_whole_address_space_to_itself(make_case, tmp_path):
     case = make_case(resnet, samples=256)
     done = capped(900, "train", case.model, case.data, out=tmp_path / "run", steps=1, workers=8, loader_threads=0)

@@ -9,7 +9,7 @@ use onnxfit_onnx::Model;
 use onnxfit_runtime::SessionOptions;
 use onnxfit_tasks::augmentation::Transform;
 use onnxfit_tasks::defaults::Hyperparameters;
-use onnxfit_tasks::measure::{Normalisation, Shapes};
+use onnxfit_tasks::measure::{Normalisation, Shapes, decoding_bytes};
 use onnxfit_tasks::shared::opened::Opened;
 use onnxfit_tasks::{Adapted, Edition, Job, ModelLearner, Purpose, registry};
 use onnxfit_train::Workers;
@@ -19,9 +19,6 @@ use super::split::split;
 use super::workers;
 use crate::options::{Checksums, Resolved};
 use crate::{Augmentation, Error, Result, TrainOptions};
-
-/// The pixels in RGB, the file, and a decoder's own planes.
-const DECODING_BYTES_PER_PIXEL: usize = 5;
 
 /// What a run needs.
 pub(super) struct Setup {
@@ -102,10 +99,7 @@ impl Setup {
         let state = if job.is_trained { "trained" } else { "freshly initialised" };
         tracing::info!("model: {} values to train, which look {state}", learner.trained_values());
         spelt_out.announce(given.is_tuned());
-        let decoding_bytes = match job.description().input {
-            Input::Images { size: Some([height, width, _]), .. } => height * width * DECODING_BYTES_PER_PIXEL,
-            _ => 0,
-        };
+        let decoding_bytes = decoding_bytes(&job);
         let checksums = Checksums { model: model_checksum, facts };
         let cpu = request.session.clone();
         Ok((Self { learner, loader, validation, decoding_bytes, cpu, checksums, resolved, spelt_out }, sample))
