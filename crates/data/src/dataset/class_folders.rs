@@ -226,7 +226,7 @@ fn in_training<'a>(
 ) -> Result<BTreeMap<&'a str, &'static str>> {
     let parts = Vec::from_iter(folders.iter().filter(|folder| !known.has(folder)).filter_map(|folder| part_of(folder)));
     if parts.len() > 1 && (parts.len() == folders.len() || parts.contains(&Split::Train)) {
-        let cause = format_args!(
+        let cause = format!(
             "its folders {} are parts and no classes; it needs a `train` with a folder for each class, or a table \
              that labels the images",
             some_of(folders.iter().filter(|folder| part_of(folder).is_some()))

@@ -52,7 +52,7 @@ impl Translator {
             let [fed, kept] = [fed, kept].map(|own| Region { start: enlarged(own.start), size: enlarged(own.size) });
             let values = outputs[SCORES].values::<f32>()?;
             if values.len() != fed.size[0] * fed.size[1] * answer.channels {
-                let cause = format_args!("the model's answer for it has the shape {:?}", outputs[SCORES].shape());
+                let cause = format!("the model's answer for it has the shape {:?}", outputs[SCORES].shape());
                 return Err(inference.part.origin(0).error(cause).into());
             }
             answer.paste(values, &self.coding, fed, kept);
