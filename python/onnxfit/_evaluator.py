@@ -1,13 +1,29 @@
 """A pool that runs tagged tasks in the background."""
 
+import math
 import multiprocessing
 import pickle
 import signal
-from collections.abc import Callable, Hashable
+import sys
+import time
+from collections.abc import Callable, Collection, Hashable
 from concurrent import futures
 from typing import Any, Self
 
 from ._errors import InputError
+
+# The pool waits for all its processes in one call, which on Windows takes no more.
+_MOST_PROCESSES = 61 if sys.platform == "win32" else sys.maxsize
+_WAIT_INTERVAL = 0.1
+
+
+def _wait_for_any(tasks: Collection[futures.Future[Any]], timeout: float | None = None) -> bool:
+    """Whether one has finished in time. It waits in short spells, since on Windows Ctrl-C does not end a wait."""
+    end = time.monotonic() + (math.inf if timeout is None else timeout)
+    while not futures.wait(tasks, min(_WAIT_INTERVAL, max(end - time.monotonic(), 0)), futures.FIRST_COMPLETED).done:
+        if time.monotonic() >= end:
+            return False
+    return True
 
 
 def _call_pickled(call: bytes) -> Any:
@@ -39,7 +55,9 @@ class AsyncEvaluator:
         if not self._processes:
             return futures.ThreadPoolExecutor(self._workers)
         context = multiprocessing.get_context("spawn")
-        return futures.ProcessPoolExecutor(self._workers, context, _leave_interrupts_to_the_parent)
+        return futures.ProcessPoolExecutor(
+            min(self._workers, _MOST_PROCESSES), context, _leave_interrupts_to_the_parent
+        )
 
     def submit(self, tag: Hashable, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> None:
         """Queues a call, waiting while the queue is full. A tag is in use until its task is taken or cancelled."""
@@ -49,7 +67,7 @@ class AsyncEvaluator:
             # The pool would pickle them later, when training has changed them.
             function, arguments, keywords = _call_pickled, (pickle.dumps((function, arguments, keywords)),), {}
         while len(busy := [task for task in self._tasks.values() if not task.done()]) >= self._workers + self._queue:
-            futures.wait(busy, return_when=futures.FIRST_COMPLETED)
+            _wait_for_any(busy)
         try:
             self._tasks[tag] = self._pool.submit(function, *arguments, **keywords)
         except futures.BrokenExecutor:
@@ -70,7 +88,7 @@ class AsyncEvaluator:
         """Takes a task's result, or raises its exception with its traceback. After a `TimeoutError`, it goes on."""
         if tag not in self._tasks:
             raise InputError(f"there is no task tagged {tag!r}")
-        if not futures.wait([self._tasks[tag]], timeout).done:
+        if not _wait_for_any([self._tasks[tag]], timeout):
             raise TimeoutError(f"the task tagged {tag!r} did not finish in time")
         return self._tasks.pop(tag).result()
 
@@ -82,7 +100,8 @@ class AsyncEvaluator:
 
     def wait_all(self) -> dict[Hashable, Any]:
         """Waits for every task, and then does as `take_finished`."""
-        futures.wait(self._tasks.values())
+        for task in self._tasks.values():
+            _wait_for_any([task])
         return self.take_finished()
 
     def cancel(self, tag: Hashable) -> bool:

@@ -3,12 +3,18 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 
 from . import _background
 
-_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+
+if sys.platform == "win32":
+    from ._windows import closing_as_sigterm as _closing_as_sigterm
+else:
+    _closing_as_sigterm = contextlib.nullcontext
 
 
 def fill_closed_streams() -> None:
@@ -20,7 +26,10 @@ def fill_closed_streams() -> None:
 
 @contextlib.contextmanager
 def ending_after_saving() -> Iterator[None]:
-    """Puts off SIGTERM and SIGHUP until the run is saved, unless the program handles or ignores them itself."""
+    """Puts off SIGTERM and SIGHUP until the run is saved, unless the program handles or ignores them itself.
+
+    On Windows, the same goes for Ctrl-Break and a closed window.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     taken = [number for number in _ENDING_SIGNALS if is_main and signal.getsignal(number) == signal.SIG_DFL]
     received: list[int] = []
@@ -32,12 +41,13 @@ def ending_after_saving() -> Iterator[None]:
 
     for number in taken:
         signal.signal(number, stop)
-    try:
-        yield
-    finally:
-        if received:
-            _background.wait_for_stopping()
-        for number in taken:
-            signal.signal(number, signal.SIG_DFL)
-        if received:
-            signal.raise_signal(received[0])
+    with _closing_as_sigterm() if signal.SIGTERM in taken else contextlib.nullcontext():
+        try:
+            yield
+        finally:
+            if received:
+                _background.wait_for_stopping()
+            for number in taken:
+                signal.signal(number, signal.SIG_DFL)
+            if received:
+                signal.raise_signal(received[0])

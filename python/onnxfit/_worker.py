@@ -20,8 +20,12 @@ from ._location import Location
 # The search path comes first, since it may be what finds this package. All workers share the descriptor's position,
 # so each maps the job instead of reading it.
 _START = """
-import mmap, pickle, sys
-job = mmap.mmap(int(sys.argv[1]), 0, access=mmap.ACCESS_READ)
+import mmap, os, pickle, sys
+descriptor = int(sys.argv[1])
+if sys.platform == "win32":
+    import msvcrt
+    descriptor = msvcrt.open_osfhandle(descriptor, os.O_RDONLY)
+job = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
 sys.path[:], sys.argv[:], script, folder = pickle.load(job)
 from onnxfit._worker import serve
 serve(job, script, folder)
@@ -33,15 +37,24 @@ _RECORDS = 64
 _numbers = itertools.count()
 
 
-def _nameless_file() -> BinaryIO:
-    if sys.platform == "linux" and hasattr(os, "memfd_create"):
-        return open(os.memfd_create("onnxfit-job"), "wb")
-    return tempfile.TemporaryFile()
+if sys.platform == "win32":
+    from ._windows import inheritable as _inheritable
+    from ._windows import private_file as _nameless_file
+else:
+
+    def _nameless_file() -> BinaryIO:
+        if sys.platform == "linux" and hasattr(os, "memfd_create"):
+            return open(os.memfd_create("onnxfit-job"), "wb")
+        return tempfile.TemporaryFile()
+
+    def _inheritable(file: BinaryIO) -> int:
+        os.set_inheritable(file.fileno(), True)
+        return file.fileno()
 
 
 @contextlib.contextmanager
 def command(call: Callable[[], object], folder: Path) -> Iterator[list[str]]:
-    """The command of a process that makes this call. The call may hold credentials, so no folder lists its pickle.
+    """The command of a process that makes this call. The call may hold credentials, so no path leads to its pickle.
 
     A worker leaves the exceptions of the user's code in `folder`, and the one that ends the run is raised here.
     """
@@ -57,9 +70,8 @@ def command(call: Callable[[], object], folder: Path) -> Iterator[list[str]]:
                 f"each worker needs a copy of the learner, data, loss and metrics, so they must pickle: {error}"
             ) from error
         job.flush()
-        os.set_inheritable(job.fileno(), True)
         try:
-            yield [sys.executable, "-P", "-c", _START, str(job.fileno())]
+            yield [sys.executable, "-P", "-c", _START, str(_inheritable(job))]
         except Error as error:
             _raise_recorded(error, folder)
             raise

@@ -40,9 +40,13 @@ fn divide(own: &Placement, all: &[Placement], allowed: usize) -> (usize, usize) 
 }
 
 fn host_name() -> [u8; HOST_BYTES] {
+    #[cfg_attr(windows, expect(unused_mut, reason = "there are no ranks there"))]
     let mut name = [0; HOST_BYTES];
+    #[cfg(unix)]
     // SAFETY: the call writes at most as many bytes as it is told of.
-    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len()) };
+    unsafe {
+        libc::gethostname(name.as_mut_ptr().cast(), name.len());
+    }
     name
 }
 

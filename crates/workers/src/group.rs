@@ -50,7 +50,6 @@ pub struct Group {
     transport: Box<dyn Transport>,
 }
 
-#[cfg(unix)]
 impl Group {
     /// The group that this process was started for, by [`spawn`](Self::spawn) or by an MPI launcher, if any.
     ///
@@ -86,32 +85,7 @@ impl Group {
         let cores = (allowed_cores() / rank.count).max(1);
         Self { rank, is_spawned: true, neighbours: rank.count, local_index: rank.index, cores, timeout, transport }
     }
-}
 
-#[cfg(unix)]
-fn allowed_cores() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
-}
-
-#[cfg(not(unix))]
-impl Group {
-    /// There are no groups on this system.
-    pub fn join(_timeout: Duration) -> Result<Option<Self>> {
-        Ok(None)
-    }
-
-    /// There are no groups on this system.
-    pub fn is_repeating(_work: &[u8], _timeout: Duration) -> Result<bool> {
-        Ok(false)
-    }
-
-    /// There are no groups on this system.
-    pub fn spawn(_count: usize, _launcher: &Launcher, _timeout: Duration) -> Result<Self> {
-        Err(Error::Unsupported("workers need Linux or another Unix"))
-    }
-}
-
-impl Group {
     /// Which worker this is, from 0.
     pub fn index(&self) -> usize {
         self.rank.index
@@ -196,6 +170,10 @@ impl Group {
     pub fn shared_counter(&mut self) -> Result<SharedCounter> {
         Ok(SharedCounter::new(self.transport.share(size_of::<u64>())?))
     }
+}
+
+fn allowed_cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 fn framed_len(frame: &[u8]) -> usize {

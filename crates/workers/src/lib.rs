@@ -4,24 +4,19 @@
 //! in the same order, so they give the same bits.
 
 #![allow(unsafe_code)]
-// Other systems have no groups, so there nothing makes what only a group has.
-#![cfg_attr(not(unix), allow(dead_code))]
 
-#[cfg(unix)]
 mod cores;
 mod error;
 mod group;
 mod launcher;
-#[cfg(unix)]
 mod local;
-#[cfg(unix)]
+#[cfg_attr(windows, path = "mpi/windows.rs")]
 mod mpi;
-#[cfg(unix)]
 mod parts;
 mod shared;
-#[cfg(unix)]
+#[cfg_attr(unix, path = "signals/unix.rs")]
+#[cfg_attr(windows, path = "signals/windows.rs")]
 pub mod signals;
-#[cfg(unix)]
 mod wait;
 
 pub use error::{Error, Result};

@@ -14,5 +14,4 @@ mod hooks;
 mod process;
 mod resume;
 mod support;
-#[cfg(unix)]
 mod workers;

@@ -2,13 +2,13 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 
 use memmap2::{MmapOptions, MmapRaw};
 
+use super::system::write_zero_at;
 use crate::{Error, Result};
 
-/// A multiple of every page size.
+/// A multiple of every page size, and of the granularity of Windows' views.
 const ALIGNMENT: u64 = 64 << 10;
 
 /// A file in memory, handed out from its start on. Processes that ask for the same sizes get the same regions.
@@ -28,10 +28,11 @@ impl Memory {
 
     pub fn next_region(&mut self, bytes: usize) -> Result<MmapRaw> {
         let (start, bytes) = (self.used, bytes.max(1));
-        let end = start + bytes as u64;
-        self.used = (end + 1).next_multiple_of(ALIGNMENT);
+        let end = (start + bytes as u64).next_multiple_of(ALIGNMENT);
+        self.used = end + ALIGNMENT;
         // Writing a spare byte grows the file. Setting its length could shrink it under a worker that is further on.
-        let grown = self.file.write_all_at(&[0], end);
+        // The byte lies in no mapped page, since Windows does not promise to keep writes and views coherent.
+        let grown = write_zero_at(&self.file, end);
         let mapped = grown.and_then(|()| MmapOptions::new().offset(start).len(bytes).map_raw(&self.file));
         mapped.map_err(Error::io(format!("map {bytes} bytes of shared memory")))
     }
@@ -47,6 +48,8 @@ fn anonymous_file() -> io::Result<File> {
     }
 }
 
+/// On Unix it is unlinked at once. On Windows it is opened with no sharing, so nobody can open it by its name, and the
+/// system deletes it with its last handle.
 #[cfg(not(target_os = "linux"))]
 fn anonymous_file() -> io::Result<File> {
     tempfile::tempfile()

@@ -6,6 +6,9 @@
 
 mod memory;
 mod processes;
+#[cfg_attr(unix, path = "unix.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod system;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};

@@ -6,17 +6,15 @@
 use std::fs::File;
 use std::io::{self, PipeWriter};
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
-use std::os::unix::fs::MetadataExt;
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, thread};
 
+use super::system;
 use crate::group::Rank;
 use crate::{Error, Launcher, Result};
 
-/// A worker's index, the number of workers, and the descriptor and inode of each inherited file.
+/// A worker's index, the number of workers, and the descriptor or handle and the identity of each inherited file.
 const WORKER_ENV: &str = "ONNXFIT_WORKER";
 
 /// The processes of workers 1 and up. Dropping this ends them.
@@ -28,7 +26,7 @@ pub(super) struct Children {
 impl Children {
     pub fn start(count: usize, launcher: &Launcher, memory: &File) -> Result<Self> {
         let (reader, writer) = io::pipe().map_err(Error::io("create a pipe"))?;
-        let lifeline = File::from(OwnedFd::from(reader));
+        let lifeline = File::from(system::Owned::from(reader));
         let mut children = Self { processes: Vec::new(), _lifeline: writer };
         for index in 1..count {
             let started = start_one(Rank { index, count }, launcher, [memory, &lifeline]);
@@ -56,24 +54,11 @@ impl Drop for Children {
 fn start_one(rank: Rank, launcher: &Launcher, files: [&File; 2]) -> io::Result<Child> {
     let mut worker_env = format!("{} {}", rank.index, rank.count);
     for file in files {
-        worker_env += &format!(" {} {}", file.as_raw_fd(), file.metadata()?.ino());
+        worker_env += &format!(" {} {}", system::number(file), system::identity(file)?);
     }
     let mut command = launcher.command()?;
-    // In a process group of its own, a worker leaves Ctrl-C to the main one, which stops them all between two steps.
-    command.env(WORKER_ENV, worker_env).stdin(Stdio::null()).stdout(Stdio::null()).process_group(0);
-    let descriptors = files.map(File::as_raw_fd);
-    // SAFETY: the closure only calls `fcntl`, which is safe between fork and exec.
-    unsafe { command.pre_exec(move || descriptors.into_iter().try_for_each(|file| set_flags(file, 0))) };
-    command.spawn()
-}
-
-fn set_flags(descriptor: RawFd, flags: libc::c_int) -> io::Result<()> {
-    // SAFETY: the call touches no memory, and fails for a descriptor that is not open.
-    if unsafe { libc::fcntl(descriptor, libc::F_SETFD, flags) } == -1 {
-        Err(io::Error::last_os_error())
-    } else {
-        Ok(())
-    }
+    command.env(WORKER_ENV, worker_env).stdin(Stdio::null()).stdout(Stdio::null());
+    system::spawn(command, files)
 }
 
 /// If this process was started as a worker: its rank and the shared memory. It then ends when the main one does.
@@ -85,13 +70,12 @@ pub(super) fn read_worker_env() -> Result<Option<(Rank, File)>> {
     }
     let numbers: Vec<u64> = worker_env.split(' ').map_while(|number| number.parse().ok()).collect();
     let accept = || match numbers[..] {
-        [index, count, memory, memory_inode, lifeline, lifeline_inode] if index < count => {
+        [index, count, memory, memory_id, lifeline, lifeline_id] if index < count => {
             let rank = Rank { index: index as usize, count: count as usize };
-            let (memory, mut lifeline) = (inherited(memory, memory_inode)?, inherited(lifeline, lifeline_inode)?);
+            let (memory, mut lifeline) = (inherited(memory, memory_id)?, inherited(lifeline, lifeline_id)?);
             thread::Builder::new().name("onnxfit-lifeline".into()).spawn(move || {
                 let _ = io::copy(&mut lifeline, &mut io::sink());
-                // SAFETY: `_exit` runs no code of this process, so it does not matter what the other threads do.
-                unsafe { libc::_exit(1) }
+                system::exit_at_once();
             })?;
             Ok(Some((rank, memory)))
         }
@@ -100,14 +84,11 @@ pub(super) fn read_worker_env() -> Result<Option<(Rank, File)>> {
     accept().map_err(Error::io(format!("join the workers that {WORKER_ENV} names")))
 }
 
-fn inherited(descriptor: u64, inode: u64) -> io::Result<File> {
-    let descriptor = RawFd::try_from(descriptor).map_err(io::Error::other)?;
-    // This also keeps the file from the processes that this one starts.
-    set_flags(descriptor, libc::FD_CLOEXEC)?;
-    // SAFETY: the descriptor is open. It is closed only if it proves to be the file that the main worker left open for
-    // this call, which happens once.
-    let file = ManuallyDrop::new(unsafe { File::from_raw_fd(descriptor) });
-    if file.metadata()?.ino() != inode {
+fn inherited(number: u64, identity: u64) -> io::Result<File> {
+    // SAFETY: it is closed only if it proves to be the file that the main worker left open for this call, which happens
+    // once.
+    let file = ManuallyDrop::new(unsafe { system::adopt(number) }?);
+    if system::identity(&file)? != identity {
         return Err(io::Error::other("this process did not inherit their files"));
     }
     Ok(ManuallyDrop::into_inner(file))

@@ -16,7 +16,8 @@ use world::World;
 const LIBRARY_VARIABLE: &str = "ONNXFIT_MPI_LIBRARY";
 
 /// The libraries that are tried, in order. Cray names its own after the compiler, and keeps `libmpich.so` beside them.
-const USUAL_LIBRARIES: [&str; 13] = [
+#[cfg(not(target_os = "macos"))]
+const USUAL_LIBRARIES: [&str; 12] = [
     "libmpi.so",
     "libmpi.so.40",
     "libmpi.so.12",
@@ -29,8 +30,11 @@ const USUAL_LIBRARIES: [&str; 13] = [
     "libmpi_gnu_91.so.12",
     "libmpi_abi.so.1",
     "libmpi_abi.so",
-    "libmpi.dylib",
 ];
+/// The loader does not search the folders of Homebrew and MacPorts.
+#[cfg(target_os = "macos")]
+const USUAL_LIBRARIES: [&str; 4] =
+    ["libmpi.dylib", "/opt/homebrew/lib/libmpi.dylib", "/usr/local/lib/libmpi.dylib", "/opt/local/lib/libmpi.dylib"];
 /// Variables that give a rank's number, from launchers that may not say how many there are. The last two are Cray's.
 const RANK_VARIABLES: [&str; 8] = [
     "PMIX_RANK",

@@ -1,7 +1,7 @@
 //! Groups whose other workers are this test program again, running the same test.
 
-#![cfg(unix)]
-
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, process, thread};
 
@@ -91,4 +91,27 @@ fn a_silent_worker_is_named() {
 fn a_program_that_cannot_start_is_an_error() {
     let error = Group::spawn(2, &Launcher::new("/no/such/program", [""; 0]), TIMEOUT).err().unwrap();
     assert!(error.to_string().starts_with("cannot start worker 1"), "{error}");
+}
+
+#[test]
+fn workers_end_with_a_main_process_that_is_killed() {
+    const IS_CHILD: &str = "ONNXFIT_TEST_CHILD";
+    if env::var_os(IS_CHILD).is_some() {
+        let mut group = group(2);
+        group.exchange(&[]).unwrap();
+        if group.index() == 0 {
+            eprintln!("joined");
+        }
+        thread::sleep(TIMEOUT);
+    }
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]).env(IS_CHILD, "1");
+    let mut main = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(main.stderr.take().unwrap()).lines();
+    assert_eq!(lines.next().unwrap().unwrap(), "joined");
+    let start = Instant::now();
+    main.kill().and_then(|()| main.wait()).unwrap();
+    // The worker holds the same pipe, which therefore ends only when it does.
+    lines.for_each(drop);
+    assert!(start.elapsed() < TIMEOUT / 2);
 }
