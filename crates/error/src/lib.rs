@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod os;
 pub mod url;
 
 use std::error::Error as StdError;

@@ -29,7 +29,7 @@ impl<'a> Parts<'a> {
     /// Unlike a URL parser, this also finds the credentials in a malformed URL, which an error is about to quote.
     pub fn of(url: &'a str) -> Self {
         let (name, rest) = url.split_once(':').unwrap_or(("", url));
-        let (scheme, rest) = url.split_at(url.len() - rest.trim_start_matches('/').len());
+        let (scheme, rest) = url.split_at(url.len() - rest.trim_start_matches(['/', '\\']).len());
         let is_store = STORE_SCHEMES.iter().any(|store| name.eq_ignore_ascii_case(store));
         let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
         // What follows a colon and is no port is a password, and that may hold a `/` which nobody escaped.
@@ -60,13 +60,13 @@ impl fmt::Display for Parts<'_> {
     }
 }
 
-/// Masks the credentials of every URL in a text that did not come from a [`Location`], such as a library's message.
+/// Masks the credentials of every URL in a text that did not come from a `Location`, such as a library's message.
 pub fn redact(text: &str) -> Cow<'_, str> {
     let (mut masked, mut done) = (String::new(), 0);
-    for (colon, _) in text.match_indices(":/") {
+    for (colon, _) in text.match_indices(':').filter(|(colon, _)| text[colon + 1..].starts_with(['/', '\\'])) {
         let Some(before) = text.get(done..colon) else { continue };
         let start = done + before.trim_end_matches(|c: char| c.is_ascii_alphanumeric()).len();
-        // Python's `pathlib` leaves one slash of a URL's two.
+        // Python's `pathlib` leaves one slash of a URL's two, and on Windows turns it round.
         let is_web = ["http", "https"].iter().any(|web| text[start..colon].eq_ignore_ascii_case(web));
         if is_web || (colon - start > 1 && text[colon..].starts_with("://")) {
             let url = text[start..].split(|c: char| c.is_whitespace() || "\"`<>".contains(c)).next();
@@ -85,6 +85,14 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_url_that_went_through_a_windows_path_is_masked_and_a_drive_is_no_scheme() {
+        assert_eq!(redact(r"no https:\me:KEY@host\a.csv?sig=KEY here"), r"no https:\***@host\a.csv?*** here");
+        for path in [r"C:\me@work\a?.csv", "C://me@work/a?.csv", r"\\?\C:\a#1.csv"] {
+            assert_eq!(redact(path), path);
+        }
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(0), ..Default::default() })]

@@ -1,7 +1,7 @@
 //! `hf://OWNER/NAME[@REVISION][/FILE]`.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{MAIN_SEPARATOR, Path};
 
 use onnxfit_error::{Error, Result};
 
@@ -36,8 +36,9 @@ impl Reference {
 
     /// `None` for a path, or the URL of anything else.
     pub fn parse(given: &Path) -> Result<Option<Self>> {
-        // Python's `pathlib` leaves one slash of the two.
-        let Some(rest) = given.to_str().and_then(|text| text.strip_prefix("hf:/")) else { return Ok(None) };
+        // Python's `pathlib` leaves one slash of the two, and on Windows turns them all round.
+        let text = given.to_str().unwrap_or_default().replace(MAIN_SEPARATOR, "/");
+        let Some(rest) = text.strip_prefix("hf:/") else { return Ok(None) };
         let mut parts = rest.trim_matches('/').splitn(3, '/');
         let (owner, name, file) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default(), parts.next());
         if ["datasets", "spaces"].contains(&owner) {

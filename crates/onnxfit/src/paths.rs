@@ -1,5 +1,6 @@
-//! Checks on the paths that a command is given.
+//! Checks on the paths that a command is given, and names for those that it writes.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use onnxfit_data::Location;
@@ -40,4 +41,43 @@ pub(crate) fn refuse_overwriting(option: &str, output: &Path, inputs: &[&Path]) 
         return Err(Error::input(format!("{option} {} would overwrite an input", output.display())));
     }
     Ok(())
+}
+
+/// Names for the files that are written for samples, which differ even where a file system ignores letter case.
+#[derive(Default)]
+pub(crate) struct OutputNames(HashSet<String>);
+
+impl OutputNames {
+    /// The input's name without its extension, with a number after it if an earlier input has taken that.
+    pub fn next(&mut self, input: &str) -> String {
+        let stem = Path::new(input).file_stem().unwrap_or_default().to_string_lossy();
+        let stem = if cfg!(windows) { allowed_on_windows(&stem) } else { stem.into() };
+        let (mut name, mut number) = (stem.clone(), self.0.len());
+        while !self.0.insert(name.to_lowercase()) {
+            number += 1;
+            name = format!("{stem}-{number}");
+        }
+        name
+    }
+}
+
+/// An archive or a URL may give any name. On Windows, a colon would name a hidden stream, and `aux` a device.
+pub(crate) fn allowed_on_windows(name: &str) -> String {
+    let name = name.replace(|c: char| c.is_control() || r#"<>:"/\|?*"#.contains(c), "_");
+    let first = name.split('.').next().unwrap_or_default().trim_end().to_ascii_lowercase();
+    let is_port = matches!(first.as_bytes(), [b'c', b'o', b'm', b'0'..=b'9'] | [b'l', b'p', b't', b'0'..=b'9']);
+    if is_port || ["con", "prn", "aux", "nul"].contains(&first.as_str()) { format!("_{name}") } else { name }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn outputs_get_names_that_any_file_system_keeps_apart() {
+        let mut names = OutputNames::default();
+        assert_eq!(["a/cat.jpg", "b/Cat.png", "b/dog.png"].map(|input| names.next(input)), ["cat", "Cat-2", "dog"]);
+        let given = ["10:15 a?", "AUX", "com1.x", "comma"];
+        assert_eq!(given.map(allowed_on_windows), ["10_15 a_", "_AUX", "_com1.x", "comma"]);
+    }
 }

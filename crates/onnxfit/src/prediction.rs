@@ -1,6 +1,5 @@
 //! A model's answers for samples that have no targets.
 
-use std::collections::HashSet;
 use std::fs;
 use std::mem::discriminant;
 use std::path::{Path, PathBuf};
@@ -10,7 +9,7 @@ use onnxfit_data::{Image, Loader, Location, OpenOptions, PICTURE_SUFFIX};
 use onnxfit_tasks::Answer;
 use serde::Serialize;
 
-use crate::paths::check_order;
+use crate::paths::{OutputNames, check_order};
 use crate::predictor::{Fitted, Loaded};
 use crate::{Data, Error, EvalOptions, Predictor, Result};
 
@@ -51,7 +50,7 @@ pub struct Predictions {
     with_embeddings: bool,
     ready: std::vec::IntoIter<Prediction>,
     /// Where masks and images are written, and the names that they have taken.
-    pictures: Option<(PathBuf, HashSet<String>)>,
+    pictures: Option<(PathBuf, OutputNames)>,
 }
 
 /// A model's predictions for every sample of each input: an image, a table, arrays, a folder or a glob.
@@ -94,20 +93,13 @@ impl Predictions {
     /// Writes each mask or image that the model makes into this folder, as `<name>.predicted.png`. The answer then has
     /// its path.
     pub fn out(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.pictures = Some((folder.into(), HashSet::new()));
+        self.pictures = Some((folder.into(), OutputNames::default()));
         self
     }
 
     fn write_picture(&mut self, Prediction { input, answer, .. }: &mut Prediction) -> Result<()> {
-        let Some(((folder, taken), png)) = self.pictures.as_mut().zip(answer.png()) else { return Ok(()) };
-        let stem = Path::new(input).file_stem().unwrap_or_default().to_string_lossy();
-        let (mut name, mut number) = (stem.to_string(), taken.len());
-        // Some file systems ignore letter case.
-        while !taken.insert(name.to_lowercase()) {
-            number += 1;
-            name = format!("{stem}-{number}");
-        }
-        let path = folder.join(name + PICTURE_SUFFIX);
+        let Some(((folder, names), png)) = self.pictures.as_mut().zip(answer.png()) else { return Ok(()) };
+        let path = folder.join(names.next(input) + PICTURE_SUFFIX);
         fs::create_dir_all(&*folder)
             .and_then(|()| fs::write(&path, png))
             .map_err(|error| Error::write(&path, error))?;

@@ -21,6 +21,7 @@ pub(super) struct Glob<'a> {
     names: HashSet<String>,
     patterns: Vec<Pattern>,
     depth: usize,
+    ignores_case: bool,
 }
 
 impl<'a> Glob<'a> {
@@ -32,7 +33,12 @@ impl<'a> Glob<'a> {
         let (patterns, names): (HashSet<_>, _) = expanded.into_iter().partition(|name| name.contains(['*', '?', '[']));
         let patterns = patterns.iter().map(|pattern| Pattern::new(pattern).map_err(|error| Error::input(text, error)));
         let depth = if rest.contains("**") { MAX_DEPTH } else { rest.matches('/').count() + 1 };
-        Ok(Some(Self { root, names, patterns: patterns.collect::<Result<_>>()?, depth }))
+        Ok(Some(Self { root, names, patterns: patterns.collect::<Result<_>>()?, depth, ignores_case: false }))
+    }
+
+    /// As [`parse`](Self::parse), for files on this machine. On Windows, `*.jpg` also matches `A.JPG`, as in its shells.
+    pub fn local(text: &'a str) -> Result<Option<Self>> {
+        Ok(Self::parse(text)?.map(|glob| Self { ignores_case: cfg!(windows), ..glob }))
     }
 
     /// What the braces stand for, where there is no other wildcard.
@@ -52,7 +58,8 @@ impl<'a> Glob<'a> {
     }
 
     fn matches(&self, path: &str) -> bool {
-        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
+        let options =
+            MatchOptions { case_sensitive: !self.ignores_case, require_literal_separator: true, ..MatchOptions::new() };
         self.names.contains(path) || self.patterns.iter().any(|pattern| pattern.matches_with(path, options))
     }
 
@@ -116,5 +123,11 @@ mod tests {
             assert!(glob.may_reach_into("2020") && glob.covers("2020/a1.csv") && !glob.covers("a1.csv"));
         }
         assert_eq!(with_slashes(r"a\b/*", '/'), r"a\b/*");
+    }
+
+    #[test]
+    fn only_local_files_on_windows_match_in_any_case() {
+        assert_eq!(Glob::local("*.jpg").unwrap().unwrap().covers("A.JPG"), cfg!(windows));
+        assert!(!Glob::parse("*.jpg").unwrap().unwrap().covers("A.JPG"));
     }
 }

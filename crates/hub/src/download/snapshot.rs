@@ -182,16 +182,21 @@ impl<'a> Snapshot<'a> {
     }
 }
 
-/// Makes `pointer` a relative link to the blob, or a copy where the file system has no links.
+/// Makes `pointer` a relative link to the blob. On Windows, where that takes a privilege, it is a hard link. Where the
+/// file system has no links, it is a copy.
+#[cfg_attr(windows, expect(unused_variables))]
 fn link(remote: &Remote, file: &str, blob: &Path, pointer: &Path) -> std::io::Result<()> {
     fs::create_dir_all(pointer.parent().unwrap_or(pointer))?;
     #[cfg(unix)]
-    {
+    let linked = {
         let target = format!("{}blobs/{}", "../".repeat(2 + file.matches('/').count()), remote.etag);
-        // Another process may have made it meanwhile.
-        if std::os::unix::fs::symlink(target, pointer).is_ok() || pointer.is_file() {
-            return Ok(());
-        }
+        std::os::unix::fs::symlink(target, pointer)
+    };
+    #[cfg(windows)]
+    let linked = fs::hard_link(blob, pointer);
+    // Another process may have made it meanwhile.
+    if linked.is_ok() || pointer.is_file() {
+        return Ok(());
     }
     let partial = blob.with_extension(format!("{}.copy", std::process::id()));
     fs::copy(blob, &partial).and_then(|_| fs::rename(&partial, pointer))

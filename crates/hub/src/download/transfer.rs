@@ -1,11 +1,12 @@
 //! Downloading one file, so that the cache never shows a part of it or a damaged copy.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::time::Duration;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use onnxfit_error::os::synced_if_possible;
 use onnxfit_error::{Error, ErrorKind};
 use reqwest::StatusCode;
 use ring::digest::{Context, SHA256};
@@ -26,7 +27,8 @@ pub(super) fn transfer(client: &Client, remote: &Remote, blob: &Path, watcher: W
         return Ok(());
     }
     let partial = blob.with_file_name(format!("{}.part", remote.etag));
-    let mut file = File::options().create(true).append(true).open(&partial).map_err(failed)?;
+    // Windows does not truncate through a handle that appends.
+    let mut file = File::options().create(true).write(true).truncate(false).open(&partial).map_err(failed)?;
     let bar = progress_bar(remote, watcher);
     let mut furthest = 0;
     retrying(|| {
@@ -44,7 +46,9 @@ pub(super) fn transfer(client: &Client, remote: &Remote, blob: &Path, watcher: W
         file.set_len(0).map_err(failed)?;
         Err(Failure::Network(format!("{} arrives damaged", remote.name)))
     })?;
-    file.sync_all().and_then(|()| fs::rename(&partial, blob)).map_err(failed)
+    synced_if_possible(file.sync_all()).map_err(failed)?;
+    drop(file);
+    fs::rename(&partial, blob).map_err(failed)
 }
 
 fn unwritable(blob: &Path, cause: io::Error) -> Failure {
@@ -61,8 +65,9 @@ fn check_interrupt(watcher: Watcher) -> Result<(), Failure> {
 
 /// Waits for any other process that is fetching the same file.
 fn lock(blob: &Path, watcher: Watcher) -> Result<File, Failure> {
+    // Windows does not lock through a handle that only appends.
     let opened = fs::create_dir_all(blob.parent().unwrap_or(blob))
-        .and_then(|()| File::options().create(true).append(true).open(blob.with_extension("lock")));
+        .and_then(|()| File::options().create(true).read(true).append(true).open(blob.with_extension("lock")));
     let file = opened.map_err(|cause| unwritable(blob, cause))?;
     // Any other failure is that of a file system with no locks.
     while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
@@ -99,6 +104,7 @@ async fn append(
     if start == 0 || !range.is_some_and(|range| range.starts_with(&format!("bytes {start}-"))) {
         len = file.set_len(0).map(|()| 0).map_err(failed)?;
     }
+    file.seek(SeekFrom::Start(len)).map_err(failed)?;
     while let Some(chunk) = answer.chunk().await? {
         check_interrupt(watcher)?;
         len += chunk.len() as u64;

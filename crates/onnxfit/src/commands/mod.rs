@@ -12,6 +12,7 @@ mod train;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::thread;
 
 use clap::{Parser, Subcommand};
 use onnxfit::runner::Launcher;
@@ -30,7 +31,7 @@ Examples:
 
 /// Trains ONNX models: a model and a data set go in, a better model comes out
 #[derive(Parser)]
-#[command(name = "onnxfit", version, max_term_width = 120, after_help = EXAMPLES)]
+#[command(name = "onnxfit", bin_name = "onnxfit", version, max_term_width = 120, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -81,13 +82,26 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, program: &[OsString]) 
     let masked = arguments.iter().map(|argument| arguments::masked(argument));
     let cli = Cli::try_parse_from(&arguments)
         .unwrap_or_else(|error| Cli::try_parse_from(masked).err().unwrap_or(error).exit());
-    execute(cli.command, arguments::launcher(program, &arguments)).unwrap_or_else(|error| {
+    let launcher = arguments::launcher(program, &arguments);
+    with_usual_stack(|| execute(cli.command, launcher)).unwrap_or_else(|error| {
         let message = arguments::masked_in(error.to_string(), &arguments);
         let note =
             if error.kind() == ErrorKind::Internal { "\nThis is a bug in onnxfit. Please report it." } else { "" };
         // With standard error closed, the exit code is all that is left to say.
         let _ = writeln!(io::stderr(), "error: {message}{note}");
         if error.is_bad_input() { 2 } else { 1 }
+    })
+}
+
+/// The limits on how deeply a file may nest are set for a main thread on Unix. That of Windows has only 1 MiB.
+fn with_usual_stack(work: impl FnOnce() -> Result<u8> + Send) -> Result<u8> {
+    if cfg!(unix) {
+        return work();
+    }
+    thread::scope(|scope| {
+        let started = thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, work);
+        let thread = started.map_err(|cause| Error::wrapping(ErrorKind::System, cause))?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }
 

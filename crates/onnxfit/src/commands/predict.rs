@@ -1,6 +1,5 @@
 //! `onnxfit predict`.
 
-use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -10,7 +9,7 @@ use onnxfit::{EvalOptions, Prediction};
 use onnxfit_data::{DRAWING_SUFFIX, PICTURE_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
 
 use super::print_if_read;
-use crate::paths::{refuse_overwriting, refuse_url};
+use crate::paths::{OutputNames, refuse_overwriting, refuse_url};
 use crate::{Error, Result};
 
 /// The arguments of `onnxfit predict`.
@@ -41,17 +40,11 @@ fn score(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|score| (0.0..=1.0).contains(score)).ok_or("expected a number from 0 to 1")
 }
 
-/// Writes `<name>.drawn.png`, with a number in it if an earlier image has `taken` that name.
-fn draw(prediction: &Prediction, folder: &Path, taken: &mut HashSet<PathBuf>) -> Result<()> {
+/// Writes `<name>.drawn.png`, with a number in it if an earlier image has taken that name.
+fn draw(prediction: &Prediction, folder: &Path, names: &mut OutputNames) -> Result<()> {
     let drawn = prediction.draw().inspect_err(|error| tracing::warn!("no image is drawn: {error}"));
     let Ok(Some(image)) = drawn else { return Ok(()) };
-    let stem = Path::new(&prediction.input).file_stem().unwrap_or_default().to_string_lossy();
-    let mut path = folder.join(format!("{stem}{DRAWING_SUFFIX}"));
-    let mut number = taken.len();
-    while !taken.insert(path.clone()) {
-        number += 1;
-        path = folder.join(format!("{stem}-{number}{DRAWING_SUFFIX}"));
-    }
+    let path = folder.join(names.next(&prediction.input) + DRAWING_SUFFIX);
     fs::write(&path, image.to_png()).map_err(|error| Error::write(&path, error))
 }
 
@@ -88,7 +81,7 @@ pub fn run(args: &Args) -> Result<()> {
         tracing::info!("an earlier rank has the same arguments, and gives the predictions");
         return Ok(());
     }
-    let (mut copy, mut taken) = (None, HashSet::new());
+    let (mut copy, mut names) = (None, OutputNames::default());
     let predictions = onnxfit::predict(&args.model, inputs(args)?, &args.options)?;
     let predictions = args.top_k.into_iter().fold(predictions, onnxfit::Predictions::top_k);
     let predictions = if args.embeddings { predictions.embeddings() } else { predictions };
@@ -102,7 +95,7 @@ pub fn run(args: &Args) -> Result<()> {
             let file = copy.take().map_or_else(|| fs::create_dir_all(folder).and_then(|()| File::create(&path)), Ok);
             file.and_then(|file| copy.insert(file).write_all(row.as_bytes()))
                 .map_err(|error| Error::write(&path, error))?;
-            draw(&prediction, folder, &mut taken)?;
+            draw(&prediction, folder, &mut names)?;
         }
         if !print_if_read(&row)? && args.out.is_none() {
             break;

@@ -224,7 +224,8 @@ fn free_folder(data: &Path) -> PathBuf {
     let mut names = data.ancestors().filter_map(Path::file_name).map(|name| name.to_string_lossy());
     let name = names.find(|name| !name.contains(['*', '?', '[', '{'])).unwrap_or_default();
     let stem = name.split('.').find(|part| !part.is_empty()).unwrap_or("data");
-    let mut folder = Path::new("runs").join(stem);
+    let stem = if cfg!(windows) { crate::paths::allowed_on_windows(stem) } else { stem.into() };
+    let mut folder = Path::new("runs").join(&stem);
     if folder.join("checkpoints").is_dir() {
         let folder = folder.display();
         tracing::info!("this is a new run; --out {folder} --resume would go on with the earlier one");

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use onnxfit_data::{Location, OpenOptions};
+use onnxfit_error::os::synced_if_possible;
 use onnxfit_hub::{Fetched, Reference, Watcher, is_plain_path};
 use onnxfit_starters::{Built, Recipe, Starter, Wishes};
 use onnxfit_train::{Launcher, Settings};
@@ -179,7 +180,7 @@ impl Start {
                 fs::create_dir_all(path.parent().unwrap_or(&kept))?;
                 let mut copy = fs::File::create(&path)?;
                 io::copy(&mut fs::File::open(self.folder.join(file))?, &mut copy)?;
-                copy.sync_all()?;
+                synced_if_possible(copy.sync_all())?;
             }
             // It comes last, so a copy that was cut off has none.
             let manifest = Self { title: self.title.clone(), files: self.files.clone(), ..Self::new(&self.name, None) };

@@ -7,7 +7,7 @@ use onnxfit_onnx::Dim;
 use onnxfit_onnx::proto::StringStringEntryProto;
 use prost::Message;
 
-use crate::support::{Chain, Workspace, blobs, cnn, mlp};
+use crate::support::{Chain, Workspace, blobs, cnn, mlp, native};
 
 fn workspace() -> Workspace {
     Workspace::with_blobs(&mlp(4, 3).finish(&[3]), 3)
@@ -94,7 +94,7 @@ fn folders_at_the_wrong_level() {
     workspace.messages("train model.onnx all/old --steps 1 --out run");
     workspace.refuses("train model.onnx all/old/cat", &["a folder for each class"]);
     for command in ["eval run all/old", "inspect run"] {
-        workspace.refuses(command, &["a folder", "run/best.onnx"]);
+        workspace.refuses(command, &["a folder", &native("run/best.onnx")]);
     }
 }
 

@@ -3,12 +3,12 @@
 use onnxfit::Tensor;
 use onnxfit::data::{Rng, read_npz};
 
-use crate::support::{Workspace, band, blobs, cnn, mlp};
+use crate::support::{Workspace, band, blobs, cnn, mlp, native};
 
 #[test]
 fn arrays_train_with_no_options() {
     let workspace = Workspace::with_blobs(&mlp(4, 3).finish(&[3]), 3);
-    assert!(workspace.ok("train model.onnx data.npz").contains("runs/data/best.onnx"));
+    assert!(workspace.ok("train model.onnx data.npz").contains(&native("runs/data/best.onnx")));
     for file in ["last.onnx", "config.toml", "metrics.jsonl", "report.html", "checkpoints", "tensorboard"] {
         assert!(workspace.path("runs/data").join(file).exists(), "{file}");
     }
@@ -16,7 +16,7 @@ fn arrays_train_with_no_options() {
     let rows = workspace.rows("predict runs/data/best.onnx data.npz --out answers");
     assert!(rows.len() == 90 && rows.iter().enumerate().all(|(at, row)| row["label"] == at % 3));
     assert_eq!(std::fs::read_to_string(workspace.path("answers/predictions.jsonl")).unwrap().lines().count(), 90);
-    assert!(workspace.ok("train model.onnx data.npz --steps 1").contains("runs/data-2/best.onnx"));
+    assert!(workspace.ok("train model.onnx data.npz --steps 1").contains(&native("runs/data-2/best.onnx")));
 }
 
 /// Columns of very different sizes, of which the two small ones tell the class.

@@ -200,6 +200,11 @@ impl Workspace {
     }
 }
 
+/// A path as this system prints it.
+pub fn native(path: &str) -> String {
+    path.replace('/', std::path::MAIN_SEPARATOR_STR)
+}
+
 pub fn assert_close(left: &[f32], right: &[f32]) {
     assert!(
         left.len() == right.len() && left.iter().zip(right).all(|(a, b)| (a - b).abs() < 1e-4),

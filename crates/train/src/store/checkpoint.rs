@@ -6,13 +6,14 @@ use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::path::{Path, PathBuf};
 
+use onnxfit_error::os::is_in_use;
 use onnxfit_tensor::{DType, Tensor};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::files::{Staging, names_in, sync};
+use super::files::{Staging, names_in, rename, sync};
 use super::folder::{CHECKPOINTED, CHECKPOINTS};
 use crate::{Error, Result, Tensors};
 
@@ -83,7 +84,7 @@ impl Contents {
         let revision = earlier.iter().filter(|old| old.step == self.step).map(|old| old.revision + 1).max();
         let suffix = revision.map_or(String::new(), |revision| format!("-{revision}"));
         let path = folder.join(format!("step-{:08}{suffix}", self.step));
-        let published = fs::create_dir_all(&folder).and_then(|()| fs::rename(staging.path(), &path));
+        let published = fs::create_dir_all(&folder).and_then(|()| rename(staging.path(), &path));
         published.map_err(Error::io("write", &path))?;
         sync(&folder)?;
         let marker = root.join(CHECKPOINTED);
@@ -95,7 +96,11 @@ impl Contents {
         for old in replaced.iter().chain(surplus) {
             // Moved away first, so that a kill leaves no half checkpoint.
             let bin = Staging::new(root)?;
-            fs::rename(&old.path, bin.path().join("old")).map_err(Error::io("remove", &old.path))?;
+            match fs::rename(&old.path, bin.path().join("old")) {
+                // Another program is reading it. The next checkpoint tries again.
+                Err(error) if is_in_use(&error) => {}
+                moved => moved.map_err(Error::io("remove", &old.path))?,
+            }
         }
         Ok(path)
     }
@@ -124,7 +129,7 @@ impl Checkpoint {
                         tracing::warn!("{error}; falling back to the checkpoint of step {}", checkpoint.step);
                         let aside = newer.path.with_extension("damaged");
                         let _ = fs::remove_dir_all(&aside);
-                        fs::rename(&newer.path, aside).map_err(Error::io("rename", &newer.path))?;
+                        rename(&newer.path, &aside).map_err(Error::io("rename", &newer.path))?;
                     }
                     return Ok(Some(checkpoint));
                 }

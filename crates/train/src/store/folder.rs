@@ -94,7 +94,9 @@ impl Drop for RunFolder {
 
 fn lock(folder: &Path) -> Result<File> {
     let path = folder.join(".lock");
-    let opened = fs::create_dir_all(folder).and_then(|()| File::options().append(true).create(true).open(&path));
+    // Windows does not lock through a handle that only appends.
+    let open = || File::options().read(true).append(true).create(true).open(&path);
+    let opened = fs::create_dir_all(folder).and_then(|()| open());
     let file = opened.map_err(|error| match error.kind() {
         ErrorKind::AlreadyExists | ErrorKind::NotADirectory | ErrorKind::NotFound | ErrorKind::PermissionDenied => {
             Error::Options(format!("{} cannot be a run folder: {error}", folder.display()))

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
+use super::files::truncate;
 use crate::{Error, Result};
 
 /// The least time between two writes, in seconds.
@@ -29,7 +30,7 @@ impl Journal {
             let file = File::options().append(true).create(true).open(&path)?;
             let length = file.metadata()?.len();
             if length > self.length {
-                file.set_len(self.length)?;
+                truncate(&path, self.length)?;
             }
             Ok((file, length))
         };
@@ -55,7 +56,7 @@ impl Journal {
         if let Some((file, path)) = &mut self.file {
             if let Err(error) = file.write_all(&self.buffer) {
                 // Leave no half record behind.
-                let _ = file.set_len(self.length);
+                let _ = truncate(path, self.length);
                 return Err(Error::io("write", path)(error));
             }
             self.length += self.buffer.len() as u64;

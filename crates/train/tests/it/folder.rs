@@ -116,3 +116,28 @@ fn the_report_is_there_from_the_start_and_shows_names_as_text() {
         assert!(page.contains(part), "{part}");
     }
 }
+
+#[cfg(windows)]
+#[test]
+fn a_model_that_another_program_has_open_is_replaced_once_it_is_closed() {
+    use std::os::windows::fs::OpenOptionsExt;
+
+    const FILE_SHARE_READ: u32 = 1;
+    let out = tempdir().unwrap();
+    let run = |steps| {
+        let mut options = counting(steps, out.path());
+        options.resume = true;
+        Counter::new(f64::from).runner(&[], options)?.run()
+    };
+    run(2).unwrap();
+    let model = entries(out.path()).into_iter().find(|path| path.file_stem().is_some_and(|stem| stem == "last"));
+    let held = fs::File::options().read(true).share_mode(FILE_SHARE_READ).open(model.unwrap()).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            std::thread::sleep(std::time::Duration::from_secs(3));
+            drop(held);
+        });
+        run(5).unwrap();
+    });
+    assert_eq!(saved(out.path(), "last"), 5.0);
+}
