@@ -80,7 +80,7 @@ impl Listing {
             }
             Ok(_) => return Err(Error::input(text, "it is not a plain file or a folder, so it cannot be read twice")),
             Err(error) => {
-                let glob = Glob::parse(&pattern)?.ok_or_else(|| Error::io(&text, error))?;
+                let glob = Glob::local(&pattern)?.ok_or_else(|| Error::io(&text, error))?;
                 let entries = walk(Path::new(glob.root), Some(&glob))?;
                 if entries.is_empty() {
                     return Err(Error::input(&text, "no file has this name or matches it as a pattern"));

@@ -81,7 +81,11 @@ impl Location {
 
 impl<T: Into<PathBuf>> From<T> for Location {
     fn from(given: T) -> Self {
-        let given = given.into();
+        let mut given = given.into();
+        if cfg!(windows) && is_url(&given) {
+            // There, `Path::join` has put a backslash before each name that it added.
+            given = given.to_string_lossy().replace('\\', "/").into();
+        }
         let url = given.to_str().filter(|_| is_url(&given)).map(Parts::of);
         let public = url.map_or_else(|| given.clone(), |url| [url.scheme, url.address].concat().into());
         Self { public, given, in_program: None }
