@@ -84,10 +84,15 @@ pub(crate) fn save(mut model: ModelProto, path: &Path, separate: bool) -> io::Re
     let data = separate.then(|| stage(path, |out| external::store(&mut model, &location, out))).transpose()?;
     let graph = stage(path, |out| encode(model, Order::WeightsLast, out))?;
     if let Some(data) = data {
-        data.persist(path.with_file_name(location))?;
+        publish(data, &path.with_file_name(location))?;
     }
-    graph.persist(path)?;
-    Ok(())
+    publish(graph, path)
+}
+
+/// On Windows, `persist` neither takes long paths nor replaces a file that is being read. The standard rename does both.
+fn publish(staged: NamedTempFile, path: &Path) -> io::Result<()> {
+    let mut staged = staged.into_temp_path();
+    std::fs::rename(&staged, path).map(|()| staged.disable_cleanup(true))
 }
 
 /// Writes a temporary file in the folder of `path`, through to the disk.
@@ -96,6 +101,6 @@ fn stage(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> i
     let staged = tempfile::Builder::new().make_in(folder_of(path), |path| File::create_new(path))?;
     let mut out = BufWriter::new(staged.as_file());
     write(&mut out)?;
-    out.into_inner()?.sync_all()?;
+    onnxfit_error::os::synced_if_possible(out.into_inner()?.sync_all())?;
     Ok(staged)
 }
