@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from . import _background
 
-_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 if sys.platform == "win32":
     from ._windows import closing_as_sigterm as _closing_as_sigterm

@@ -21,7 +21,6 @@ _NO_SHARING = 0
 _CREATE_NEW = 1
 _FILE_ATTRIBUTE_TEMPORARY = 0x100
 _FILE_FLAG_DELETE_ON_CLOSE = 0x04000000
-_CTRL_BREAK_EVENT = 1
 
 _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
 _kernel.CreateFileW.argtypes = [LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE]
@@ -47,16 +46,18 @@ def inheritable(file: BinaryIO) -> int:
 
 @ctypes.WINFUNCTYPE(BOOL, DWORD)  # type: ignore[untyped-decorator]
 def _on_console_event(event: int) -> bool:
-    if event > _CTRL_BREAK_EVENT:
-        signal.raise_signal(signal.SIGTERM)
+    if event == signal.CTRL_C_EVENT or signal.getsignal(signal.SIGBREAK) != signal.SIG_DFL:
+        return False
+    signal.raise_signal(signal.SIGTERM)
+    if event != signal.CTRL_BREAK_EVENT:
         # The system ends the process as soon as this returns.
         threading.Event().wait()
-    return False
+    return True
 
 
 @contextlib.contextmanager
 def closing_as_sigterm() -> Iterator[None]:
-    """Makes a closed window raise SIGTERM, and gives its handler the seconds that the system allows."""
+    """Makes Ctrl-Break and a closed window raise SIGTERM, unless the program handles them as SIGBREAK."""
     _kernel.SetConsoleCtrlHandler(_on_console_event, True)
     try:
         yield
