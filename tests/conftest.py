@@ -28,6 +28,25 @@ exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/deploying.md").rea
 # A shell makes its background jobs ignore Ctrl-C, and the tests that send it would then never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Only the data beside the checkout, MPI, hardware and another system excuse a test. A missing oracle does not.
+EXCUSES = re.compile(r"\.\./shared|\b(MPI|mpirun)|GPU|VK_DRIVER_FILES|this CPU|as Linux does|/proc")
+
+
+def failed_if_not_excused(report):
+    if report.skipped and not hasattr(report, "wasxfail") and not EXCUSES.search(reason := report.longrepr[2]):
+        report.outcome, report.longrepr = "failed", f"{reason}, and that is no reason to skip a test"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return failed_if_not_excused((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return failed_if_not_excused((yield))
+
 
 def command(*arguments, **options):
     """`lr=0.1` is `--lr 0.1`, and `resume=True` is `--resume`."""
