@@ -7,7 +7,6 @@ import tarfile
 import tempfile
 
 import numpy as np
-import pytest
 from conftest import BINARY
 
 DUMP = BINARY.parent / "examples/dump"
@@ -20,10 +19,7 @@ def pipeline(height, width, **changes):
 
 
 def run(data, settings, env=None):
-    done = subprocess.run([DUMP, data, json.dumps(settings)], capture_output=True, text=True, timeout=120, env=env)
-    if "needs a build with" in done.stderr:
-        pytest.skip(done.stderr)
-    return done
+    return subprocess.run([DUMP, data, json.dumps(settings)], capture_output=True, text=True, timeout=120, env=env)
 
 
 def load(data, env=None, **settings):

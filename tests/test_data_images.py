@@ -3,9 +3,13 @@
 import struct
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import torch
 from data_support import class_names, load, pipeline, refusal, saved, write_tar
 from PIL import Image, ImageOps
+from torchvision import transforms
 
 
 def photo(height=48, width=64):
@@ -66,7 +70,6 @@ def test_exif_rotation(tmp_path, format):
 @pytest.mark.parametrize("size", [(48, 64), (75, 50), (20, 23)])
 @pytest.mark.parametrize("filter", ["bilinear", "bicubic"])
 def test_resize_crop_and_normalise_match_torchvision(tmp_path, size, filter):
-    transforms = pytest.importorskip("torchvision.transforms")
     photo(*size).save(tmp_path / "a.png")
     mean, std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
     resize = transforms.Resize(32, transforms.InterpolationMode(filter))
@@ -139,13 +142,12 @@ def test_random_crops_are_the_same_in_either_layout(tmp_path, crop, channels):
 
 
 def test_random_crops_are_distributed_as_in_torchvision(tmp_path):
-    transforms = pytest.importorskip("torchvision.transforms")
     rows, columns = np.mgrid[:150, :200].astype(np.uint8)
     ramp = Image.fromarray(np.stack([rows, columns, rows], 2))
     file = encoded(ramp, "BMP")
     path = write_tar(tmp_path / "a.tar", [(f"{index}.bmp", file) for index in range(600)])
     ours = load(path, pipeline=pipeline(8, 8, augment={"min_crop_area": 0.08}))["image"]
-    pytest.importorskip("torch").manual_seed(0)
+    torch.manual_seed(0)
     theirs = np.array([transforms.RandomResizedCrop(8)(ramp) for _ in range(3000)], np.float32)
     assert distance(ours.mean(0), theirs.mean(0)).max() < 4 and distance(ours.std(0), theirs.std(0)).max() < 4
 
@@ -189,7 +191,6 @@ def test_images_in_shards(tmp_path, form):
     if form == "tar":
         write_tar(tmp_path / "a.tar", [("a.png", files[0]), ("a.cls", b"1"), ("b.cls", b"0"), ("b.JPG", files[1])])
     else:
-        pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
         cells = files if form == "parquet" else [{"bytes": file, "path": "a.png"} for file in files]
         pq.write_table(pa.table({"img": cells, "label": [1, 0]}), tmp_path / "train-00000-of-00001.parquet")
     report = load(tmp_path, pipeline=pipeline(48, 64))

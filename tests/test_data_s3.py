@@ -5,13 +5,14 @@ import http.client
 import http.server
 import threading
 
+import boto3
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from data_support import load, refusal, saved, write_tar
+from moto import server as moto_server
 from test_data_objects import AS_IS, assert_clean, coco_download, voc_devkit, yolo_roboflow
-
-boto3 = pytest.importorskip("boto3", reason="the S3 tests need `moto[server]`")
-moto_server = pytest.importorskip("moto.server", reason="the S3 tests need `moto[server]`")
 
 KEYS = {"aws_access_key_id": "made-up", "aws_secret_access_key": "made-up"}
 
@@ -102,7 +103,6 @@ def test_large_objects_are_read_in_ranges(proxy, tmp_path):
 
 
 def test_parquet_in_place(proxy):
-    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     table = pa.table({"x": range(1000), "label": [0, 1] * 500})
     proxy.put("a.parquet", saved(lambda file: pq.write_table(table, file, row_group_size=300)))
     assert load("s3://data/a.parquet", proxy.env, copy_bytes=0)["features"][:, 0].tolist() == list(range(1000))

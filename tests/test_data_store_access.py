@@ -8,13 +8,11 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from xml.sax.saxutils import escape
 
 import pytest
-from data_support import load, refusal
-from web_support import TABLE, Handler, environment, serving
-
-pytest.importorskip("botocore", reason="the S3 tests need `moto[server]`")
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
+from data_support import load, refusal
+from web_support import TABLE, Handler, environment, serving
 
 ID, SECRET = "made-up-id", "made-up/secret"
 KEYS = {"AWS_ACCESS_KEY_ID": ID, "AWS_SECRET_ACCESS_KEY": SECRET}

@@ -7,6 +7,8 @@ import gzip
 import json
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from data_support import class_names, load, refusal
 
@@ -122,8 +124,6 @@ def test_json_lines(tmp_path):
 
 @pytest.fixture(params=[{}, {"copy_bytes": 0}], ids=["unpacked", "in_place"])
 def through_parquet(request, tmp_path):
-    pa = pytest.importorskip("pyarrow")
-    pq = pytest.importorskip("pyarrow.parquet")
 
     def through(columns, read=load, write=None, **settings):
         pq.write_table(pa.table(columns), tmp_path / "a.parquet", **write or {})
@@ -134,7 +134,6 @@ def through_parquet(request, tmp_path):
 
 @pytest.mark.parametrize("compression", ["none", "snappy", "gzip", "zstd", "lz4"])
 def test_parquet_matches_pyarrow(through_parquet, compression):
-    pa = pytest.importorskip("pyarrow")
     x = np.random.default_rng(0).integers(-100, 100, 3000)
     numbers = {
         "i8": x.astype(np.int8),
@@ -220,7 +219,6 @@ def test_numpys_header_names_the_columns(tmp_path):
 
 
 def test_hugging_faces_class_labels_are_names_in_their_own_order(tmp_path):
-    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     features = {"label": {"names": ["pos", "rare", "NA"], "_type": "ClassLabel"}, "x": {"_type": "Value"}}
     notes = {"huggingface": json.dumps({"info": {"features": features}})}
     pq.write_table(pa.table({"x": range(5), "label": [2, 0, -1, 3, 2]}, metadata=notes), tmp_path / "a.parquet")
@@ -231,7 +229,6 @@ def test_hugging_faces_class_labels_are_names_in_their_own_order(tmp_path):
 
 
 def test_partitioned_parquet_matches_pyarrow(tmp_path):
-    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     table = pa.table({"x": range(12), "year": [2023, 2024] * 6, "label": ["a/b", "c d", "e"] * 4})
     pq.write_to_dataset(table, tmp_path, partition_cols=["label", "year"])
     pq.write_to_dataset(table, tmp_path / "_temporary", partition_cols=["label", "year"])

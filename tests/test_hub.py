@@ -2,12 +2,10 @@
 
 import hashlib
 import json
-import os
 import shutil
 import socket
 import subprocess
 import sys
-import urllib.request
 
 import numpy as np
 import onnx
@@ -242,16 +240,7 @@ def test_the_image_starter_offline_by_following_its_message(hub, tmp_path):
     assert "starter: ResNet-18" in hub.run("train", data, out="run", steps=2, resume=True, threads=1, env=env).stderr
 
 
-def need_real_hub(repository):
-    url = f"{os.environ.get('HF_ENDPOINT', 'https://huggingface.co')}/{repository}/resolve/main/config.json"
-    try:
-        urllib.request.urlopen(url, timeout=10).close()
-    except OSError:
-        pytest.skip("the hub cannot be reached")
-
-
 def test_the_real_resnet_answers_as_in_timm(tmp_path):
-    need_real_hub(RESNET)
     module = timm.create_model(f"hf-hub:{RESNET}", pretrained=True).eval()
     path = tmp_path / "waves.png"
     rows, columns = np.mgrid[:260, :300]
@@ -264,7 +253,6 @@ def test_the_real_resnet_answers_as_in_timm(tmp_path):
 
 
 def test_the_real_text_starter_learns_from_a_few_sentences(tmp_path):
-    need_real_hub("Xenova/all-MiniLM-L6-v2")
     things = {"animal": "dog cat horse cow sheep goat", "vehicle": "car bus train lorry van tram"}
     rows = [f"I saw a {thing} today,{kind}\n" for kind, names in things.items() for thing in names.split()]
     (tmp_path / "seen.csv").write_text("text,label\n" + "".join(rows))

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import pty
-import shutil
 import signal
 import subprocess
 import sys
@@ -300,7 +299,6 @@ int fsync(int file) { struct stat found; fstat(file, &found); errno = EINVAL; re
 """
 
 
-@pytest.mark.skipif(not shutil.which("cc"), reason="the mock of a file system needs a C compiler")
 @pytest.mark.parametrize("error", ["ENOSYS", "ENOLCK"])
 def test_a_file_system_with_no_locks_that_cannot_sync_folders(make_case, tmp_path, error):
     case, mock = make_case(mlp), tmp_path / "mock.so"

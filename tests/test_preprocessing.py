@@ -4,6 +4,8 @@ import json
 
 import numpy as np
 import onnx
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import timm.data
 import transformers
@@ -157,7 +159,6 @@ def test_a_tokenizer_cuts_and_pads_on_its_own_side(tmp_path, direction):
 
 
 def test_a_class_label_serves_by_name_and_by_number(make_case, tmp_path):
-    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     case, names = make_case(mlp), ["e", "d", "c", "b", "a"]
     notes = {"huggingface": json.dumps({"info": {"features": {"label": {"names": names, "_type": "ClassLabel"}}}})}
     data = tmp_path / "a.parquet"

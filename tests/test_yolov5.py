@@ -59,7 +59,6 @@ def test_it_learns_other_classes_and_keeps_its_form(tmp_path, slices, opset, siz
     assert (new[:, :6] == old[:, [0, 1, 2, 3, 4, 9]]).all()
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("yolov5"), reason="needs `pip install --no-deps yolov5`")
 def test_the_loss_and_its_gradients_are_those_of_its_source(tmp_path):
     # Only the loss is taken from the package, whose imports need dozens of others.
     source = ast.parse((Path(importlib.util.find_spec("yolov5").origin).parent / "utils/loss.py").read_text())
