@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import detection_support
 import numpy as np
+import onnx
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -308,3 +309,32 @@ def test_a_file_system_with_no_locks_that_cannot_sync_folders(make_case, tmp_pat
         done = subprocess.run(words, env=os.environ | {"LD_PRELOAD": str(mock)}, capture_output=True, text=True)
         assert done.returncode == 0 and "warning: cannot lock" in done.stderr, done.stderr
         assert newest_checkpoint(tmp_path / "run") == steps
+
+
+def test_an_output_replaces_only_a_file_of_its_own_kind(make_case, tmp_path):
+    (photos := tmp_path / "photos").mkdir()
+    truth = detection_support.write_shapes(photos, "shapes", 3)
+    backbone = detection_support.export(detection_support.classifier(), tmp_path / "backbone.onnx")
+    onnxfit("train", backbone, truth, out=tmp_path / "detector", steps=1, val="none")
+    detector, model, inputs = tmp_path / "detector/last.onnx", make_case(mlp).model, tmp_path / "in.npz"
+    np.savez(inputs, **{onnx.load(model).graph.input[0].name: np.zeros((2, 23), np.float32)})
+    (rows := tmp_path / "predictions.jsonl").write_text('{"answer": 1}\n')
+    before = [file.read_bytes() for file in (truth, backbone, rows)]
+
+    assert "not a COCO results file" in refused("eval", detector, photos, results=truth)
+    assert "not an .npz file" in refused("run", model, inputs=inputs, outputs=backbone)
+    assert "not what `predict` writes" in refused("predict", model, inputs, out=tmp_path)
+    assert [file.read_bytes() for file in (truth, backbone, rows)] == before
+    for _ in range(2):
+        onnxfit("eval", detector, photos, results=tmp_path / "results.json")
+        onnxfit("run", model, inputs=inputs, outputs=tmp_path / "out.npz")
+
+
+def test_a_loader_does_not_resume_on_other_listed_images(tmp_path):
+    write_photos(tmp_path, 2)
+    (table := tmp_path / "labels.csv").write_text("file,label\nmoth/0.png,a\nmoth/1.png,a\nwasp/0.png,b\n")
+    state = Loader(table, batch_size=1).state_dict()
+    Loader(table, batch_size=1).load_state_dict(state)
+    (tmp_path / "wasp/1.png").replace(tmp_path / "moth/0.png")
+    with pytest.raises(Error, match="listed images"):
+        Loader(table, batch_size=1).load_state_dict(state)

@@ -162,3 +162,32 @@ def test_a_weight_that_is_an_activations_gradient_is_read_before_its_update():
     for session in sessions:
         session.run(inputs)
     np.testing.assert_allclose(*(session.read_weights()["bias"] for session in sessions), rtol=1e-4)
+
+
+def test_a_batch_that_is_not_finite_leaves_the_statistics_alone():
+    def trained(*batches):
+        b = Builder()
+        vectors = [b.weight(name, np.ones(4, np.float32)) for name in ("scale", "bias", "mean", "variance")]
+        b.output(y := b.op("BatchNormalization", b.input("x", np.float32, [None, 4]), *vectors))
+        b.set_loss(b.op("ReduceMean", b.op("Exp", y), keepdims=0))
+        session = Session(b, onnxfit.SGD(0.1))
+        for batch in batches:
+            session.run({"x": batch})
+        return session.read_weights()
+
+    spoilt, clean = trained(X, X * np.nan, X + 1), trained(X, X + 1)
+    assert not np.allclose(clean["mean"], 1)
+    np.testing.assert_equal(spoilt, clean)
+
+
+@pytest.mark.parametrize("name", ["Erf", "Round", "Celu", "HardSwish", "Mish", "Gelu", "Swish"])
+def test_an_operator_is_saved_only_in_an_opset_that_has_it(name):
+    def saved(opset):
+        b = Builder(opset=opset)
+        b.output(b.op(name, b.input("x", np.float32, [None, 4])))
+        return onnx.load_from_string(b.to_bytes())
+
+    first = min(one.since_version for one in onnx.defs.get_all_schemas_with_history() if one.name == name)
+    onnx.checker.check_model(saved(first))
+    with pytest.raises(onnxfit.Error, match=f"{name} can be saved from opset {first}"):
+        saved(first - 1)

@@ -12,6 +12,9 @@ use crate::redact;
 pub struct Fingerprint(BTreeMap<String, String>);
 
 impl Fingerprint {
+    /// A fact that release 0.1.0 did not store.
+    pub(crate) const LISTED_IMAGES: &str = "the checksum of the listed images";
+
     /// Adds a fact. Its name is shown when it changes, without the credentials of any URL in it.
     #[must_use]
     pub fn with(mut self, name: impl Into<String>, value: impl ToString) -> Self {
@@ -27,7 +30,7 @@ impl Fingerprint {
         let change = |name: &String| match (old.0.get(name), now.0.get(name)) {
             (Some(old), Some(new)) => (old != new).then(|| format!("{name} was {old} and is now {new}")),
             (Some(_), None) => Some(format!("{name} is gone")),
-            (None, _) => Some(format!("{name} is new")),
+            (None, _) => (name != Self::LISTED_IMAGES).then(|| format!("{name} is new")),
         };
         names.into_iter().filter_map(change).collect()
     }

@@ -31,6 +31,7 @@ pub use error::{Error, Result};
 pub use labels::STRING_CODE;
 pub use model::Model;
 pub use node::{AttributeValue, MICROSOFT_DOMAIN, ML_DOMAIN};
+pub use operators::first_opset;
 pub use spec::{Dim, ValueSpec, fixed_batch};
 pub use structure::visit_nodes;
 pub use support::{Unsupported, operator_reference};

@@ -7,7 +7,7 @@ use onnxfit_tasks::shared::opened::Opened;
 use onnxfit_tasks::{Adapted, Evaluator, Job, Purpose, Request, registry};
 use onnxfit_train::{Metrics, Statistics};
 
-use crate::paths::{check_order, refuse_overwriting};
+use crate::paths::{check_order, refuse_overwriting, refuse_replacing};
 use crate::{Data, Error, EvalOptions, Result, model_files};
 
 /// The metrics of a model on a data set: on its validation part, else its test part, else all of it.
@@ -24,6 +24,10 @@ pub fn evaluate_with_results(
 ) -> Result<Metrics> {
     let (model, data, results) = (model.as_ref(), data.into().0, results.as_ref());
     refuse_overwriting("--results", results, &[model, &data])?;
+    refuse_replacing("--results", results, "a COCO results file", |head| {
+        let head = String::from_utf8_lossy(head);
+        head.trim() == "[]" || head.trim_start().starts_with('[') && head.contains("\"score\"")
+    })?;
     score(model, &data, options, Some(results))
 }
 

@@ -65,10 +65,11 @@ struct Manual;
 /// up the usual run, and [`Runner::parallel`](runner::Runner::parallel) the same on many workers.
 pub mod runner {
     pub use onnxfit_train::{
-        AsyncEvaluator, Baseline, Cancellation, ConfusionMatrix, Context, Details, Error, Evaluation, EvaluatorError,
-        Goal, Hook, HookRegistry, Interrupt, Launcher, Learner, LossReport, MainWorkerOnly, Metrics, Mistake, Outcome,
-        Parallel, Pool, Progress, Replica, Result, RunOptions, Runner, Schedule, SharedFloats, Snapshot, StartingModel,
-        Statistics, Step, StopReason, Tensors, WorkerOptions, Workers, hooks,
+        AsyncEvaluator, Baseline, Best, BoxError, Cancellation, ConfusionMatrix, Context, Details, Error, Evaluation,
+        EvaluatorError, Goal, Hook, HookRegistry, Interrupt, Launcher, Learner, LossReport, MainWorkerOnly, Metrics,
+        Mistake, OnResume, Outcome, Parallel, Pool, Progress, Replica, Result, RunFolder, RunOptions, Runner, Schedule,
+        Score, Settings, SharedFloats, Snapshot, StartingModel, Statistics, Step, StopReason, Tensors, Timing,
+        WorkerOptions, Workers, hooks,
     };
 }
 
@@ -78,11 +79,12 @@ pub mod runner {
 /// [`ChunkReader`](data::ChunkReader) of your own, into batches.
 pub mod data {
     pub use onnxfit_data::{
-        Augment, BOXES, Batch, COUNTS, Channels, Chunk, ChunkReader, DType, Dataset, Description, Encoding, Error,
-        Fingerprint, Form, Image, ImagePipeline, InMemory, Input, Layout, Loader, LoaderOptions, LoaderState, MASKS,
-        NamedTensors, Normalize, ObjectTarget, OnBadSample, OpenOptions, Part, Placement, Resize, Result, Rng, Sample,
-        SampleId, Samples, Split, TARGET, Target, TargetKind, Tensor, TensorType, image_column, open, read_npz,
-        sampler, text_column, write_npz,
+        Augment, BOXES, Batch, COUNTS, Channels, Chunk, ChunkReader, Class, Column, ColumnKind, DType, Dataset,
+        Description, Encoding, Error, FEATURES, Fault, Filter, Fingerprint, Form, IGNORED, IMAGE, Image, ImagePipeline,
+        InMemory, Input, Layout, Loader, LoaderOptions, LoaderState, MASKS, NamedTensors, Normalize, ObjectSummary,
+        ObjectTarget, OnBadSample, OpenOptions, Origin, PLACEMENTS, Part, PartReader, Placement, Resize, Result, Rng,
+        Rows, Sample, SampleId, Samples, Split, TARGET, Target, TargetKind, TargetSummary, Tensor, TensorType,
+        image_column, open, read_labels, read_npz, sampler, text_column, write_npz,
     };
 }
 
@@ -92,7 +94,8 @@ pub mod data {
 /// once or image by image.
 pub mod coco {
     pub use onnxfit_coco::{
-        Annotation, AreaRange, Category, Dataset, Detection, Document, Error, Evaluation, Evaluator, Geometry, Id,
-        Image, IouType, Matches, Params, Result, Rle, Segmentation, Size,
+        Annotation, AreaRange, Category, ClassScores, Dataset, Detection, Document, Error, Evaluation, Evaluator,
+        Geometry, Id, Image, IouType, MaskError, Matches, Metric, Pair, Params, RangeMatches, Result, Rle,
+        Segmentation, Size, Warning, Warnings, box_iou, write_results,
     };
 }

@@ -1,6 +1,8 @@
 //! Checks on the paths that a command is given, and names for those that it writes.
 
 use std::collections::HashSet;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use onnxfit_data::Location;
@@ -41,6 +43,29 @@ pub(crate) fn refuse_overwriting(option: &str, output: &Path, inputs: &[&Path]) 
         return Err(Error::input(format!("{option} {} would overwrite an input", output.display())));
     }
     Ok(())
+}
+
+/// Refuses to replace a file unless its first bytes `are_alike` to what would be written there. A slip of the shell's
+/// completion must not cost the annotations or the model that lie beside the inputs.
+pub(crate) fn refuse_replacing(
+    option: &str,
+    output: &Path,
+    what: &str,
+    are_alike: impl Fn(&[u8]) -> bool,
+) -> Result<()> {
+    let mut head = Vec::new();
+    if output.is_file() {
+        File::open(output)
+            .and_then(|file| file.take(1 << 20).read_to_end(&mut head))
+            .map_err(|error| Error::write(output, error))?;
+    }
+    if head.is_empty() || are_alike(&head) {
+        return Ok(());
+    }
+    Err(Error::input(format!(
+        "{option} would overwrite {}, which is not {what}; give another name, or remove it",
+        output.display()
+    )))
 }
 
 /// Names for the files that are written for samples, which differ even where a file system ignores letter case.

@@ -146,8 +146,8 @@ pub struct Family {
     pub description: String,
     /// Whether it runs on one image at a time, perhaps with no batch axis.
     pub takes_one_image: bool,
-    /// Whether its images have values from 0 to 1, by convention.
-    pub takes_unit_range: bool,
+    /// Whether its images have values from 0 to 1, by convention, and from which edition on.
+    pub unit_range_since: Option<crate::Edition>,
     /// The weights of its output layers, which no BatchNorm may follow.
     pub head_weights: Vec<String>,
     /// The model without its head, if onnxfit made that head.

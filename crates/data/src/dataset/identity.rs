@@ -41,3 +41,12 @@ pub(super) fn fingerprint(entries: &[Entry]) -> Fingerprint {
         .with("the checksum of the files' names", format_args!("{:08x}", names.finalize()))
         .with("the checksum of the files' contents", format_args!("{:08x}", contents.finalize()))
 }
+
+/// Adds the images that a table lists, if there are any, as one fact.
+pub(super) fn with_listed(table: Fingerprint, images: &[Entry]) -> Fingerprint {
+    if images.is_empty() {
+        return table;
+    }
+    let facts = serde_json::to_vec(&fingerprint(images)).expect("the facts are strings");
+    table.with(Fingerprint::LISTED_IMAGES, format_args!("{:08x}", crc32fast::hash(&facts)))
+}

@@ -8,7 +8,7 @@ use super::files::{Files, Indexed, above, places, stem};
 use super::roles::Finder;
 use crate::format::mapped::{CellMap, Mapped};
 use crate::format::{Table, Value};
-use crate::source::{Blob, Spool};
+use crate::source::{Blob, Entry, Spool};
 use crate::{Error, Result};
 
 /// The name in a cell, and its file if that was found.
@@ -17,13 +17,14 @@ type Listed = (Box<str>, Option<Blob>);
 /// For each block of a table, what its rows name.
 struct ImageList(Vec<Box<[Listed]>>);
 
-/// Looks for the files of `column`: in `--images`, or else near the table.
+/// Looks for the files of `column`: in `--images`, or else near the table. Those that it finds join `found`.
 pub(super) fn with_images(
     table: Box<dyn Table>,
     column: &str,
     archive: Option<Indexed<'_>>,
     options: &OpenOptions,
     spool: &mut Spool,
+    found: &mut Vec<Entry>,
 ) -> Result<Box<dyn Table>> {
     let (column, mut finder) = (Finder::new(&*table).find(column)?, Files::new(archive, options, spool));
     let base = options.images.as_deref().map_or_else(|| above(Path::new(table.name())), PathBuf::from);
@@ -47,6 +48,7 @@ pub(super) fn with_images(
         files.push(listed.collect());
     }
     let mut all = files.iter().flat_map(|block| block.iter());
+    found.extend(all.clone().filter_map(|(name, file)| Some(Entry { path: (**name).into(), blob: file.clone()? })));
     match all.clone().next() {
         Some((name, _)) if !name.is_empty() && all.all(|(_, file)| file.is_none()) => {
             let cause = format!(

@@ -61,7 +61,7 @@ fn labelled_rows(
         return Ok(None);
     }
     let (rows, column) = (table.blocks().iter().map(|span| span.rows).sum(), table.columns()[image].clone());
-    listed::with_images(table, &column, archive, options, &mut opening.spool).map(|_| Some(rows))
+    listed::with_images(table, &column, archive, options, &mut opening.spool, &mut Vec::new()).map(|_| Some(rows))
 }
 
 fn names_only(table: &dyn Table, column: usize, classes: &BTreeSet<String>) -> Result<bool> {

@@ -183,13 +183,14 @@ fn open_splits(
         if let (true, Some(table)) = (splits.is_empty(), tables.first()) {
             image_names = roles::image_names(&**table, found.form, options)?;
         }
+        let mut images = Vec::new();
         let with_images = |table| match &image_names {
-            Some(column) => listed::with_images(table, column, archive, options, &mut opening.spool),
+            Some(column) => listed::with_images(table, column, archive, options, &mut opening.spool, &mut images),
             None => Ok(table),
         };
         match tables.into_iter().map(with_images).collect::<Result<Vec<_>>>() {
             Err(error) if split == Split::Test => tracing::warn!("left out the test part: {error}"),
-            tables => drop(splits.insert(split, (tables?, fingerprint))),
+            tables => drop(splits.insert(split, (tables?, identity::with_listed(fingerprint, &images)))),
         }
     }
     Ok((splits, [found.left_out, folders.left_out].concat()))

@@ -8,6 +8,7 @@ mod convolution;
 mod creation;
 mod decoders;
 mod einsum;
+mod first_opsets;
 mod fused;
 mod indexing;
 mod linear;
@@ -25,6 +26,8 @@ mod sequence;
 mod shape;
 mod signal;
 mod training;
+
+pub use first_opsets::first_opset;
 
 use std::collections::HashMap;
 use std::sync::LazyLock;

@@ -51,8 +51,10 @@ fn batch_norm(n: &Call) -> Result<Vec<Value>> {
     let as_stored = |new, old| b.cast(b.reshape(new, b.shape(old))?, b.dtype(old));
     let (next_mean, next_variance) = (as_stored(next.mean, mean)?, as_stored(next.variance, variance)?);
     if let Some((mean_name, variance_name)) = updated.filter(|_| !options.keeps_statistics) {
-        b.update(&mean_name, next_mean)?;
-        b.update(&variance_name, next_variance)?;
+        // A batch that is not finite updates no weight, and must not spoil the statistics for good either.
+        let is_finite = b.is_finite(next_variance)?;
+        b.update(&mean_name, b.select(b.reshape(is_finite, b.shape(mean))?, next_mean, mean)?)?;
+        b.update(&variance_name, b.select(is_finite, next_variance, variance)?)?;
     }
     let mut outputs = vec![b.reshape(y, shape)?, next_mean, next_variance];
     if n.wants(3) || n.wants(4) {

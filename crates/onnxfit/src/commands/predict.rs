@@ -9,13 +9,13 @@ use onnxfit::{EvalOptions, Prediction};
 use onnxfit_data::{DRAWING_SUFFIX, PICTURE_SUFFIX, PREDICTIONS_FILE, holds_other_rows};
 
 use super::print_if_read;
-use crate::paths::{OutputNames, refuse_overwriting, refuse_url};
+use crate::paths::{OutputNames, refuse_overwriting, refuse_replacing, refuse_url};
 use crate::{Error, Result};
 
 /// The arguments of `onnxfit predict`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// An ONNX file
+    /// An ONNX file, or hf://OWNER/NAME[/FILE]
     model: PathBuf,
     /// Images, tables, arrays, folders or globs
     #[arg(required = true, value_name = "INPUT")]
@@ -71,6 +71,7 @@ fn inputs(args: &Args) -> onnxfit::Result<Vec<&Path>> {
     };
     let is_data = holds_other_rows(&rows) && inputs.iter().any(reaches_it);
     refuse_overwriting("--out", &rows, &Vec::from_iter(inputs.iter().copied().chain(is_data.then_some(&*rows))))?;
+    refuse_replacing("--out", &rows, "what `predict` writes", |_| !holds_other_rows(&rows))?;
     Ok(inputs)
 }
 

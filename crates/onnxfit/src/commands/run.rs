@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use onnxfit::{Device, EvalOptions};
 use onnxfit_data::{read_npz, write_npz};
 
-use crate::paths::refuse_overwriting;
+use crate::paths::{refuse_overwriting, refuse_replacing};
 
 /// The arguments of `onnxfit run`.
 #[derive(clap::Args)]
@@ -31,6 +31,9 @@ pub struct Args {
 
 pub fn run(args: &Args) -> onnxfit::Result<()> {
     refuse_overwriting("--outputs", &args.outputs, &[&args.model, &args.inputs])?;
+    refuse_replacing("--outputs", &args.outputs, "an .npz file", |head| {
+        head.starts_with(b"PK") && head.windows(4).any(|bytes| bytes == b".npy")
+    })?;
     let options = args.threads.into_iter().fold(EvalOptions::new(), EvalOptions::threads);
     let options = args.memory_limit.into_iter().fold(options, EvalOptions::memory_limit);
     let options = args.device.into_iter().fold(options, EvalOptions::device);

@@ -111,7 +111,7 @@ options! {
         /// The size that images are given; for boxes and masks, N is the longer side (default: the model's)
         #[arg(help_heading = "Images", value_name = "N|HxW")]
         image_size(ImageSize): ImageSize,
-        /// crop, stretch or letterbox (default: crop; for boxes and masks letterbox, or stretch for DETR)
+        /// crop, stretch or letterbox (default: as the model says, or stretch to train; for boxes mostly letterbox)
         #[arg(help_heading = "Images", value_name = "HOW", value_parser = word::<Resize>)]
         resize(Resize): Resize,
         /// auto, imagenet, unit (0 to 1), symmetric (-1 to 1) or none (0 to 255); auto prints its guess
@@ -184,7 +184,7 @@ options! {
         #[default(0)]
         #[rule(of_hook("patience"))]
         patience(u64): u64,
-        /// Stop after this many seconds, or a time such as 20m or 1h30m
+        /// Stop after so many seconds, or a time such as 20m or 1h30m. With no other length, the run is planned to fit it
         #[arg(help_heading = "Length", value_name = "TIME", value_parser = seconds)]
         #[range(duration)]
         #[rule(of_hook("time-limit").of_one_process())]
@@ -262,7 +262,7 @@ options! {
         #[range(count)]
         #[rule(of_hook("evaluate"))]
         eval_every(u64): u64,
-        /// The metric that picks best.onnx (default: accuracy, balanced if a class is rare; an AP; or else loss)
+        /// The metric that picks best.onnx (default: the task's own, such as accuracy, an AP or miou, or else loss)
         #[arg(help_heading = "Run", value_name = "METRIC")]
         #[rule(of_runner())]
         best_by(impl Into<String>): String,

@@ -3,11 +3,10 @@
 use std::path::Path;
 
 use onnxfit_engine::needs_stages;
-use onnxfit_onnx::{Dim, Model, TraceOptions, ValueSpec};
+use onnxfit_onnx::{Dim, Model, TraceOptions, ValueSpec, first_opset, visit_nodes};
 
 use super::Builder;
 use super::builder::{computing, is_used};
-use super::shorthands::CROSS_ENTROPY;
 use crate::{DType, Error, Result, Tensor, TensorType};
 
 /// Two sets of sizes for free axes: of a first axis, and of any other. An output's axis that differs is free too.
@@ -47,9 +46,16 @@ impl Builder {
         }
         let model = computing(self.editor.clone(), outputs.iter().map(String::as_str))?;
         model.check_operators()?;
-        let (operator, oldest) = CROSS_ENTROPY;
-        if self.opset() < oldest && model.graph().node.iter().any(|node| node.is(operator)) {
-            return Err(Error::input(format!("{operator} can be saved from opset {oldest}, not {}", self.opset())));
+        let mut newest = None;
+        visit_nodes(&model.graph().node, &mut |node| {
+            let first = first_opset(&node.op_type).filter(|_| node.is(&node.op_type));
+            newest = newest.take().max(first.map(|first| (first, node.op_type.clone())));
+        });
+        if let Some((first, operator)) = newest.filter(|&(first, _)| first > self.opset()) {
+            let own = self.opset();
+            return Err(Error::input(format!(
+                "{operator} can be saved from opset {first}, not {own}; give the builder that opset"
+            )));
         }
         let mut editor = model.edit();
         self.added_inputs.iter().filter(|name| !is_used(&model, name)).for_each(|name| editor.remove_input(name));

@@ -4,9 +4,6 @@ use onnxfit_graph::IGNORED_TARGET;
 
 use super::{Builder, Op};
 
-/// The operator behind [`Builder::cross_entropy`], and the opset that introduced it.
-pub(super) const CROSS_ENTROPY: (&str, u32) = ("SoftmaxCrossEntropyLoss", 12);
-
 impl Builder {
     /// `left + right`, with broadcasting.
     pub fn add(&mut self, left: &str, right: &str) -> String {
@@ -56,7 +53,10 @@ impl Builder {
 
     /// The mean cross-entropy of `[N, C, ...]` logits against `[N, ...]` integer labels. The label -100 is ignored.
     pub fn cross_entropy(&mut self, logits: &str, labels: &str) -> String {
-        self.op(Op::new(CROSS_ENTROPY.0).with("ignore_index", IGNORED_TARGET).named("loss"), &[logits, labels])
+        self.op(
+            Op::new("SoftmaxCrossEntropyLoss").with("ignore_index", IGNORED_TARGET).named("loss"),
+            &[logits, labels],
+        )
     }
 
     fn mean_loss(&mut self, terms: &str, prediction: &str, target: &str) -> String {

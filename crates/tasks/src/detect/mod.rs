@@ -96,7 +96,11 @@ impl TaskKind for Detect {
             name: word_of(form),
             description: form.to_string(),
             takes_one_image: form == Form::Finished,
-            takes_unit_range: matches!(form, Form::Yolo | Form::YoloAnchors | Form::Finished),
+            unit_range_since: match form {
+                Form::Yolo | Form::YoloAnchors | Form::Finished => Some(Edition::First),
+                Form::RtDetr => Some(Edition::Third),
+                _ => None,
+            },
             head_weights: fitting::head_weights(model),
             backbone: (form == Form::Pyramid).then(|| backbone::body(model).ok()).flatten(),
         })

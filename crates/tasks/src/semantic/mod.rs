@@ -60,7 +60,7 @@ impl TaskKind for Semantic {
             name: "decoder".into(),
             description: "cross-entropy at each pixel".into(),
             takes_one_image: false,
-            takes_unit_range: false,
+            unit_range_since: None,
             head_weights: decoder::weights(model),
             backbone: Some(backbone),
         })

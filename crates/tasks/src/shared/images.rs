@@ -188,8 +188,8 @@ fn stated(network: &Network, request: &Request, first: Option<[usize; 3]>, is_tr
         Some([height, width, _]) if (is_gray || !is_trained) && height.max(width) <= USUAL_SIDE => [height, width],
         _ => [USUAL_SIDE; 2],
     };
-    let takes_unit =
-        ultralytics::is_export(model) || registry::family(model).is_some_and(|family| family.takes_unit_range);
+    let unit_since = registry::family(model).and_then(|family| family.unit_range_since);
+    let takes_unit = ultralytics::is_export(model) || unit_since.is_some_and(|since| since <= request.edition);
     let guess = match channels {
         _ if input.dtype == Some(DType::U8) => Normalize::None,
         Channels::Gray => Normalize::Unit,

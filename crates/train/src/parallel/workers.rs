@@ -120,9 +120,10 @@ impl Workers {
         self.index == 0
     }
 
-    /// This worker's share of the machine's cores, and so a good number of threads.
+    /// This worker's share of the machine's physical cores, and so a good number of threads.
     pub fn cores(&self) -> usize {
-        self.cores.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
+        let logical = std::thread::available_parallelism().map_or(1, usize::from);
+        (self.cores.unwrap_or(logical) * onnxfit_threads::physical_cores() / logical).max(1)
     }
 
     /// The number of workers that share this machine's memory, this one included.
