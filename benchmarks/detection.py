@@ -33,7 +33,7 @@ import torch
 from common import BINARY, launch, print_head, print_row
 from torch import nn
 
-ORACLE = Path(__file__).parents[1] / "tests/detection_oracle.py"
+ORACLE = Path(__file__).parents[1] / "tests/support/detection_oracle.py"
 SHOWN = ["bbox/AP", "bbox/AP50", "segm/AP", "segm/AP50"]
 
 

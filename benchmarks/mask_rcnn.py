@@ -33,7 +33,7 @@ from torchvision.models import detection
 from torchvision.ops import MultiScaleRoIAlign
 from torchvision.transforms.functional import to_tensor
 
-ORACLE = Path(__file__).parents[1] / "tests/detection_oracle.py"
+ORACLE = Path(__file__).parents[1] / "tests/support/detection_oracle.py"
 SHOWN = ["bbox/AP", "bbox/AP50", "segm/AP", "segm/AP50"]
 WIDTH, BATCH, RATE = 64, 8, 2e-3
 

@@ -1,4 +1,4 @@
-//! Tests through the public interface. Those that compare with pycocotools are in `tests/test_coco.py`.
+//! Tests through the public interface. Those that compare with pycocotools are in `tests/coco`.
 
 mod masks;
 mod messy;

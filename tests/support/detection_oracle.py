@@ -1,6 +1,6 @@
 """A saved detector's AP by Pillow, onnxruntime and pycocotools alone.
 
-python tests/detection_oracle.py MODEL.onnx TRUTH.json
+python tests/support/detection_oracle.py MODEL.onnx TRUTH.json
 """
 
 import contextlib

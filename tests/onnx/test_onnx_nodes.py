@@ -17,7 +17,7 @@ import torch.nn.functional as F
 import torchvision
 from onnx import TensorProto, helper, numpy_helper
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 RUNNER = Path(os.environ.get("ONNXFIT_BIN", ROOT / "target/debug/onnxfit")).parent / "examples/run_cases"
 LISTED = set(re.findall(r"^\| ([\w.]+) \|", (ROOT / "docs/operators.md").read_text(), re.MULTILINE))
 LISTED_TYPES = {

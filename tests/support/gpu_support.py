@@ -19,7 +19,9 @@ def faulty_driver(folder):
     with open(manifest) as file:
         described = json.load(file)
     real, library = described["ICD"]["library_path"], folder / "faulty_driver.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/faulty_driver.c", "-ldl"], check=True)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/support/faulty_driver.c", "-ldl"], check=True
+    )
     described["ICD"]["library_path"] = str(library)
     (folder / "faulty_driver.json").write_text(json.dumps(described))
     return os.environ | {"VK_DRIVER_FILES": str(folder / "faulty_driver.json"), "REAL_DRIVER": real}
