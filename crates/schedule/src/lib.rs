@@ -1,7 +1,7 @@
 //! From a graph to the steps that a device runs, as plain data. Nothing here knows a device.
 //!
-//! A graph is [rewritten](rewrites) to save passes over memory, made to [recompute] what is cheap, and [ordered](order)
-//! so that what can fuse stands together. It is then [lowered](lower) to [`Step`]s over [`View`]s of buffers, in the
+//! A graph is rewritten to save passes over memory, made to recompute what is cheap, and ordered
+//! so that what can fuse stands together. It is then lowered to [`Step`]s over [`View`]s of buffers, in the
 //! layouts and with the fusions that a [`Target`] takes. A [`MemoryPlan`] places those buffers in one arena.
 //!
 //! A [`Schedule`] prints as a line for each buffer and each step.

@@ -50,7 +50,7 @@ pub struct Gemm {
 }
 
 impl Gemm {
-    /// A convolution, or its gradient with respect to the input, with weights in [`Panels::convolution`] order.
+    /// A convolution, or its gradient with respect to the input, with weights in `Panels::convolution` order.
     pub fn convolution(isa: Isa, convolution: &Convolution, direction: Direction) -> Self {
         assert!(!convolution.is_depthwise());
         let rows = Rows::convolution(convolution, direction);
@@ -71,7 +71,7 @@ impl Gemm {
         .paired()
     }
 
-    /// `left` times weights in [`Panels::matrix`] order or, backward, times their transpose. The result is row-major.
+    /// `left` times weights in `Panels::matrix` order or, backward, times their transpose. The result is row-major.
     pub fn dense(isa: Isa, left: Matrix, columns: usize, direction: Direction) -> Self {
         let panels = match direction {
             Direction::Forward => Panels::matrix(isa, left.shape[1], columns),

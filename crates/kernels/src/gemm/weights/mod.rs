@@ -27,7 +27,7 @@ const PATCH_INPUTS: usize = 64;
 const SPLIT_SAMPLES: usize = 512;
 const SPLIT_PATCHES: usize = 192;
 
-/// A planned weight gradient, in [`Panels`] order. No size may be zero.
+/// A planned weight gradient, in `Panels` order. No size may be zero.
 pub struct WeightGradient {
     isa: Isa,
     /// The rows of the forward product, which are the terms here.

@@ -26,7 +26,7 @@ const TRANSFORMED_DEPTH: usize = 32;
 /// With few patches, a task transforms the weights for so many input channels at a time.
 const BLOCK_DEPTH: usize = 64;
 
-/// A planned convolution, with weights in [`Panels::convolution`] order.
+/// A planned convolution, with weights in `Panels::convolution` order.
 pub struct Winograd {
     isa: Isa,
     patches: Patches,
