@@ -53,7 +53,7 @@ class EvalOptions(TypedDict, total=False):
     image_size: int | str | tuple[int, int] | None
     """The size that images are given; for boxes and masks, N is the longer side (default: the model's)."""
     resize: str | None
-    """crop, stretch or letterbox (default: crop; for boxes and masks letterbox, or stretch for DETR)."""
+    """crop, stretch or letterbox (default: as the model says, or stretch to train; for boxes mostly letterbox)."""
     normalize: str | None
     """auto, imagenet, unit (0 to 1), symmetric (-1 to 1) or none (0 to 255); auto prints its guess."""
     mean: float | Sequence[float] | None
@@ -92,7 +92,7 @@ class TrainOptions(EvalOptions, total=False):
     patience: int | None
     """Stop after this many evaluations in a row with no new best."""
     time_limit: float | str | None
-    """Stop after this many seconds, or a time such as 20m or 1h30m."""
+    """Stop after so many seconds, or a time such as 20m or 1h30m. With no other length, the run is planned to fit it."""
     optimizer: str | Optimizer | None
     """adamw, adam, sgd, nesterov, adagrad or rmsprop, plain as in PyTorch (default: adamw, tuned to the task)."""
     lr: float | None
@@ -128,7 +128,7 @@ class TrainOptions(EvalOptions, total=False):
     eval_every: int | None
     """Steps between evaluations; 0 is only at the end (default: each epoch)."""
     best_by: str | None
-    """The metric that picks best.onnx (default: accuracy, balanced if a class is rare; an AP; or else loss)."""
+    """The metric that picks best.onnx (default: the task's own, such as accuracy, an AP or miou, or else loss)."""
     keep_start: bool | None
     """best.onnx is the starting model until training beats it (default: on, without --optimizer)."""
     checkpoint_every: int | None

@@ -25,8 +25,8 @@ pub fn evaluate_with_results(
     let (model, data, results) = (model.as_ref(), data.into().0, results.as_ref());
     refuse_overwriting("--results", results, &[model, &data])?;
     refuse_replacing("--results", results, "a COCO results file", |head| {
-        let head = String::from_utf8_lossy(head);
-        head.trim() == "[]" || head.trim_start().starts_with('[') && head.contains("\"score\"")
+        let text = String::from_iter(String::from_utf8_lossy(head).split_whitespace());
+        text == "[]" || text.starts_with("[{") && text.contains("\"score\":")
     })?;
     score(model, &data, options, Some(results))
 }
