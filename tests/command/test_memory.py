@@ -88,6 +88,19 @@ def test_classifiers_keep_to_the_least_limit(make_case, tmp_path, network, optio
     assert_least_limit_is_named_and_kept_and_changes_no_bit((case.model, case.data), tmp_path, **options)
 
 
+def test_many_threads_keep_to_the_least_limit(make_case, tmp_path):
+    def wide(outputs):
+        layers = [nn.Conv2d(inputs, 256, 3, padding=1) for inputs in (1, 256, 256)]
+        return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, outputs)), (1, 14, 14)
+
+    case, options = make_case(wide, samples=32), dict(steps=4, batch_size=16, val="none", threads=64)
+    limit = need(refused("train", case.model, case.data, out=tmp_path / "run", memory_limit="90MiB", **options)) + 2
+    assert (
+        measured("train", case.model, case.data, out=tmp_path / "run", memory_limit=f"{limit}MiB", **options)[0]
+        <= limit
+    )
+
+
 def test_a_detector_keeps_to_the_least_limit(tmp_path):
     detection_support.write_shapes(tmp_path, "train", 40)
     detection_support.export(detection_support.classifier(), tmp_path / "model.onnx")

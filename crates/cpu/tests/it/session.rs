@@ -309,3 +309,20 @@ fn indices_and_integers_have_kernels_that_report_bad_data() {
     run(2).unwrap();
     assert!(session.profile().0.iter().all(|step| step.kind != "reference"));
 }
+
+#[test]
+fn an_activation_whose_slope_is_fused_is_still_not_kept() {
+    let program = Program::new(|b, inputs| {
+        let [up, down] = [("up", [4, 512]), ("down", [512, 4])]
+            .map(|(name, shape)| b.parameter(name, TensorType::new(DType::F32, shape)).unwrap());
+        let hidden = b.unary(onnxfit_graph::Unary::Gelu, b.matmul(inputs.get("x")?, up)?)?;
+        let found = gradients(b, b.sum_all(b.square(b.matmul(hidden, down)?)?)?, &[up, down])?;
+        Ok(["up", "down"].iter().zip(found).try_for_each(|(name, gradient)| b.output(name, gradient.unwrap()))?)
+    });
+    let mut session = Session::new(cpu());
+    for (name, shape) in [("up", [4, 512]), ("down", [512, 4])] {
+        session.parameters_mut().insert(name, &ramp(&shape)).unwrap();
+    }
+    let printed = session.compile(&program, &[("x", &ramp(&[100_000, 4]))]).unwrap().unwrap().to_string();
+    assert_eq!(["slope of Gelu", "elementwise (Gelu)"].map(|step| printed.matches(step).count()), [1, 2], "{printed}");
+}

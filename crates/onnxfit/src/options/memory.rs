@@ -7,13 +7,21 @@ use crate::EvalOptions;
 
 const ADVICE: &str = "lower --batch-size or --image-size, or raise --memory-limit";
 /// For what is too small to count one by one: threads' stacks and scratch, plans, an image that is being decoded.
-pub(crate) const SLACK_BYTES: usize = 32 << 20;
+const SLACK_BYTES: usize = 32 << 20;
+/// That covers so many threads. Each further one has scratch of its own, as large as a core's cache or two.
+const COVERED_THREADS: usize = 16;
+const THREAD_BYTES: usize = 2 << 20;
 /// Data that is read once needs room only to read ahead. A fixed size keeps the need that a refusal names true.
 const ONE_PASS_CACHE_BYTES: usize = 32 << 20;
 /// By default a training loader's cache takes at most one part in so many of the limit.
 const PARTS_PER_CACHE: usize = 8;
 
 impl EvalOptions {
+    pub(crate) fn slack_bytes(&self) -> usize {
+        let threads = self.threads.unwrap_or_else(onnxfit_cpu::physical_cores);
+        SLACK_BYTES + threads.saturating_sub(COVERED_THREADS) * THREAD_BYTES
+    }
+
     pub(crate) fn limit(&self) -> MemoryLimit {
         self.shared_limit.unwrap_or(MemoryLimit { bytes: self.memory_limit, processes: 1, advice: ADVICE })
     }
@@ -28,7 +36,7 @@ impl EvalOptions {
     /// For a session that runs beside one loader.
     pub(crate) fn budget(&self) -> MemoryBudget {
         let limit = self.limit();
-        MemoryBudget::new(limit, SLACK_BYTES + self.cache_bytes(limit.share()))
+        MemoryBudget::new(limit, self.slack_bytes() + self.cache_bytes(limit.share()))
     }
 
     /// Sizes the loader's cache, and has it refuse a batch that would pass the limit.

@@ -27,7 +27,6 @@ use onnxfit_train::{Parallel, Schedule};
 
 pub(crate) use config::Checksums;
 use declare::options;
-pub(crate) use memory::SLACK_BYTES;
 pub(crate) use resolved::Resolved;
 pub(crate) use rules::Rule;
 use rules::{count, duration, fraction, memory_size, non_negative, positive_count, up_to};

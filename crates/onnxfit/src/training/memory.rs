@@ -11,13 +11,12 @@ use onnxfit_tasks::shared::text::TOKEN_PREFIX;
 use onnxfit_train::{Launcher, Learner, Parallel, Workers};
 
 use super::setup::Setup;
-use crate::options::SLACK_BYTES;
 use crate::{Result, Tensor, TrainOptions};
 
 /// How the main worker tells those that it starts what was free before any of them took its share.
 const FREE_VARIABLE: &str = "ONNXFIT_WORKERS_MEMORY";
 const ADVICE: &str = "lower --batch-size, --image-size or --max-length, cut batches into parts with --accumulate, train \
-    fewer weights with --freeze or --lora, use fewer --workers, or raise --memory-limit";
+    fewer weights with --freeze or --lora, use fewer --workers or --threads, or raise --memory-limit";
 /// Loaders that would take more than one part in so many of the room give way before activations do.
 const PARTS_PER_LOADERS: usize = 4;
 
@@ -89,7 +88,7 @@ pub(super) fn fit(setup: &mut Setup, part: Batch) -> Result<()> {
     release_free_pages();
     // Cutting a part out of a batch copies it twice.
     let in_use = batch_bytes + if parts > 1 { 2 * part_bytes } else { 0 };
-    let process = resident_bytes().saturating_sub(part_bytes) + SLACK_BYTES;
+    let process = resident_bytes().saturating_sub(part_bytes) + setup.spelt_out.common.slack_bytes();
     let room = limit.share().saturating_sub(process + copies + in_use);
     let sizes = setup.learner.footprint();
 

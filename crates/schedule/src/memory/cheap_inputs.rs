@@ -9,6 +9,8 @@ use crate::{Buffer, BufferId, Kernel, Layer, Step, View};
 const LEAST_SAVED_BYTES: usize = 192 << 20;
 /// Keeping an operand for longer costs nothing to speak of if it is so many times smaller than the result.
 const NEGLIGIBLE: usize = 16;
+/// Nor does keeping it for so many steps more, as when the layer's other gradient has just read it for a slope.
+const FEW_STEPS: usize = 2;
 
 pub(crate) fn drop_cheap_inputs(buffers: &mut Vec<Buffer>, steps: &mut Vec<Step>, outputs: &[View]) {
     let (mut readers, mut writers) = (vec![Vec::new(); buffers.len()], vec![Vec::new(); buffers.len()]);
@@ -27,7 +29,9 @@ pub(crate) fn drop_cheap_inputs(buffers: &mut Vec<Buffer>, steps: &mut Vec<Step>
         let (Some(bytes), Some(&again)) = (bytes_of(own), readers[own].iter().find(is_gradient)) else { continue };
         let is_kept = |view: &View| {
             let buffer = view.buffer.0;
-            let lasts = |size: usize| NEGLIGIBLE * size <= bytes || readers[buffer].last() >= Some(&again);
+            let lasts = |size: usize| {
+                NEGLIGIBLE * size <= bytes || readers[buffer].last().is_some_and(|last| last + FEW_STEPS >= again)
+            };
             let is_changed = writers[buffer].iter().any(|writer| (at..again).contains(writer));
             !is_dropped[buffer] && !is_changed && bytes_of(buffer).is_none_or(lasts)
         };
