@@ -72,6 +72,7 @@ fn borrowed<'a>(inputs: &'a [(&'static str, Tensor)]) -> Vec<(&'static str, &'a 
 }
 
 #[test]
+#[cfg_attr(separate_buffers, ignore = "each buffer is an allocation")]
 fn a_steady_step_allocates_nothing_and_is_fused() {
     let mut session = Session::new(cpu());
     let (program, inputs) = classifier(&mut session, vec![0, 2]);
