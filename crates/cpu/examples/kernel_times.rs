@@ -1,6 +1,6 @@
 //! Times each step of a model's training plan on one thread.
 //!
-//!     cargo run --release -p onnxfit-cpu --example steps -- MODEL.onnx 16x3x224x224 [RUNS] [PART]
+//!     cargo run --release -p onnxfit-cpu --example kernel_times -- MODEL.onnx 16x3x224x224 [RUNS] [PART]
 //!
 //! The model has one input, of that shape. Only the weights whose names hold PART train. Each line has the step's least
 //! time over the runs, so other work on the machine hardly shows.
