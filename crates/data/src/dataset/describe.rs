@@ -194,6 +194,9 @@ impl LeftOut {
 
 impl fmt::Display for LeftOut {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.name.is_empty() {
+            return write!(f, "the column with no name ({})", self.reason);
+        }
         write!(f, "`{}` ({})", self.name, self.reason)
     }
 }

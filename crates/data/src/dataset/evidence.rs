@@ -199,6 +199,15 @@ impl Evidence {
             && 10 * self.distinct.len() > 9 * count
     }
 
+    pub fn is_whole(&self) -> bool {
+        self.kind() == ColumnKind::Number && !self.has_measures
+    }
+
+    /// Whether its texts and whole numbers recur, as classes do.
+    pub fn has_repeats(&self) -> bool {
+        self.numbers + self.texts >= 4 * self.distinct.len()
+    }
+
     /// Whether each row has a code of its own, such as `ed00q6i`.
     pub fn holds_codes(&self) -> bool {
         let are_distinct = self.texts >= ENOUGH_VALUES && self.distinct.len() >= self.texts;

@@ -98,6 +98,29 @@ impl Array {
     }
 }
 
+/// Takes out, with a warning, what is saved beside the samples to describe them: strings, such as the names of classes,
+/// and the values along one of a sample's axes, such as times. They are told by having another length.
+pub(super) fn leave_out_legends(file: &str, arrays: &mut Vec<(String, Array)>) {
+    let is_target = |name: &str| ["target", "targets", "y", "label"].contains(&name.to_lowercase().as_str());
+    let shapes = Vec::from_iter(arrays.iter().map(|(_, array)| array.header.shape.clone()));
+    let widest = shapes.iter().filter(|shape| shape.len() > 1).max_by_key(|shape| shape.len());
+    let target = arrays.iter().find(|(name, _)| is_target(name)).map(|(_, array)| &array.header.shape);
+    let Some(rows) = widest.or(target).and_then(|shape| shape.first().copied()) else { return };
+    let has_rows = |shape: &&Vec<usize>| shape.first() == Some(&rows);
+    arrays.retain(|(name, Array { header, .. })| {
+        let is_text = !matches!(header.item, Item::Number(_));
+        let is_legend = match header.shape[..] {
+            [] => is_text,
+            [own] => own != rows && (is_text || shapes.iter().filter(has_rows).any(|shape| shape[1..].contains(&own))),
+            _ => false,
+        };
+        if is_legend && !is_target(name) {
+            tracing::warn!("{file}: left out `{name}`, which has no entry for each of the {rows} samples");
+        }
+        !is_legend || is_target(name)
+    });
+}
+
 pub(crate) struct Arrays {
     index: Index,
     arrays: Vec<Arc<Array>>,

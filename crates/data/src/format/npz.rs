@@ -9,7 +9,7 @@ use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use super::Opening;
-use super::arrays::{Array, Arrays};
+use super::arrays::{Array, Arrays, leave_out_legends};
 use super::npy::{Npy, encode_header, to_row_major};
 use crate::dataset::split_of_word;
 use crate::limits::{check_sample_bytes, check_unpacked_bytes};
@@ -89,6 +89,9 @@ pub(crate) fn open_bare(name: &str, entries: &[Entry], opening: &mut Opening) ->
         let column = split_in_name(stem).map_or(stem.into(), |(_, rest)| rest);
         arrays.push((if split_of_word(stem).is_some() { "x".into() } else { column }, Array::new(npy.header, &data)?));
     }
+    if !opening.is_before_third_edition {
+        leave_out_legends(name, &mut arrays);
+    }
     Arrays::new(name, arrays, opening)
 }
 
@@ -115,6 +118,9 @@ pub(crate) fn open(file: &Blob, opening: &mut Opening) -> Result<Arrays> {
         arrays.push((name, Array::new(npy.header, &data)?));
         Ok(())
     })?;
+    if !opening.is_before_third_edition {
+        leave_out_legends(file.name(), &mut arrays);
+    }
     let rows = arrays.iter().find_map(|(_, array)| array.rows());
     for (name, array) in &mut arrays {
         if let Some(rows) = rows.filter(|_| name != TARGET) {

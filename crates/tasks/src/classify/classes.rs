@@ -14,6 +14,23 @@ pub(crate) struct ModelClasses<'a> {
     pub names: &'a [String],
 }
 
+/// An example, if the classes are amounts with a sign or a unit, such as `$1,200` or `12 kg`, and too many for grades.
+pub(super) fn amount_among(classes: &[Class]) -> Option<&str> {
+    const MOST_GRADES: usize = 20;
+    fn unit(name: &str) -> Option<String> {
+        let is_number = |c: char| c.is_ascii_digit() || ",.'-+()".contains(c);
+        let start = name.find(|c: char| c.is_ascii_digit())?;
+        let (before, after) = (name[..start].trim_matches(is_number), name[start..].trim_start_matches(is_number));
+        let is_sign = |part: &str| part.contains(['$', '€', '£', '¥', '₹', '%', '°']);
+        let has_unit = is_sign(before) || (before.is_empty() && (is_sign(after) || after.starts_with(' ')));
+        has_unit.then(|| format!("{before}{after}"))
+    }
+    let middle = &classes.get(classes.len() / 2).filter(|_| classes.len() > MOST_GRADES)?.name;
+    let own = unit(middle)?;
+    let alike = classes.iter().filter(|class| unit(&class.name).is_some_and(|other| other == own)).count();
+    (10 * alike >= 9 * classes.len()).then_some(middle)
+}
+
 /// The classes of a data set in which each sample has one.
 pub(crate) struct DataClasses<'a> {
     classes: Vec<&'a Class>,

@@ -3,7 +3,7 @@
 use onnxfit_data::{Input, TargetKind, TargetSummary};
 use serde::Deserialize;
 
-use super::classes::{DataClasses, ModelClasses};
+use super::classes::{DataClasses, ModelClasses, amount_among};
 use super::criterion::Criterion;
 use super::need::{array_need, one_label_need};
 use crate::shared::examined::Examined;
@@ -50,6 +50,20 @@ pub(super) fn for_targets(job: &Job, fit: &mut HeadFit) -> Result<(Criterion, Ve
         let cause = format!(
             "the target `{}` has {} classes, nearly one for each sample, so it is no classification; --target names \
              another column, and --task regress learns numbers",
+            target.name,
+            target.classes.len()
+        );
+        return Err(Error::in_file(examined.sample.origin(0).path(), cause));
+    }
+    let is_guess = job.request.labels.is_none() && job.request.task.is_none() && job.request.edition >= Edition::Third;
+    if is_guess
+        && job.purpose == Purpose::Train
+        && job.description().form.has_names()
+        && let Some(amount) = amount_among(&target.classes)
+    {
+        let cause = format!(
+            "the target `{}` holds amounts such as {amount:?}; write them as plain numbers to learn those, or give \
+             --task classify to make {} classes of them",
             target.name,
             target.classes.len()
         );

@@ -12,6 +12,9 @@ const INDEX_NAMES: [&str; 5] = ["level0", "rowid", "rownumber", "rownames", "uui
 /// Names of one half of a pair of texts, without which the other cannot give the label.
 const PAIR_NAMES: [&str; 9] =
     ["textpair", "text2", "textb", "sentence2", "question", "query", "premise", "hypothesis", "context"];
+/// What Label Studio's JSON-MIN and CSV exports say of each annotation. The first two mark such a file.
+const ANNOTATION_NAMES: [&str; 7] =
+    ["annotationid", "leadtime", "annotator", "createdat", "updatedat", "updatedby", "agreement"];
 const ID_WORDS: [&str; 7] = ["id", "uuid", "guid", "key", "no", "nr", "index"];
 /// Endings that are no `id` run together with a noun, as `customerid` is.
 const WORDS_IN_ID: [&str; 12] =
@@ -30,12 +33,13 @@ impl Chooser<'_> {
         name.rsplit(|c: char| !c.is_alphanumeric()).next().unwrap_or_default()
     }
 
-    /// Whether its name ends like `customer_id`, `CustomerID` or `customerid`, and it has hardly any repeats.
+    /// Whether its name ends like `customer_id`, `CustomerID`, `customerid` or `Ticket #`, and it has hardly any repeats.
     pub(super) fn has_id_name(&self, index: usize) -> bool {
         let (word, lower) = (self.last_word(index), self.last_word(index).to_lowercase());
         let is_joined = lower.ends_with("id") && !WORDS_IN_ID.iter().any(|ending| lower.ends_with(ending));
         let is_named = ID_WORDS.contains(&lower.as_str()) || word.ends_with("Id") || word.ends_with("ID") || is_joined;
-        is_named && self.evidence[index].is_unique()
+        let is_numbered = self.columns[index].name.ends_with('#') && !self.options.is_before_third_edition;
+        (is_named || is_numbered) && self.evidence[index].is_unique()
     }
 
     /// Whether it numbers the rows, under a name that does not say so. A dose, a time or a rank may do that too.
@@ -44,6 +48,12 @@ impl Chooser<'_> {
         let is_last_unnamed = index + 1 == self.columns.len() && self.columns[index].name.parse::<usize>().is_ok();
         let is_current = !self.options.is_first_edition && self.form.is_table();
         is_current && self.columns.len() > 2 && self.evidence[index].counts_rows(self.rows) && !is_last_unnamed
+    }
+
+    /// Whether a labelling tool has added it, to say who labelled the row and when.
+    fn is_about_annotation(&self, index: usize) -> bool {
+        let is_export = ANNOTATION_NAMES[..2].iter().all(|name| self.finder.has(name));
+        is_export && !self.options.is_before_third_edition && self.is_named(index, &ANNOTATION_NAMES)
     }
 
     /// Whether it numbers or identifies the rows, and so says nothing that holds for others.
@@ -58,6 +68,7 @@ impl Chooser<'_> {
             || plain(name).starts_with("unnamed:0")
             || self.table.index().row_labels.contains(name)
             || self.has_id_name(index)
+            || self.is_about_annotation(index)
             || (self.columns.len() > 2 && is_counter && seen.is_run(self.rows))
     }
 
@@ -128,9 +139,12 @@ impl Chooser<'_> {
             _ if Some(index) == self.group => LeftOut::GROUPS,
             _ if is_given => "not among the chosen columns",
             _ if index < self.table.partitions() => "a partition",
+            _ if self.is_about_annotation(index) => "about the annotation",
             _ if self.is_index(index) => "an index or an id",
             Input::Text { .. } | Input::Texts { .. } if self.evidence[index].holds_codes() => "an index or an id",
-            Input::Text { .. } if self.is_free_text(index) => "a second text; the input is one text",
+            Input::Text { .. } if self.is_free_text(index) && !self.evidence[index].holds_dates() => {
+                "a second text; the input is one text"
+            }
             Input::Text { .. } => "the input is a text",
             Input::Texts { .. } => "the input is other texts",
             Input::Images { .. } => "the input is an image",
@@ -159,7 +173,9 @@ impl Chooser<'_> {
     pub(super) fn default_inputs(&self, targets: &[usize]) -> Vec<usize> {
         let [without, with] = [false, true].map(|with_counters| self.inputs_among(targets, with_counters));
         let fits = |inputs: &[usize]| self.options.row_width == Some(inputs.len());
-        if without.is_empty() || (fits(&with) && !fits(&without)) {
+        if let Some(text) = (!without.is_empty()).then(|| self.text_in_place_of(&without, targets)).flatten() {
+            return vec![text];
+        } else if without.is_empty() || (fits(&with) && !fits(&without)) {
             for index in with.iter().filter(|&&index| self.may_be_index(index)) {
                 let (file, name) = (self.table.name(), &self.columns[*index].name);
                 tracing::warn!("{file}: `{name}` is an input, though it numbers the rows; --columns chooses");
@@ -206,6 +222,16 @@ impl Chooser<'_> {
         }
     }
 
+    /// Whether these are arrays of one number each, which a model of a table has asked for as its columns.
+    fn are_named_cells(&self, chosen: &[Column]) -> bool {
+        let is_cell = |Column { name, kind }: &Column| {
+            matches!(kind, ColumnKind::Array { shape, .. } if shape.is_empty())
+                && !self.options.model_inputs.contains(name)
+        };
+        let is_asked = self.options.consumer == Consumer::Row && self.options.columns.len() > 1;
+        is_asked && !self.options.is_before_third_edition && chosen.iter().all(is_cell)
+    }
+
     pub(super) fn input(&self, indices: &[usize]) -> Result<Input> {
         let chosen: Vec<Column> = indices.iter().map(|&index| self.columns[index].clone()).collect();
         let fail = |cause: String| Err(Error::input(self.table.name(), cause));
@@ -233,9 +259,11 @@ impl Chooser<'_> {
                 return Ok(Input::Text { column: name.clone() });
             }
         }
-        if chosen.is_empty() {
+        if chosen.is_empty() && self.finder.has("annotations") && self.finder.has("data") {
+            return fail("of Label Studio's full JSON only boxes and masks are read; export JSON-MIN or CSV".into());
+        } else if chosen.is_empty() {
             return fail(format!("no column is left for the input, of {}", some_of(self.table.columns())));
-        } else if chosen.iter().all(is_array) {
+        } else if chosen.iter().all(is_array) && !self.are_named_cells(&chosen) {
             return Ok(Input::Arrays { arrays: chosen });
         } else if !are_features && chosen.iter().all(|column| column.kind == ColumnKind::Text) {
             let names = some_of(chosen.iter().map(|column| &column.name));

@@ -4,6 +4,7 @@ mod input;
 mod language;
 mod refusals;
 mod target;
+mod text_or_row;
 
 pub use language::TextUse;
 

@@ -55,7 +55,7 @@ impl Chooser<'_> {
         if matches!(self.form, Form::Npz | Form::Npy) {
             // Any other name may be one of the model's inputs.
             let others = || named(&["y", "label", "labels"]).filter(|_| can_guess && is_current);
-            return Ok(Vec::from_iter(named(&[TARGET]).or_else(others)));
+            return Ok(Vec::from_iter(named(&[TARGET]).or_else(others).or_else(|| self.spare_array().filter(is_free))));
         }
         let free = || (0..self.columns.len()).filter(is_free);
         if !is_current || !can_guess {
@@ -108,6 +108,10 @@ impl Chooser<'_> {
                 Ok(vec![target])
             }
             None if is_no_target || self.is_metadata(last) => Ok(Vec::new()),
+            None if seen.is_prose() && self.labels_text(&usable) => {
+                self.announce(usable[0]);
+                Ok(vec![usable[0]])
+            }
             None if may_be_index => {
                 let name = &self.columns[last].name;
                 let cause = format_args!("the last column, `{name}`, numbers the rows; name the target with --target");
@@ -118,6 +122,28 @@ impl Chooser<'_> {
                 Ok(vec![last])
             }
         }
+    }
+
+    /// An array that is called `targets`, or the second of `np.savez(file, x, y)`, unless the model may read it.
+    fn spare_array(&self) -> Option<usize> {
+        let (inputs, is_pair) = (&self.options.model_inputs, self.table.columns() == ["arr_0", "arr_1"]);
+        let name = if is_pair && inputs.len() < 2 { "arr_1" } else { "targets" };
+        let is_spare = |&index: &usize| !inputs.contains(&self.columns[index].name);
+        let may_guess = self.options.labelled && !self.options.is_before_third_edition && self.columns.len() > 1;
+        self.finder.find(name).ok().filter(is_spare).filter(|_| may_guess)
+    }
+
+    /// Whether these are a column of classes and then one of free text, as many data sets of texts are laid out.
+    fn labels_text(&self, usable: &[usize]) -> bool {
+        let &[first, last] = usable else { return false };
+        let seen = &self.evidence[first];
+        let is_for_text = self.options.consumer != Consumer::Row && !self.options.is_before_third_edition;
+        is_for_text
+            && self.evidence[last].is_unique()
+            && !self.evidence[last].holds_some(&self.options.classes)
+            && !seen.holds_dates()
+            && (seen.holds_categories() || seen.is_whole())
+            && seen.has_repeats()
     }
 
     /// Chooses among columns that are named like targets, the likeliest first. It is that one if it is also the `last`,
