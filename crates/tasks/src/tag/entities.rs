@@ -1,5 +1,6 @@
 //! From a tag for each word to entities, by the rules of CoNLL's scorer and of seqeval.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -9,6 +10,18 @@ enum Place {
     Inside,
     End,
     Single,
+}
+
+/// The tags that `labels` lack although they have both the prefix and the type, such as `I-product` beside `B-product`.
+pub(super) fn absent_siblings(labels: &[String]) -> Vec<String> {
+    let is_prefix = |prefix: &str| prefix.len() == 2 && prefix.starts_with(['B', 'I', 'M', 'E', 'L', 'S', 'U']);
+    let split = labels.iter().filter_map(|label| label.split_at_checked(label.find(['-', '_'])? + 1));
+    let (mut prefixes, types): (BTreeSet<_>, BTreeSet<_>) = split.filter(|(prefix, _)| is_prefix(prefix)).unzip();
+    // Data whose entities all have one word has no `I-` at all.
+    prefixes.extend(prefixes.contains("B-").then_some("I-"));
+    let known = BTreeSet::from_iter(labels);
+    let all = prefixes.iter().flat_map(|prefix| types.iter().map(move |ty| format!("{prefix}{ty}")));
+    all.filter(|tag| !known.contains(tag)).collect()
 }
 
 /// What each class says about its word.

@@ -9,6 +9,7 @@ use onnxfit_onnx::{Dim, ValueSpec};
 use onnxfit_tensor::DType;
 
 use super::Criterion;
+use super::entities::absent_siblings;
 use super::model::Tagger;
 use super::words::Words;
 use crate::shared::feed::batch_shape;
@@ -79,11 +80,15 @@ pub(super) fn adapt(job: &Job) -> Result<Adapted> {
         );
     }
     tracing::info!("text: in windows of {} tokens; by {}", tokenizer.pipeline().max_length, tokenizer.sources);
-    let classes = target.map(|target| classes(job, target, &labels, numbering)).transpose()?;
+    // Data that is only scored may have a tag of a known type that training never met. The model misses those words.
+    let taught = target.filter(|_| job.purpose == Purpose::Train).map(TargetSummary::labels).unwrap_or_default();
+    let mut scored = labels.clone();
+    scored.extend(absent_siblings(&labels).into_iter().filter(|tag| !taught.contains(tag)));
+    let classes = target.map(|target| classes(job, target, &scored, numbering)).transpose()?;
     let words = Words::new(tokenizer.clone(), classes);
     let preprocessing = Preprocessing::of_text(tokenizer.with_encoder(Arc::new(words)));
     let mut metadata = Metadata::new(Task::Tag, network.output(), Criterion::CrossEntropy);
-    let model = Arc::new(Tagger::new(tokenizer, &labels)?);
+    let model = Arc::new(Tagger::new(tokenizer, &scored)?);
     metadata.labels = labels;
     let encoding = preprocessing.encoding(Target::None);
     Ok(Adapted { network, metadata, new_weights, preprocessing, target: Target::None, encoding, model })

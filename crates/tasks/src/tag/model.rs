@@ -120,7 +120,7 @@ impl Windowed for Tagger {
                 {
                     let best = (1..classes).fold(0, |best, class| if logs[class] > logs[best] { class } else { best });
                     picks[window].push((best as i64, logs[best].exp()));
-                    losses.extend(usize::try_from(label).ok().map(|label| -logs[label]));
+                    losses.extend(usize::try_from(label).ok().and_then(|label| Some(-logs.get(label)?)));
                 }
             }
         }
