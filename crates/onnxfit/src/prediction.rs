@@ -113,7 +113,10 @@ impl Predictions {
         let data = opened.data(input, request, OpenOptions::new().unlabelled(), true).map_err(|error| {
             let reads_text = opened.stored.as_ref().is_some_and(|stored| stored.text.is_some());
             if reads_text && input.is_stored() && input.extension().is_none() && !input.exists() {
-                return Error::input(format!("{error}; texts are read from a table, or from the lines of a .txt file"));
+                return Error::input(format!(
+                    "{error}; texts are read from a table, or from the lines of a .txt file, and Python gives them as \
+                     {{\"text\": [...]}}"
+                ));
             }
             error
         })?;

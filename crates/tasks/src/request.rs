@@ -87,7 +87,10 @@ impl Request {
 
     /// Finds unknown and missing labels before any work is done, unless they are to be skipped.
     pub fn check_targets(&self, part: &Part, target: &Target) -> Result<()> {
-        if self.skips_bad_samples { Ok(()) } else { Ok(part.check_targets(target)?) }
+        match (!self.skips_bad_samples).then(|| part.check_targets(target)) {
+            Some(Err(error)) => Err(self.loader(1).advised(error).into()),
+            _ => Ok(()),
+        }
     }
 
     /// The first samples, at most `count` of them.

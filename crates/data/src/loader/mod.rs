@@ -9,6 +9,7 @@ mod order;
 mod prefetch;
 mod state;
 
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use cache::{BufferPool, DecodedCache};
@@ -91,7 +92,7 @@ pub struct Loader {
     stored_bytes: Option<u64>,
     cursor: Cursor,
     skipped: u64,
-    warnings: usize,
+    warnings: HashSet<String>,
     /// The first error skipped in an epoch that has given no sample yet.
     only_faults: Option<Error>,
     gave_samples: bool,
@@ -161,7 +162,7 @@ impl Loader {
             fingerprint,
             cursor: Cursor::default(),
             skipped: 0,
-            warnings: 0,
+            warnings: HashSet::new(),
             only_faults: None,
             gave_samples: false,
             prefetcher: None,
@@ -236,12 +237,11 @@ impl Loader {
     fn skip(&mut self, Fault { error, samples }: Fault) -> Result<()> {
         let is_skippable = error.is_bad_input() && !matches!(error, Error::Options(_));
         if self.context.options.on_bad_sample == OnBadSample::Fail || !is_skippable {
-            return Err(error);
+            return Err(self.context.options.advised(error));
         }
         self.skipped += samples;
-        self.warnings += 1;
-        if self.warnings <= WARNINGS {
-            let last = if self.warnings == WARNINGS { " (further ones are only counted)" } else { "" };
+        if self.warnings.len() < WARNINGS && self.warnings.insert(error.to_string()) {
+            let last = if self.warnings.len() == WARNINGS { " (further ones are only counted)" } else { "" };
             tracing::warn!("skipped a bad sample: {error}{last}");
         }
         self.only_faults.get_or_insert(error);

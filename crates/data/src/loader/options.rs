@@ -70,6 +70,7 @@ pub struct LoaderOptions {
     pub(super) worker: usize,
     pub(super) workers: usize,
     pub(super) on_bad_sample: OnBadSample,
+    pub(super) advice: Option<&'static str>,
     pub(super) shuffle_chunks: Option<usize>,
     pub(super) chunk_sampler: Arc<dyn Sampler>,
     pub(super) example_sampler: Arc<dyn Sampler>,
@@ -92,10 +93,28 @@ impl LoaderOptions {
             worker: 0,
             workers: 1,
             on_bad_sample: OnBadSample::Fail,
+            advice: None,
             shuffle_chunks: None,
             chunk_sampler: Arc::new(Spread),
             example_sampler: Arc::new(Random),
             policy: None,
+        }
+    }
+
+    /// Ends the error for a bad sample with how to skip it, in the caller's own words.
+    #[doc(hidden)]
+    pub fn advice(self, advice: &'static str) -> Self {
+        Self { advice: Some(advice), ..self }
+    }
+
+    /// A bad sample's error, with that advice.
+    #[doc(hidden)]
+    pub fn advised(&self, error: Error) -> Error {
+        match (error, self.advice) {
+            (Error::Input { origin, cause }, Some(advice)) => {
+                Error::Input { origin, cause: format!("{cause}; {advice}") }
+            }
+            (error, _) => error,
         }
     }
 

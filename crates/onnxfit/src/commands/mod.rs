@@ -10,8 +10,10 @@ mod predict;
 mod run;
 mod train;
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::sync::Mutex;
 use std::thread;
 
 use clap::{Parser, Subcommand};
@@ -74,9 +76,7 @@ fn execute(command: Command, launcher: Launcher) -> Result<u8> {
 /// `program` is what starts this command again, for workers.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, program: &[OsString]) -> u8 {
     Allocator::exit_on_failure();
-    log_to(|is_warning, line| {
-        print_above_progress(format!("{}{line}\n", if is_warning { "warning: " } else { "" }).as_bytes())
-    });
+    log_to(show);
     let arguments = arguments::restored(arguments);
     // The parser quotes what it refuses, so it words its error from arguments that have no credentials.
     let masked = arguments.iter().map(|argument| arguments::masked(argument));
@@ -91,6 +91,15 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, program: &[OsString]) 
         let _ = writeln!(io::stderr(), "error: {message}{note}");
         if error.is_bad_input() { 2 } else { 1 }
     })
+}
+
+/// A run reads its data several times, and each pass finds the same bad samples. Those are named once.
+fn show(is_warning: bool, line: &str) {
+    static SKIPPED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let is_new = || SKIPPED.lock().map_or(true, |mut skipped| skipped.insert(line.into()));
+    if !line.starts_with("skipped ") || is_new() {
+        print_above_progress(format!("{}{line}\n", if is_warning { "warning: " } else { "" }).as_bytes());
+    }
 }
 
 /// The limits on how deeply a file may nest are set for a main thread on Unix. That of Windows has only 1 MiB.

@@ -87,8 +87,12 @@ pub fn run(args: &Args) -> Result<()> {
     let predictions = args.top_k.into_iter().fold(predictions, onnxfit::Predictions::top_k);
     let predictions = if args.embeddings { predictions.embeddings() } else { predictions };
     let predictions = args.out.iter().fold(predictions, onnxfit::Predictions::out);
-    for prediction in args.min_score.into_iter().fold(predictions, onnxfit::Predictions::min_score) {
+    for (index, prediction) in args.min_score.into_iter().fold(predictions, onnxfit::Predictions::min_score).enumerate()
+    {
         let prediction = prediction?;
+        if index == 0 && args.out.is_none() && prediction.answer.png().is_some() {
+            tracing::info!("the model's answers are images, which --out DIR writes");
+        }
         let row = format!("{}\n", serde_json::json!(prediction));
         if let Some(folder) = &args.out {
             // Made for the first row, so that a run with a mistyped input leaves an earlier file alone.

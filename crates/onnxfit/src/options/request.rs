@@ -88,6 +88,7 @@ impl EvalOptions {
         self.within_limit(LoaderOptions::new(batch_size))
             .shuffle(false)
             .on_bad_sample(self.on_bad_sample.unwrap_or_default())
+            .advice("--on-bad-sample skip leaves out such samples")
             .threads(self.loader_threads.unwrap_or(cores().div_ceil(4)))
     }
 

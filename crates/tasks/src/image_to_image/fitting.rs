@@ -47,6 +47,7 @@ pub(super) fn adapt(job: &Job) -> Result<Adapted> {
     let mut pipeline = sized(&seen.pipeline, [height, width]);
     (pipeline.resize, pipeline.crop_fraction, pipeline.scaled) = (Resize::Crop, 1.0, Some(Scaled::Own));
     let pipeline = overruled(pipeline, seen.source, None, request)?;
+    tracing::info!("images: scores and answers are for whole images, each at its own size");
     let network = given.with_model(with_input_shape(given.model(), &pipeline.shape())?)?;
     let coding = output_coding(&network, &pipeline, map);
 

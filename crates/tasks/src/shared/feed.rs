@@ -115,8 +115,10 @@ fn fit(input: &ValueSpec, tensor: &Tensor, batch: &Batch) -> Result<Tensor> {
     };
     let mut fitted = tensor.clone();
     if let Some(dims) = &input.shape {
+        let lacks_axis = dims.len() == tensor.shape().len() + 1;
+        let why = if lacks_axis { " (the first axis runs over the samples, even if there is just one)" } else { "" };
         let sample =
-            dims.get(1..).and_then(|dims| sample_shape(dims, &tensor.shape()[1..])).ok_or_else(|| misfit(""))?;
+            dims.get(1..).and_then(|dims| sample_shape(dims, &tensor.shape()[1..])).ok_or_else(|| misfit(why))?;
         fitted = tensor.reshape([&[batch.len()], &sample[..]].concat())?;
     }
     let dtype = input.dtype.unwrap_or(tensor.dtype());

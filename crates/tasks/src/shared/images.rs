@@ -157,7 +157,7 @@ pub(crate) fn from_model(
     is_trained: bool,
 ) -> Result<(ImagePipeline, String)> {
     let Stated { mut pipeline, values, size, guess } = stated(network, request, first, is_trained)?;
-    let size = size.filter(|file| request.image_size.is_none() && Some(file) != values.as_ref());
+    let size = size.filter(|file| request.image_size.is_none() && values != Some(format!("from {file}")));
     let source = match (values, request.measured.normalisation) {
         (Some(source), _) => source,
         (None, Some(measured)) => {

@@ -133,6 +133,7 @@ impl Opened {
                 if let (Input::Text { column }, Some(text), true) = (&data.description().input, text, must_have_them)
                     && text.column.split(',').all(|own| own != column)
                     && data.description().form != Form::PlainText
+                    && column != "text"
                 {
                     let own = &text.column;
                     tracing::warn!("{path} has no column `{own}`, so the texts are those below the header `{column}`");

@@ -61,6 +61,14 @@ pub(crate) fn find(job: &Job, network: &Network, usual_length: Option<usize>) ->
     let max_length = request.max_length.or(stored.map(|stored| stored.max_length));
     settings.max_length = settings.max_length.into_iter().chain(usual_length).min();
     let mut tokenizer = Tokenizer::new(network, column, (json, &source), &settings, max_length)?;
+    // The paths of a hub's cache are long, so a folder is named once.
+    for other in &mut sources {
+        if let Some(name) =
+            Path::new(other).file_name().filter(|_| Path::new(other).parent() == Path::new(&source).parent())
+        {
+            *other = name.to_string_lossy().into_owned();
+        }
+    }
     sources.insert(0, source);
     tokenizer.sources = sources.join(" and ");
     Ok(tokenizer)
