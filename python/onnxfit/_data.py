@@ -1,7 +1,10 @@
 """The forms in which data is given, and how each reaches the native library."""
 
 import contextlib
+import datetime
+import json
 import logging
+import math
 import numbers
 import os
 import re
@@ -97,11 +100,34 @@ def _rows(value: Any) -> int | None:
     return len(value) if is_column and not isinstance(value, str) else None
 
 
+def is_record(value: object) -> bool:
+    """Whether it is one row of a table: a dict of single numbers, strings, dates and gaps."""
+    kinds = str | numbers.Real | datetime.date | np.bool_ | np.datetime64 | None
+    cells = value.values() if isinstance(value, Mapping) else ()
+    return bool(cells) and all(isinstance(cell, kinds) or type(cell).__name__ == "NAType" for cell in cells)
+
+
+def _is_table(data: object) -> bool:
+    """Records of plain numbers stay samples, since each number may be an input of its own."""
+    if not isinstance(data, list) or not all(map(is_record, data)):
+        return False
+    cells = (cell for record in data for name, cell in record.items() if name not in _TARGETS)
+    return any(not isinstance(cell, numbers.Real | np.bool_) or math.isnan(cell) for cell in cells)
+
+
+def _json_cell(cell: object) -> object:
+    if isinstance(cell, np.number | np.bool_):
+        return cell.item()
+    return None if str(cell) in ("NaT", "<NA>") else str(cell)
+
+
 def are_samples(value: Any) -> bool:
     """Whether it is a list of samples, and not of data sets, whose parts would each have a row for every sample."""
     if not isinstance(value, list) or not value:
         return False
-    if isinstance(first := value[0], Mapping) and not any(map(_is_from_hub, first.values())):
+    if is_record(first := value[0]):
+        return True
+    if isinstance(first, Mapping) and not any(map(_is_from_hub, first.values())):
         # A data set may hold one number for all its samples, such as a sampling rate.
         telling = (one for name, one in first.items() if name in _TARGETS or not isinstance(one, numbers.Number))
         counts = set(map(_rows, telling))
@@ -239,6 +265,10 @@ class Files:
             return Copy(self.folder / f"{stem}.parquet")
         if y is not None or isinstance(x, Mapping):
             return self._arrays(x if y is None else named(x, y), self.folder / f"{stem}.npz")
+        if _is_table(data):
+            with (self.folder / f"{stem}.jsonl").open("w", encoding="utf-8") as file:
+                file.writelines(json.dumps(dict(record), default=_json_cell) + "\n" for record in data)
+            return Copy(self.folder / f"{stem}.jsonl")
         if is_map_style(data):
             return MapStyleReader(data)
         raise InputError(

@@ -22,9 +22,19 @@ class _Image(Protocol):
 Inputs: TypeAlias = Data | Array | _Image | Sequence[Data | Array]
 
 
+def _from_series(series: Any) -> Any:
+    """A series is a frame's row if its index has names, and otherwise a column."""
+    cells = series.to_list()
+    if all(isinstance(name, str) for name in getattr(series, "index", [0])):
+        return dict(zip(series.index, cells, strict=True))
+    return {"text": cells} if all(isinstance(cell, str) for cell in cells) else np.asarray(series)
+
+
 def _each_input(inputs: Any) -> list[Any]:
     """Two arrays of samples alike are two inputs, and not `(x, y)`."""
-    if _cells.is_pillow_image(inputs):
+    if isinstance(inputs, _data.Frame) and not _data.is_frame(inputs):
+        inputs = _from_series(inputs)
+    if _cells.is_pillow_image(inputs) or _data.is_record(inputs):
         return [[inputs]]
     are_alike = _data.is_pair(inputs) and all(isinstance(one, np.ndarray) for one in inputs)
     given = inputs if are_alike and inputs[0].shape[1:] == inputs[1].shape[1:] else _data.several(inputs)
@@ -82,6 +92,8 @@ def predict(
     **options: Unpack[EvalOptions],
 ) -> list[dict[str, Any]]:
     """A model's answer for each sample of an array or an image, of any data that `train` takes, or of a list of those.
+
+    A string is a path, so texts are given as `{"text": [...]}`. One row of a table may be a dict.
 
     Each row has `input`, and `label` and `score`, or `value`, or the `detections` that reach `min_score`. With
     `top_k`, a classifier's rows also have `top`: so many of the likeliest classes, each with `label` and `score`. With
