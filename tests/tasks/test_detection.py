@@ -56,9 +56,9 @@ def test_a_classifier_learns_boxes(folder, detector):
 def test_the_manuals_code_finds_what_predict_does(folder, detector):
     path = folder / json.loads((folder / "val.json").read_text())["images"][1]["file_name"]
     ours = predictions(detector / "best.onnx", path)[0]["detections"]
-    labels, _, boxes = zip(*manual.detect(*manual.load(detector / "best.onnx"), path), strict=True)
-    assert list(labels) == [found["label"] for found in ours]
-    np.testing.assert_allclose(boxes, [found["box"] for found in ours], atol=0.02)
+    theirs = manual.detect(*manual.load(detector / "best.onnx"), path)
+    assert [found["label"] for found in theirs] == [found["label"] for found in ours]
+    np.testing.assert_allclose([found["box"] for found in theirs], [found["box"] for found in ours], atol=0.02)
 
 
 def test_masks_are_learnt_where_the_data_has_them(folder, segmenter):
@@ -120,6 +120,8 @@ def test_predict_lists_and_draws_what_onnxruntime_finds(segmenter, tmp_path):
         assert (own["label"], own["score"]) == (label, pytest.approx(result["score"], abs=0.01))
         assert own["box"] == pytest.approx([left, top, left + width, top + height], abs=0.2)
         assert rle.iou([own["segmentation"]], [result["segmentation"]], [0])[0, 0] > 0.98
+    for own, other in zip(found, manual.detect(*manual.load(segmenter / "last.onnx"), photo, 0.3), strict=True):
+        assert (rle.decode(own["segmentation"]) != other["mask"]).sum() < 0.02 * other["mask"].sum()
     first, second = (np.asarray(Image.open(path)) for path in tmp_path.glob("val2*.drawn.png"))
     changed = (first != np.asarray(Image.open(photo))).any(2)
     assert (first == second).all() and changed[rle.decode(found[0]["segmentation"]) > 0].all() and changed.mean() < 0.8

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from conftest import logged, onnxfit, predictions, refused
+from conftest import logged, manual, onnxfit, predictions, refused
 from language_support import (
     FILLER,
     TOPICS,
@@ -101,6 +101,12 @@ def test_scores_and_embeddings_equal_the_oracles(tmp_path):
     ours = [json.loads(line)["embedding"] for line in onnxfit("predict", path, data, task="embed").splitlines()]
     np.testing.assert_allclose(ours, first, atol=1e-5)
 
+    notes = {"output": "last_hidden_state", "criterion": {"normalizes": True}}
+    notes["text"] = dict(
+        tokenizer=(path.parent / "tokenizer.json").read_text(), max_length=99, pooling=["weighted-mean"]
+    )
+    np.testing.assert_allclose(manual.embed(session_of(path), notes, rows[0]["sentence1"]), first[0], atol=1e-5)
+
     grades, cosines = seeded().integers(6, size=150).tolist(), (first * second).sum(1)
     ours = scores(path, written(data, [row | {"score": grade} for row, grade in zip(rows, grades, strict=True)]))
     expected = [f(grades, cosines).statistic for f in (spearmanr, pearsonr)]
@@ -124,6 +130,7 @@ def test_the_tuned_model_drops_in_for_the_old_one(tmp_path):
     inputs = dict(model.tokenizer(paragraphs, padding=True, return_tensors="np", return_token_type_ids=True))
     ours = [row["embedding"] for row in predictions(saved, tmp_path / "new.txt")]
     np.testing.assert_allclose(ours, session_of(saved).run(None, inputs)[0][:, 0], atol=1e-4)
+    np.testing.assert_allclose(ours[0], manual.embed(*manual.load(saved), paragraphs[0]), atol=1e-4)
 
 
 def test_a_head_makes_scored_pairs_a_cross_encoders(tmp_path):

@@ -17,7 +17,7 @@ import pytest
 import safetensors.numpy
 import torch
 import transformers
-from conftest import logged, onnxfit, refused, weights
+from conftest import logged, manual, onnxfit, refused, weights
 from language_support import (
     TOPICS,
     decoder,
@@ -323,6 +323,11 @@ def test_the_saved_file_has_learnt_when_onnxruntime_decodes_it(tmp_path, models,
         assert generated(saved, held, max_new_tokens=8) == [
             greedy(saved, tokenizer, row["prompt"], 8) for row in rows[:8]
         ]
+        session, notes = manual.load(saved)
+        prompt = rows[0]["prompt"]
+        assert manual.generate(session, notes, prompt, 8) == greedy(saved, tokenizer, prompt, 8)
+        chat, framed = [{"role": "user", "content": prompt}], f"<|start|>user\n{prompt}<|end|>\n<|start|>assistant\n"
+        assert manual.prompt_ids(manual.tokenizer_of(notes), notes["criterion"], chat) == tokenizer(framed).input_ids
         return
     old, new = ({one.name: one for one in onnx.load(file).graph.initializer} for file in (path, saved))
     added = {name for name in new if name not in old or new[name].raw_data != old[name].raw_data}

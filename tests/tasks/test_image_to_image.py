@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from conftest import logged, refused, weights
+from conftest import logged, manual, refused, weights
 from PIL import Image, ImageFilter
 from pixel_support import (
     PLAIN,
@@ -110,6 +110,8 @@ def test_the_starter_beats_its_input_and_scores_the_same_in_onnxruntime(tmp_path
         written(run / "last.onnx", tmp_path / "set/val", tmp_path / "out", "image"), answers, strict=True
     ):
         assert image.mode == mode and (batch(image) - answer.clamp(0, 1)).abs().max() < 0.51 / 255
+    by_manual = manual.restore(*manual.load(run / "last.onnx"), tmp_path / "set/val/noisy/0.png")
+    assert (batch(by_manual) - answers[0].clamp(0, 1)).abs().max() < 0.51 / 255
     [baselines] = json.loads((run / "baselines.json").read_text())
     assert baselines["constant"]["psnr"] < baselines["start"]["psnr"] < reported["psnr"]
     assert (run / "report.html").read_text().count("data:image/png") >= 3

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from conftest import logged, onnxfit, predictions, refused
+from conftest import logged, manual, onnxfit, predictions, refused
 from detection_oracle import detect, open_model, score
 from detection_support import assert_oracle_agrees, classifier, export, scores, write_shapes
 from PIL import Image
@@ -60,6 +60,8 @@ def test_predict_lists_and_draws_what_onnxruntime_finds(run, tmp_path):
     found = json.loads(onnxfit("predict", run / "last.onnx", photo, out=tmp_path))["detections"][0]
     _, expected = next(detect(*open_model(run / "last.onnx"), Image.open(photo)))
     np.testing.assert_allclose(found["keypoints"], np.reshape(expected["keypoints"], (4, 3)), atol=0.3)
+    by_manual = manual.detect(*manual.load(run / "last.onnx"), photo)[0]
+    np.testing.assert_allclose(found["keypoints"], by_manual["keypoints"], atol=0.3)
     x, y, _ = found["keypoints"][0]
     assert Image.open(tmp_path / "large0.drawn.png").getpixel((int(x), int(y))) == (255, 196, 0)
     page = (run / "report.html").read_text()

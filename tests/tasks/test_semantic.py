@@ -182,6 +182,9 @@ def test_a_model_learns_new_classes_and_scores_the_same_in_onnxruntime(tmp_path,
     assert evaluated(run / "last.onnx", tmp_path / "set") == pytest.approx(reported, abs=1e-3)
     predicted = written(run / "last.onnx", tmp_path / "set/val", tmp_path / "out", "mask")
     assert by_sklearn(masks, predicted) == pytest.approx(without_loss(reported), abs=1e-3)
+    if name == "features":
+        by_manual = manual.pixel_classes(*opened(run / "last.onnx"), min((tmp_path / "set/val/images").iterdir()))
+        assert np.mean(by_manual == np.array(predicted[0])) > 0.99
     if name not in ("backbone", "transformer", "features"):
         session, names = opened(run / "last.onnx")[0], [output.name for output in onnx.load(model).graph.output]
         assert [output.name for output in session.get_outputs()] == names

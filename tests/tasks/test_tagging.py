@@ -8,7 +8,7 @@ import onnx
 import pandas as pd
 import pytest
 import torch
-from conftest import logged, onnxfit, predictions, refused
+from conftest import logged, manual, onnxfit, predictions, refused
 from language_support import (
     FILLER,
     PEOPLE,
@@ -73,13 +73,14 @@ def test_the_first_steps_match_transformers(tmp_path, is_byte_level):
     assert our_losses(path, data, tmp_path / "two", 10, 3, 0.1, workers=2) == pytest.approx(theirs, rel=1e-3)
 
 
-@pytest.mark.parametrize("prefixes", ["BI", "BIES"])
-def test_scores_equal_seqevals_on_any_run_of_tags(tmp_path, prefixes):
+@pytest.mark.parametrize(("prefixes", "unknown"), [("BI", []), ("BIES", []), ("BI", ["I-A"])])
+def test_scores_equal_seqevals_on_any_run_of_tags(tmp_path, prefixes, unknown):
     tags = ["O", *(f"{prefix}-{kind}" for prefix in prefixes for kind in ("A", "B-C"))]
+    tags = [tag for tag in tags if tag not in unknown]
     _, tokenizer, path = tagger(tmp_path / "model", tags)
     random, rows = seeded(), sentences(300)
     for row in rows:
-        row["ner_tags"] = random.choice(tags, len(row["tokens"])).tolist()
+        row["ner_tags"] = random.choice(tags + unknown, len(row["tokens"])).tolist()
     inputs = tokenizer([row["tokens"] for row in rows], is_split_into_words=True, padding=True, return_tensors="np")
     best = session_of(path).run(None, dict(inputs))[0].argmax(-1)
     answers = [[tags[best[at, place]] for place in places] for at, places in enumerate(first_tokens(inputs, rows))]
@@ -98,6 +99,10 @@ def test_a_new_tagger_finds_entities_all_through_a_long_text(tmp_path, kind):
     onnxfit("train", path, tmp_path / "a.conll", epochs=40, out=tmp_path / "run", threads=1)
     assert logged(tmp_path / "run", "eval")[-1]["metrics"]["f1"] > 0.97
     onnx.checker.check_model(tmp_path / "run/best.onnx", full_check=True)
+
+    words = ["Zoë", "met", "Bob", "in", "New", "York"]
+    expected = ["B-PER", "O", "B-PER", "O", "B-LOC", "I-LOC"]
+    assert manual.tag(*manual.load(tmp_path / "run/best.onnx"), words) == expected
 
     text = "Zoë  met Bob in New York and left " * POSITIONS
     (tmp_path / "new.txt").write_text(f"{text}\nthe\n")
