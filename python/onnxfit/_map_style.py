@@ -1,6 +1,7 @@
 """Data sets that give a sample for an index, as PyTorch's map-style ones do."""
 
 import contextlib
+import functools
 import random
 import sys
 import threading
@@ -10,6 +11,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ._augmentation import without_augmentation
 from ._reader import ChunkReader
 
 # Transforms draw from the process's own generators, so one sample is made at a time.
@@ -60,8 +62,29 @@ class MapStyleReader(ChunkReader):
         return range(len(self._samples))
 
     def decode(self, record: int, random: np.random.Generator) -> Mapping[str, ArrayLike]:
+        return self._sample(self._samples, record, random)
+
+    def _decode_plain(self, record: int, random: np.random.Generator) -> Mapping[str, ArrayLike]:
+        return self._sample(self._plain, record, random)
+
+    @functools.cached_property
+    def _plain(self) -> MapStyle:
+        """Where a target is more than labels or numbers, undoing the transforms may be what the model is to learn."""
+        plain: MapStyle = without_augmentation(self._samples)
+        if plain is self._samples:
+            return plain
+        try:
+            one, other = (self._sample(own, 0, np.random.default_rng(0)) for own in (plain, self._samples))
+        except ValueError:
+            return self._samples
+        targets = [name for name in ("target", "label", "labels", "y") if name in one]
+        is_kept = [np.ndim(one[name]) <= 1 and np.array_equal(one[name], other[name]) for name in targets]
+        return plain if is_kept and all(is_kept) else self._samples
+
+    @staticmethod
+    def _sample(samples: MapStyle, record: int, random: np.random.Generator) -> Mapping[str, ArrayLike]:
         with _seeded(int(random.integers(1 << 32))):
-            sample = self._samples[record]
+            sample = samples[record]
         if not isinstance(sample, tuple | list):
             return sample if isinstance(sample, Mapping) else {"input": sample}
         if len(sample) not in (1, 2):

@@ -39,6 +39,10 @@ class ChunkReader(abc.ABC):
             raise TypeError(f"a record is {type(record).__name__}, not a dict of arrays, so the reader needs `decode`")
         return record
 
+    def _decode_plain(self, record: Any, random: np.random.Generator) -> Mapping[str, ArrayLike]:
+        """A sample that is held out or looked at, and so should not be augmented."""
+        return self.decode(record, random)
+
     def collate(self, samples: Sequence[Mapping[str, ArrayLike]]) -> Mapping[str, ArrayLike]:
         """A batch of decoded samples. They are stacked, so override this to pad them."""
         return {name: np.stack([np.asarray(sample[name]) for sample in samples]) for name in samples[0]}
@@ -97,12 +101,12 @@ class Adapter:
         return chunk, count, _size(chunk), weights
 
     def decode(
-        self, picks: list[tuple[Any, int, int]]
+        self, picks: list[tuple[Any, int, int]], are_plain: bool
     ) -> tuple[Mapping[str, ArrayLike], list[tuple[str, list[str]]], list[tuple[str, list[Array]]]]:
         """A batch's arrays, its columns of strings, and its column of images."""
         # Making a generator takes longer than taking a row, so only a reader that decodes gets one of its own.
         shared = np.random.default_rng(0) if type(self._reader).decode is ChunkReader.decode else None
-        decode = self._reader.decode
+        decode = self._reader._decode_plain if are_plain and self._for_task else self._reader.decode
         samples = [decode(_record(chunk, row), shared or np.random.default_rng(seed)) for chunk, row, seed in picks]
         if not self._for_task:
             return self._reader.collate(samples), [], []

@@ -15,7 +15,8 @@ class Result:
 
     `metrics` are the last model's on the first validation set, and `best_metrics` those of the best model, which is
     that of `best_step`. `loss` is the latest training loss. `baselines` has the metrics of the "constant" answer and of
-    the model at the "start", where those are known.
+    the model at the "start", where those are known. `test_metrics` are the best model's on a test part that was kept
+    for the end.
     """
 
     folder: Path
@@ -29,6 +30,7 @@ class Result:
     seconds: float
     reason: str
     baselines: dict[str, Metrics] = field(default_factory=dict)
+    test_metrics: Metrics = field(default_factory=dict)
 
     @classmethod
     def _from_outcome(cls, outcome: dict[str, Any]) -> Self:
@@ -41,7 +43,8 @@ class Result:
         scores = (metrics, best_metrics, best["step"], outcome["loss"])
         first: dict[str, Any] = next(iter(outcome["baselines"]), {})
         baselines = {name: metrics_from(first[name]) for name in ("constant", "start") if first.get(name)}
-        return cls(last_model.parent, last_model, best_model, *scores, steps, seconds, outcome["reason"], baselines)
+        reason, test = outcome["reason"], metrics_from(outcome["test"] or {})
+        return cls(last_model.parent, last_model, best_model, *scores, steps, seconds, reason, baselines, test)
 
     @property
     def history(self) -> list[dict[str, Any]]:

@@ -139,7 +139,8 @@ impl ChunkReader for PythonReader {
     fn decode(&self, samples: &Samples<'_, PythonChunk>) -> Result<NamedTensors> {
         let picks = Vec::from_iter(samples.iter().map(|one| (&one.chunk.records, one.id.record, one.rng().bits())));
         let place = || format!("chunk {}, record {}", samples[0].id.chunk, samples[0].id.record);
-        self.call(place, |adapter| batch(&adapter.call_method1("decode", (picks,))?))
+        let are_plain = samples.iter().all(|one| one.is_plain());
+        self.call(place, |adapter| batch(&adapter.call_method1("decode", (picks, are_plain))?))
     }
 
     fn reset(&self, epoch: u64) -> Result<()> {

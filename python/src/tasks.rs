@@ -102,11 +102,11 @@ impl Surroundings<'_> {
 }
 
 fn summary<L>(outcome: Outcome<L>) -> Value {
-    let Outcome { reason, progress, loss, metrics, best, baselines, best_model, last_model, .. } = outcome;
+    let Outcome { reason, progress, loss, metrics, best, baselines, test, best_model, last_model, .. } = outcome;
     let [best_model, last_model] = [best_model, last_model].map(|path| Some(path?.to_string_lossy().into_owned()));
     json!({
         "reason": reason.to_string(), "progress": progress, "loss": loss, "metrics": metrics, "best": best,
-        "best_model": best_model, "last_model": last_model, "baselines": baselines,
+        "best_model": best_model, "last_model": last_model, "baselines": baselines, "test": test,
     })
 }
 

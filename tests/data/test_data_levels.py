@@ -5,8 +5,9 @@ import zlib
 
 import numpy as np
 import pytest
+from conftest import logged
 from data_support import load, pipeline, saved
-from onnx_support import checked_session, evaluate, node, noise, train, write_model
+from onnx_support import checked_session, evaluate, messages, node, noise, recorded, train, write_model
 from PIL import Image, ImageOps
 
 PHOTO = Image.fromarray(np.uint8(np.random.default_rng(0).integers(0, 256, (4, 5, 3)))).resize((48, 32))
@@ -76,3 +77,34 @@ def test_masks_are_classes_in_any_coding(tmp_path, outputs, values, dtype):
     hits = (scores.argmax(1) if outputs > 1 else scores[:, 0] > 0) == classes
     accuracy = evaluate(tmp_path / "run/best.onnx", tmp_path / "data.npz")["accuracy"]
     assert scores.shape[1] == outputs and accuracy == pytest.approx(hits[classes < max(outputs, 2)].mean())
+
+
+def test_the_range_that_deep_images_use_is_measured(tmp_path):
+    nodes = [node("Flatten", "x", "f"), node("MatMul", "f w", "y")]
+    shapes = {"x": ["n", 1, 6, 6]}, {"y": ["n", 2]}
+    model = write_model(tmp_path / "model.onnx", nodes, *shapes, dict(w=noise(1, 36, 2, scale=0.1)))
+    images = np.random.default_rng(0).integers(0, 256, (12, 6, 6))
+    images[:, 0, :2] = 0, 255
+    codings = {"bytes": ("u1", 1, 0), "16": ("u2", 257, 0), "12": ("u2", 16, 0), "band": ("u2", 4, 8000)}
+    losses = {}
+    for name, (dtype, gain, black) in (codings | {"floats": ("f4", 12, -1000)}).items():
+        for number, image in enumerate(images):
+            (folder := tmp_path / name / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray((black + gain * image).astype(dtype)).save(folder / f"{number}.tif")
+        run, options = tmp_path / f"{name}-run", dict(augment="none", val="none", threads=1)
+        log = messages("train", model, tmp_path / name, steps=4, out=run, **options)
+        assert ("for the images' levels" in log) == (name not in ("bytes", "16")) and "scale them" not in log
+        losses[name] = logged(run, "train")[-1]["loss"], evaluate(run / "last.onnx", tmp_path / name)["loss"]
+        assert losses[name] == pytest.approx(losses["bytes"], rel=1e-3)
+
+    first = tmp_path / "12-run/last.onnx"
+    assert recorded(first)["image"]["std"] == pytest.approx([255 * 16 / 65535])
+    messages("train", first, tmp_path / "12", steps=1, out=tmp_path / "further", **options)
+    messages("train", model, tmp_path / "12", steps=5, out=first.parent, resume=True)
+    assert recorded(tmp_path / "further/last.onnx")["image"] == recorded(first)["image"]
+    assert "--mean and --std scale them" in messages("eval", tmp_path / "bytes-run/last.onnx", tmp_path / "12")
+
+
+def test_padding_does_not_drown_a_narrow_range(tmp_path):
+    Image.fromarray(np.uint16(LEVELS)).save(tmp_path / "a.png")
+    assert seen(tmp_path / "a.png", 48, 48, resize="letterbox").max() * 257 == pytest.approx(LEVELS.max())

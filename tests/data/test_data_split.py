@@ -1,11 +1,12 @@
 """The part that is held out: copies stay together, as do groups; time and classes are minded."""
 
 import io
+import json
 
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import logged, predictions, refused, weights
+from conftest import logged, onnxfit, predictions, refused, weights
 from data_support import load, pipeline
 from onnx_support import evaluate, messages, node, noise, recorded, write_model
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
@@ -189,10 +190,10 @@ def test_a_share_is_held_out_and_a_resume_keeps_it(tmp_path, share):
 def test_a_share_in_a_configuration_replaces_the_datas_own_part(tmp_path):
     (tmp_path / "set").mkdir()
     numbers(50)[:40].to_csv(tmp_path / "set/train.csv", index=False)
-    numbers(50)[40:].to_csv(tmp_path / "set/test.csv", index=False)
+    numbers(50)[40:].to_csv(tmp_path / "set/val.csv", index=False)
     (tmp_path / "a.toml").write_text("val = 0.2\n")
     log = training(tmp_path / "set", 3, config=tmp_path / "a.toml")
-    assert "32 samples to train on and 8 to" in log and "own test part is unused" in log
+    assert "32 samples to train on and 8 to" in log and "own parts are unused" in log
 
 
 @pytest.mark.parametrize("patients", [np.arange(100) % 20, [f"P{row // 5}" for row in range(100)]])
@@ -264,18 +265,64 @@ def test_a_split_that_cannot_be_made_is_refused(tmp_path, options, cause):
     assert cause in refused("train", linear(tmp_path, 3), tmp_path / "a.csv", out=tmp_path / "run", **options)
 
 
-def test_the_copies_that_the_users_split_shares_are_named(tmp_path):
+def test_the_copies_that_the_users_split_shares_are_named_and_not_trained_on(tmp_path):
     random = np.random.default_rng(0)
     for index in range(10):
         save(image := scene(random), tmp_path / "set/train", index, f"{index}.png")
         save(ImageOps.mirror(image) if index < 2 else scene(random), tmp_path / "set/val", index, f"{index}.jpg")
     log = training(tmp_path / "set", 3, 8, 8)
-    assert "2 of the 10 validation samples are copies" in log and "val/tails/1.jpg of " in log
+    assert "2 of the 10 held-out samples are copies" in log and "val/tails/1.jpg of " in log
+    assert "8 samples to train on and 10 to" in log
 
     numbers(50)[:40].to_csv(tmp_path / "a.csv", index=False)
     numbers(50)[37:].to_csv(tmp_path / "b.csv", index=False)
     log = training(tmp_path / "a.csv", 3, val=tmp_path / "b.csv", out=tmp_path / "other")
-    assert "3 of the 13 validation samples are copies" in log and "b.csv, row " in log
+    assert "3 of the 13 held-out samples are copies" in log and "b.csv, row " in log
+    numbers(50)[:37].to_csv(tmp_path / "c.csv", index=False)
+    training(tmp_path / "c.csv", 3, val=tmp_path / "b.csv", out=tmp_path / "clean")
+    np.testing.assert_equal(*(weights(tmp_path / name / "last.onnx") for name in ("other", "clean")))
+
+
+def in_parts(folder, **parts):
+    folder.mkdir()
+    for name, table in parts.items():
+        table.to_csv(folder / f"{name}.csv", index=False)
+    return folder
+
+
+def test_copies_stay_where_leaving_them_out_would_help_nobody(tmp_path):
+    log = training(in_parts(tmp_path / "same", train=numbers(40), val=numbers(40)), 3, out=tmp_path / "a")
+    assert "40 samples to train on" in log and "flatters the score" in log
+    numbers(40)[:9].to_csv(tmp_path / "some.csv", index=False)
+    log = training(tmp_path / "same/train.csv", 3, val=tmp_path / "some.csv", out=tmp_path / "b")
+    assert "40 samples to train on" in log and "flatters the score" in log
+
+    random = np.random.default_rng(0)
+    for index in range(10):
+        save(image := scene(random), tmp_path / "alike/train", index, f"{index}.png")
+        save(as_jpeg(image) if index < 6 else scene(random), tmp_path / "alike/val", index, f"{index}.png")
+    log = training(tmp_path / "alike", 3, 8, 8, out=tmp_path / "d")
+    assert "10 samples to train on" in log and "6 of the 10 held-out samples" in log
+
+    table = pd.DataFrame(np.random.default_rng(0).integers(0, 12, (900, 3)), columns=list("abc"))
+    table["label"] = np.where(table.a > 5, "p", "q")
+    log = training(in_parts(tmp_path / "few", train=table[:700], val=table[700:]), 3, out=tmp_path / "c")
+    assert "700 samples to train on" in log and "equal by chance" in log
+
+
+def test_the_test_part_picks_nothing_and_scores_the_best_model(tmp_path):
+    rows, run = numbers(130), tmp_path / "run"
+    data = in_parts(tmp_path / "set", train=rows[:103], test=rows[100:])
+    assert "90 samples to train on and 10 to" in training(data, 3, steps=6, eval_every=2)
+    training(in_parts(tmp_path / "alone", train=rows[:100]), 3, steps=6, eval_every=2, out=tmp_path / "other")
+    assert (run / "best.onnx").read_bytes() == (tmp_path / "other/best.onnx").read_bytes()
+    assert json.loads((run / "test-scores.json").read_text()) == evaluate(run / "best.onnx", data / "test.csv")
+    assert not (tmp_path / "other/test-scores.json").exists()
+    said = onnxfit("train", linear(tmp_path, 3), data, steps=8, out=run, resume=True)
+    assert "best.onnx  test: loss " in said.splitlines()[-1]
+
+    assert "was trained on" in messages("eval", tmp_path / "other/best.onnx", tmp_path / "alone")
+    assert "was trained on" not in messages("eval", run / "best.onnx", data)
 
 
 def test_a_bad_image_is_reported_by_the_run(tmp_path):

@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import logged, onnxfit, refused
+from conftest import logged, onnxfit, refused, weights
 from language_support import TOPICS, encoder, scores, seeded, sentence, written
-from onnx_support import messages, recorded
+from onnx_support import checked_session, evaluate, messages, node, noise, recorded, write_model
+from sklearn.metrics import log_loss
 
 
 def table(counts, text=True):
@@ -115,3 +116,67 @@ def test_a_word_whose_tag_is_minus_one_has_none(tmp_path):
         onnxfit("train", path, data, task="tag", steps=2, threads=1, out=tmp_path / str(mark))
     ours, theirs = ([row["loss"] for row in logged(tmp_path / name, "train")] for name in ("-1", "-100"))
     assert ours == theirs and recorded(tmp_path / "-1/last.onnx")["labels"] == ["0", "1", "2"]
+
+
+FLAGS = ["toxic", "insult", "threat"]
+
+
+def flagged(rows=60, seed=0):
+    x = noise(seed, rows, 3)
+    return pd.DataFrame(x, columns=list("abc")).join(pd.DataFrame(np.int64(x > 0), columns=FLAGS))
+
+
+def linear(folder, last="Identity"):
+    nodes, shape = [node("MatMul", "x w", "z"), node(last, "z", "y")], ["n", 3]
+    return write_model(folder / "model.onnx", nodes, {"x": shape}, {"y": shape}, dict(w=noise(1, 3, 3)))
+
+
+def run_on(folder, name, last="Identity", **parts):
+    (folder / name).mkdir()
+    for part, frame in parts.items():
+        frame.to_csv(folder / name / f"{part}.csv", index=False)
+    options = dict(target=",".join(FLAGS), steps=3, no_shuffle=True, threads=1, out=folder / f"{name}-run")
+    return messages("train", linear(folder, last), folder / name, **options), folder / f"{name}-run"
+
+
+@pytest.mark.parametrize("part", ["train", "val", "test"])
+def test_rows_marked_in_every_column_are_left_out(tmp_path, part):
+    kept = dict(train=flagged()) | {"val" if part == "train" else part: flagged(20, 2)}
+    marked = pd.concat([kept[part], flagged(30, 3).assign(**dict.fromkeys(FLAGS, -1))])
+    (log, ours), (_, theirs) = run_on(tmp_path, "all", **kept | {part: marked}), run_on(tmp_path, "kept", **kept)
+    assert "left out 30 rows with -1 for every label" in log and recorded(ours / "last.onnx")["task"] == "classify"
+    np.testing.assert_equal(weights(ours / "last.onnx"), weights(theirs / "last.onnx"))
+    assert evaluate(ours / "last.onnx", tmp_path / "all") == evaluate(ours / "last.onnx", tmp_path / "kept")
+
+
+def test_marked_columns_beside_a_text_are_the_targets(tmp_path):
+    frame = pd.concat([flagged(), flagged(9).assign(**dict.fromkeys(FLAGS, -1))], ignore_index=True)[FLAGS]
+    table({0: 69})[["text"]].join(frame).to_csv(tmp_path / "a.csv", index=False)
+    found = inspected(tmp_path / "a.csv")
+    assert (found["target"]["name"], found["target"]["kind"], found["samples"]) == (",".join(FLAGS), "multi_hot", 60)
+
+
+def test_columns_of_minus_one_and_one_are_no_and_yes(tmp_path):
+    signs = flagged().assign(**{name: 2 * flagged()[name] - 1 for name in FLAGS})
+    ours, theirs = run_on(tmp_path, "signs", train=signs)[1], run_on(tmp_path, "plain", train=flagged())[1]
+    np.testing.assert_equal(weights(ours / "last.onnx"), weights(theirs / "last.onnx"))
+    assert recorded(run_on(tmp_path, "tanh", "Tanh", train=signs)[1] / "last.onnx")["task"] == "regress"
+
+
+@pytest.mark.parametrize("mark", [-1, np.nan])
+def test_a_label_that_is_not_known_counts_for_nothing(tmp_path, mark):
+    frame, data, model = flagged(), tmp_path / "a.csv", linear(tmp_path)
+    is_known, truth = seeded().random((60, 3)) < 0.7, frame[FLAGS].to_numpy()
+    frame[FLAGS] = np.where(is_known, truth, mark)
+    frame.to_csv(data, index=False)
+    options = dict(target=",".join(FLAGS), steps=3, threads=1)
+    if mark == -1:
+        assert "--task classify learns the other labels" in refused("train", model, data, out=tmp_path / "a", **options)
+        log = messages("train", model, data, task="regress", val="none", out=tmp_path / "numbers", **options)
+        assert "60 samples to train on" in log
+        options["task"] = "classify"
+    assert f"missing ({(~is_known).sum()})" in messages("train", model, data, out=tmp_path / "run", **options)
+    logits = checked_session(tmp_path / "run/last.onnx").run(None, {"x": np.float32(frame[list("abc")])})[0][is_known]
+    ours = evaluate(tmp_path / "run/last.onnx", data)
+    assert ours["loss"] == pytest.approx(log_loss(truth[is_known], 1 / (1 + np.exp(-logits))), rel=1e-4)
+    assert ours["accuracy"] == pytest.approx(np.mean((logits > 0) == truth[is_known]))

@@ -70,9 +70,10 @@ def test_texts_in_a_folder_for_each_class_are_classified(tmp_path, llama, bert):
     data = in_folders(tmp_path / "set", folders | {"imdb/train/unsup": "loan"}, 24)
     (data / "imdb/train/urls_pos.txt").write_text("a\nb\n")
     for name, model in dict(llama=llama, bert=bert).items():
-        log = messages("train", model, data, epochs=10, threads=1, out=tmp_path / name)
-        assert "48 samples to train on and 48 to validate on" in log and "urls_pos.txt" in log
-        assert logged(tmp_path / name, "eval")[-1]["metrics"]["accuracy"] > 0.9
+        output = dict(output="last_hidden_state") if name == "bert" else {}
+        log = messages("train", model, data, epochs=10, threads=1, out=tmp_path / name, **output)
+        assert "43 samples to train on and 5 to validate on" in log and "urls_pos.txt" in log
+        assert json.loads((tmp_path / name / "test-scores.json").read_text())["accuracy"] > 0.9
     rows = predictions(tmp_path / "bert/last.onnx", data / "imdb/test")
     assert len(rows) == 48 and sum(row["label"] == row["input"].split("/")[-2] for row in rows) > 43
     (data / "imdb/train/pos/3.txt").write_bytes("zoë".encode("latin-1"))

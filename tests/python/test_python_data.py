@@ -13,6 +13,7 @@ import torchvision
 from conftest import cnn, mlp, weights
 from PIL import Image
 from torchvision import transforms
+from torchvision.transforms import v2
 
 QUIET = dict(progress=False, threads=1, epochs=2)
 NAMES = np.array(["ash", "birch", "cedar", "elm", "fir"])
@@ -158,6 +159,29 @@ def test_decoded_photographs_are_prepared_as_their_files_are(train, make_case, p
     assert_same(own, train(model, photos, **options))
     assert answers(own[1], data) == answers(own[1], photos)
     assert onnxfit.inspect(data)["input"]["size"] == [14, 11, 3]
+
+
+@pytest.mark.parametrize("library", [transforms, v2])
+def test_held_out_samples_are_scored_without_random_transforms(make_case, photos, tmp_path, library):
+    def run(name, *steps):
+        data = torchvision.datasets.ImageFolder(photos, library.Compose([*steps, transforms.ToTensor()]))
+        options = dict(lr=0, optimizer="sgd", batchnorm="freeze", standardize=False, val=0.5, out=tmp_path / name)
+        return onnxfit.train(model, torch.utils.data.Subset(data, range(24)), **options | QUIET)
+
+    model, invert = make_case(cnn).model, library.RandomInvert(p=1)
+    size = [dim.dim_value for dim in onnx.load(model).graph.input[0].type.tensor_type.shape.dim[2:]]
+    varied = run("varied", library.RandomResizedCrop(size), library.RandomRotation(90), invert)
+    plain = run("plain", library.Resize(max(size)), library.CenterCrop(size), invert)
+    assert varied.metrics == plain.metrics and varied.loss != plain.loss
+
+
+def test_a_test_part_is_scored_at_the_end(tmp_path):
+    rows = table()
+    parts = datasets.DatasetDict(
+        {name: datasets.Dataset.from_pandas(part) for name, part in dict(train=rows[:150], test=rows[150:]).items()}
+    )
+    result = onnxfit.train(parts, out=tmp_path / "run", **QUIET)
+    assert result.test_metrics == onnxfit.evaluate(result.best_model, rows[150:]) != result.best_metrics
 
 
 def test_pillows_images_are_answered_as_their_files_are(train, make_case, photos, tmp_path):

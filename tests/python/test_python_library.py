@@ -119,6 +119,29 @@ def test_random_decoding_differs_by_epoch_and_resumes_exactly(make_case, tmp_pat
     assert first != second
 
 
+@pytest.mark.parametrize("changed", ["inputs", "targets"])
+def test_a_resume_notices_a_readers_changed_samples(make_case, tmp_path, changed):
+    case = make_case(mlp)
+    options = dict(epochs=2, val="none", resume=True, out=tmp_path / "run", **QUIET)
+    onnxfit.train(case.model, Rows(case.inputs, case.targets), hooks=[StopAt(1)], **options)
+    values = getattr(case, changed)
+    values[-1] = (values[-1] + 1) % 2 if changed == "inputs" else (values[-1] == 0)
+    with pytest.raises(onnxfit.InputError, match="checksum of the reader's samples"):
+        onnxfit.train(case.model, Rows(case.inputs, case.targets), hooks=[StopAt(-1)], **options)
+
+
+def test_a_reader_with_randomness_of_its_own_resumes(make_case, tmp_path):
+    class Restless(Rows):
+        own = np.random.default_rng(0)
+
+        def decode(self, record, random):
+            return super().decode(record, self.own)
+
+    case = make_case(mlp)
+    data, options = Restless(case.inputs, case.targets, 0.1), dict(steps=3, resume=True, out=tmp_path / "run", **QUIET)
+    assert [onnxfit.train(case.model, data, hooks=[StopAt(step)], **options).steps for step in (1, -1)] == [1, 3]
+
+
 def test_a_reader_may_pad_each_batch_to_its_own_length(tmp_path):
     class Words(onnxfit.ChunkReader):
         def chunk_count(self):

@@ -71,6 +71,14 @@ def test_queries_learn_other_classes_and_keep_their_form(tmp_path, network, logi
     assert [output.shape[2] for output in open_model(run / "last.onnx")[0].get_outputs()] == [logits, 4]
 
 
+@pytest.mark.parametrize(("network", "normalize"), [(Detr, "imagenet"), (RtDetr, "unit")])
+def test_queries_get_the_values_that_their_published_weights_need(tmp_path, data, network, normalize):
+    model = export(network(3), tmp_path / "model.onnx")
+    assert onnxfit("eval", model, data, json=True) == onnxfit("eval", model, data, json=True, normalize=normalize)
+    image = open_model(train(model, data, steps=1) / "last.onnx")[1]["image"]
+    assert ((image["mean"], image["std"]) == ([0], [1])) == (normalize == "unit")
+
+
 def fixed_batch(data):
     """The images, and their objects as transformers takes them."""
     document = json.loads(data.read_text())

@@ -8,6 +8,8 @@ import pytest
 import torch
 from conftest import logged, onnxfit, predictions, refused
 from language_support import TOPICS, encoder, our_losses, seeded, sentence, session_of, their_losses, written
+from onnx_support import messages
+from tokenizers import Tokenizer
 
 
 def pairs(count, names=("sentence1", "sentence2", "label")):
@@ -78,3 +80,13 @@ def test_a_prompt_with_a_class_for_an_answer_is_classified(tmp_path):
     rows = [{"prompt": row["sentence2"], "answer": "abc"[row["label"]]} for row in pairs(60)]
     onnxfit("train", encoder(tmp_path)[2], written(tmp_path / "a.jsonl", rows), steps=1, out=tmp_path / "run")
     assert "accuracy" in logged(tmp_path / "run", "eval")[-1]["metrics"]
+
+
+def test_the_texts_that_are_cut_are_counted(tmp_path):
+    path, random = encoder(tmp_path / "model")[2], seeded()
+    rows = [dict(text=sentence(random, least=2, most=12), label=at % 2) for at in range(20)]
+    tokenizer, data = Tokenizer.from_file(str(path.parent / "tokenizer.json")), written(tmp_path / "a.jsonl", rows)
+    count = sum(len(tokenizer.encode(row["text"])) > 8 for row in rows)
+    logs = [messages("train", path, data, max_length=8, val="none", steps=1, out=tmp_path / "run")]
+    logs += [messages(command, tmp_path / "run/last.onnx", data) for command in ("eval", "predict")]
+    assert all(f"the texts of {count} of the 20 samples are cut to 8 tokens" in log for log in logs)

@@ -379,3 +379,13 @@ def keypoint_rcnn():
 def test_what_cannot_train_is_refused_with_the_cause(tmp_path, data, module, example, options, cause):
     model = export(module(), tmp_path / "model.onnx", example)
     assert cause in refused("train", model, data, out=tmp_path / "run", **options)
+
+
+def test_a_class_that_was_trained_on_boxes_alone_has_its_box_for_a_mask(tmp_path, data):
+    model = export(make(mask_rcnn, 6), tmp_path / "model.onnx")
+    session = open_model(train(model, data, task="detect", steps=1) / "last.onnx")[0]
+    boxes, _, _, masks = session.run(None, {"image": torch_batch(data)[0][0].numpy()})
+    assert len(boxes)
+    for (left, top, right, bottom), mask in zip(np.int32(boxes), masks[:, 0] > 0.5, strict=True):
+        inside = mask[top + 1 : bottom, left + 1 : right]
+        assert inside.all() and mask.sum() <= (right - left + 3) * (bottom - top + 3)

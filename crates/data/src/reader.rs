@@ -130,6 +130,13 @@ impl<R: ChunkReader> ChunkReader for Arc<R> {
     }
 }
 
+impl SampleId {
+    /// The key of a [plain](Sample::is_plain) sample.
+    pub(crate) fn plain_key(self) -> [u64; 3] {
+        [u64::MAX, self.chunk as u64, self.record as u64]
+    }
+}
+
 /// One record that is to be decoded.
 pub struct Sample<'a, C> {
     /// The chunk that holds it.
@@ -144,6 +151,12 @@ impl<C> Sample<'_, C> {
     /// Random numbers for augmentation: a pure function of the seed, the epoch and the position in the epoch.
     pub fn rng(&self) -> Rng {
         Rng::keyed(&self.key)
+    }
+
+    /// Whether it is looked at or held out, rather than learnt from. Its random numbers then depend on its place alone.
+    #[doc(hidden)]
+    pub fn is_plain(&self) -> bool {
+        self.key == self.id.plain_key()
     }
 
     /// Whether [`cached`](Self::cached) may keep what it is given.

@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use onnxfit_data::{Loader, Location, OpenOptions, Split};
+use onnxfit_tasks::measure::warn_of_losses;
 use onnxfit_tasks::shared::opened::Opened;
 use onnxfit_tasks::{Adapted, Evaluator, Job, Purpose, Request, registry};
-use onnxfit_train::{Metrics, Statistics};
+use onnxfit_train::{Metrics, Settings, Statistics};
 
 use crate::paths::{check_order, refuse_overwriting, refuse_replacing};
 use crate::{Data, Error, EvalOptions, Result, model_files};
@@ -31,10 +32,19 @@ pub fn evaluate_with_results(
     score(model, &data, options, Some(results))
 }
 
-fn score(model: &Path, path: &Location, options: &EvalOptions, results: Option<&Path>) -> Result<Metrics> {
+/// Whether the model is one of a run's folder, and that run was given this data.
+fn was_trained_on(model: &Path, data: &Location) -> bool {
+    let is_of_run = data.is_stored() && model.file_stem().is_some_and(|stem| stem == "best" || stem == "last");
+    let settings = model.parent().filter(|_| is_of_run).and_then(|folder| Settings::stored(folder).ok()?);
+    let Some(first) = settings.as_ref().and_then(|settings| settings.get("data")?.as_str()) else { return false };
+    let whole = |path: &Path| path.canonicalize().ok();
+    first == data.to_string() || whole(first.as_ref()).is_some_and(|first| Some(first) == whole(data.expose_secret()))
+}
+
+pub(crate) fn score(model: &Path, path: &Location, options: &EvalOptions, results: Option<&Path>) -> Result<Metrics> {
     options.check()?;
     check_order(model, path)?;
-    let model = model_files::load(model)?;
+    let (is_its_own, model) = (was_trained_on(model, path), model_files::load(model)?);
     let request = Request { keeps_results: results.is_some(), ..options.request()? };
     let mut opened = Opened::for_inference(&model, &request)?;
     let data = opened.data(path, &request, OpenOptions::new(), true)?;
@@ -43,9 +53,15 @@ fn score(model: &Path, path: &Location, options: &EvalOptions, results: Option<&
     let part = data.for_scoring();
     if let Some(split) = [Split::Validation, Split::Test].into_iter().find(|&split| data.part(split).is_some()) {
         tracing::info!("scoring the {split} part: {} samples", part.len());
+    } else if is_its_own {
+        tracing::warn!(
+            "the model was trained on {path}, so this score flatters it; its run's report has the score on held-out \
+             samples"
+        );
     }
     let adapted = Job::new(&opened, (&data, path, part), &request, Purpose::Score)?.adapt()?;
     request.own.check(&adapted)?;
+    warn_of_losses(part, &adapted)?;
     let order = adapted.preprocessing.bucketed(request.loader(options.inference_batch_size(&adapted)));
     let Adapted { network, target, encoding, model: task, .. } = adapted;
     if results.is_some() && !task.writes_results() {

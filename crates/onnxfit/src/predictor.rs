@@ -81,6 +81,7 @@ impl Loaded {
         let mut opened = self.opened.clone();
         opened.learn_from(data, &self.request)?;
         let adapted = Job::new(&opened, (data, input, part), &self.request, Purpose::Predict)?.adapt()?;
+        onnxfit_tasks::measure::warn_of_losses(part, &adapted)?;
         Ok(Fitted {
             input: wanted.clone(),
             task: adapted.metadata.task,

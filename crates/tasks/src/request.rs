@@ -12,7 +12,7 @@ use onnxfit_runtime::{Precision, SessionOptions};
 use serde::{Deserialize, Serialize, Serializer};
 use tracing::subscriber::NoSubscriber;
 
-use crate::measure::{Normalisation, Shapes};
+use crate::measure::{Levels, Normalisation, Shapes};
 use crate::{Error, Result, Task};
 
 /// The options that tasks read, under their own names. `None` leaves a choice to the model and the data.
@@ -65,6 +65,7 @@ pub struct Request {
 #[allow(missing_docs)]
 pub struct Measured {
     pub shapes: Shapes,
+    pub levels: Option<Levels>,
     pub normalisation: Option<Normalisation>,
 }
 

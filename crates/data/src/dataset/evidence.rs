@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use super::fields::raw_image;
 use super::{ColumnKind, Form};
 use crate::format::{DateOrder, NAME_SEPARATOR, Table, Value, parse_date, parse_number, spans};
-use crate::images::{is_image, is_image_name, warn_of_range};
+use crate::images::{is_image, is_image_name};
 use crate::{Image, Origin, Result};
 
 const FIRST_EDITION_ROWS: usize = 200;
@@ -51,6 +51,8 @@ pub(super) struct Evidence {
     has_separators: bool,
     /// Whether some number is not 0, 1, 2 or so on.
     has_measures: bool,
+    /// How many numbers are -1, and how many are 0 or 1.
+    signs: [usize; 2],
     greatest: f64,
     least: Option<f64>,
     /// Whether some whole number is below an earlier one.
@@ -94,6 +96,8 @@ impl Evidence {
 
     fn add_number(&mut self, number: Option<f64>) {
         self.numbers += 1;
+        self.signs[0] += usize::from(number == Some(-1.0));
+        self.signs[1] += usize::from(number == Some(0.0) || number == Some(1.0));
         match number.filter(|number| *number >= 0.0 && number.fract() == 0.0 && !self.has_measures) {
             Some(whole) => {
                 self.is_shuffled |= whole < self.greatest;
@@ -147,8 +151,7 @@ impl Evidence {
                 self.image_size = raw_image(value).map(|view| [view.height, view.width, view.channels]);
             }
             _ => {
-                let file = value.file().ok().inspect(|file| warn_of_range(file));
-                let image = file.and_then(|file| Image::decode(&file, "").ok());
+                let image = value.file().ok().and_then(|file| Image::decode(&file, "").ok());
                 self.image_size = image.map(|image| [image.height(), image.width(), image.channels()]);
                 self.other = Some(ColumnKind::Image);
             }
@@ -189,6 +192,12 @@ impl Evidence {
 
     pub fn is_binary(&self) -> bool {
         self.kind() == ColumnKind::Number && self.texts == 0 && !self.has_measures && self.greatest <= 1.0
+    }
+
+    /// Whether it holds -1, and else only 0 and 1.
+    pub fn is_binary_with_mark(&self) -> bool {
+        let [marks, flags] = self.signs;
+        self.kind() == ColumnKind::Number && self.texts == 0 && marks > 0 && marks + flags == self.numbers
     }
 
     /// Whether there are enough whole numbers or texts to tell, and hardly any repeats.

@@ -30,7 +30,15 @@ impl Given {
                 let table = opened.get_or_init(|| table);
                 let mut data =
                     tables::of_one(name, Form::Npz, (Box::new(table.clone()), table.fingerprint()), options)?;
-                data.parts.values_mut().for_each(|part| part.own = Some(table.clone()));
+                let checksum = if options.labelled { table.checksum()? } else { None };
+                for part in data.parts.values_mut() {
+                    part.own = Some(table.clone());
+                    if let Some(checksum) = checksum {
+                        let facts = std::mem::take(&mut part.fingerprint);
+                        part.fingerprint =
+                            facts.with("the checksum of the reader's samples", format!("{checksum:08x}"));
+                    }
+                }
                 Ok(data)
             }
             Self::Texts(texts, Some(column)) => {

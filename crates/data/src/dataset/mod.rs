@@ -25,6 +25,7 @@ mod part;
 mod reader;
 mod roles;
 mod sniff;
+mod spot_checks;
 mod summary;
 mod tables;
 mod target;
@@ -32,6 +33,7 @@ mod target_values;
 mod text_folders;
 mod text_forms;
 mod unlabelled;
+mod yes_no;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

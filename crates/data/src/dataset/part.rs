@@ -9,6 +9,7 @@ use super::pairs::Survey;
 use super::roles::Finder;
 use super::summary::{name_of, shape_of};
 use super::target::{TargetEncoder, Targets, cell_error};
+use super::yes_no::YesNo;
 use super::{Column, Encoding, Input, PartReader, Target, ordered_map};
 use crate::format::own::OwnTable;
 use crate::format::{Block, Table, Value};
@@ -120,6 +121,10 @@ pub struct Part {
     pub(super) survey: Option<Arc<Survey>>,
     /// Its one table, if that is a user's own reader.
     pub(super) own: Option<Arc<OwnTable>>,
+    /// Whether it was held out, so that such a reader is to give its samples with no augmentation.
+    pub(super) is_held_out: bool,
+    /// How its columns of yes and no are read, unless they hold plain 0 and 1.
+    pub(super) yes_no: Option<YesNo>,
     pub(super) fingerprint: Fingerprint,
 }
 
@@ -142,6 +147,8 @@ impl Part {
             scenes: None,
             survey: None,
             own: None,
+            is_held_out: false,
+            yes_no: None,
             fingerprint,
         }
     }
@@ -235,7 +242,10 @@ impl Part {
         if self.scenes.is_some() && !matches!(target, Target::None | Target::Objects(_)) {
             return Err(Error::input(&self.schema.name, "it holds boxes, so the task is `detect` or `segment`"));
         }
-        Ok(self.schema.target_encoder(target)?.map(|encoder| encoder.declaring(self.declared_classes())))
+        Ok(self
+            .schema
+            .target_encoder(target)?
+            .map(|encoder| encoder.declaring(self.declared_classes()).coded(self.yes_no)))
     }
 
     /// The names that the first file declares for the target's numbers, if any.

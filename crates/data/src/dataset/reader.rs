@@ -237,7 +237,8 @@ impl PartReader {
     fn decode_own(&self, own: &OwnTable, samples: &Samples<'_, Rows>) -> Result<NamedTensors> {
         let records = samples.iter().map(|&Sample { chunk: rows, id, key, cache }| {
             let chunk = rows.block.records().expect("a part reads an own table's blocks undecoded");
-            Sample { chunk, id: chunk.id(rows.row(id.record)), key, cache }
+            let id = chunk.id(rows.row(id.record));
+            Sample { chunk, id, key: if self.part.is_held_out { id.plain_key() } else { key }, cache }
         });
         let wanted = self.part.wanted(&self.part.pieces[0], self.reads_target);
         let block = own.batch(&samples.with(records), wanted)?;

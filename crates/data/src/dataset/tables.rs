@@ -13,7 +13,7 @@ use super::part::Schema;
 use super::summary::{Tally, sorted_classes};
 use super::{
     Class, Column, ColumnKind, Dataset, Description, Form, Input, LabelSets, LeftOut, OpenOptions, Part, Split,
-    TargetKind, TargetSummary, TextUse, first_texts, identity, label_sets, listed, roles, unlabelled,
+    TargetKind, TargetSummary, TextUse, first_texts, identity, label_sets, listed, roles, unlabelled, yes_no,
 };
 use crate::format::{Opening, Table, Value, spans};
 use crate::limits::MAX_CLASSES;
@@ -291,8 +291,11 @@ fn summarise_labelled(
     for mark in marks {
         left_out.extend(unlabelled::leave_out_mark(parts, &mark)?);
     }
+    left_out.extend(yes_no::leave_out_marked(&all, parts)?);
     let rest = if left_out.len() > before { summarise(schema, form, parts, None, options)? } else { Some(all) };
-    Ok(rest.map(|rest| TargetSummary { doubt, ..rest }))
+    let mut rest = rest.map(|rest| TargetSummary { doubt, ..rest });
+    rest.iter_mut().try_for_each(|rest| yes_no::settle(rest, parts))?;
+    Ok(rest)
 }
 
 fn summarise(

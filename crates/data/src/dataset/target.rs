@@ -6,6 +6,7 @@ use std::path::Path;
 use onnxfit_tensor::Tensor;
 
 use super::describe::some_of;
+use super::yes_no::YesNo;
 use super::{MaskCoding, ObjectTarget};
 use crate::format::{TextFormat, Value, composed, is_missing_label, parse_number};
 use crate::limits::{MAX_CLASSES, MAX_ROW_BYTES};
@@ -31,7 +32,7 @@ pub enum Target {
     /// As `Indices`, of values in this coding.
     #[doc(hidden)]
     Mask(usize, MaskCoding),
-    /// `float32` in the target's own shape, from 0 to 1.
+    /// `float32` in the target's own shape, from 0 to 1, or [`IGNORED`] for a label that is not known.
     MultiHot,
     /// `float32` in the target's own shape.
     Real,
@@ -76,6 +77,7 @@ pub(super) struct TargetEncoder {
     target: Target,
     shape: Vec<usize>,
     coding: Option<MaskCoding>,
+    yes_no: Option<YesNo>,
     /// `None` for a name that several classes share, as two of ImageNet's do.
     places: HashMap<String, Option<i64>>,
     takes_places: bool,
@@ -120,12 +122,17 @@ impl TargetEncoder {
         }
         let numbered = (0..=places.len()).map(|number| *places.get(&number.to_string())?).collect();
         let takes_places = places.keys().all(|name| parse_number(name).is_none());
-        Self { takes_places, numbered, declared: Vec::new(), target, shape, coding, places }
+        Self { takes_places, numbered, declared: Vec::new(), target, shape, coding, yes_no: None, places }
     }
 
     /// Reads numbers as these names, unless none of them is a class.
     pub fn declaring(self, declared: Vec<String>) -> Self {
         if declared.iter().any(|name| self.places.contains_key(name)) { Self { declared, ..self } } else { self }
+    }
+
+    /// Reads multi-hot labels in this way.
+    pub fn coded(self, yes_no: Option<YesNo>) -> Self {
+        Self { yes_no: yes_no.filter(|_| self.target == Target::MultiHot), ..self }
     }
 
     /// Adds one sample's cells. The error says what is wrong with them.
@@ -147,6 +154,9 @@ impl TargetEncoder {
             };
             targets.indices.push(place?);
             return Ok(());
+        }
+        if let Some(yes_no) = self.yes_no {
+            return cells.iter().try_for_each(|cell| yes_no.read(cell).map(|value| targets.reals.push(value as f32)));
         }
         if let [cell] = cells
             && cell.shape() != self.shape

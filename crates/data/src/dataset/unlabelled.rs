@@ -7,9 +7,9 @@ use super::{Class, Input, LeftOut, OpenOptions, Part, Split, TargetKind, TargetS
 use crate::format::{Value, parse_number};
 use crate::{Error, Origin, Result};
 
-type Parts = BTreeMap<Split, Part>;
+pub(super) type Parts = BTreeMap<Split, Part>;
 
-const NUMBERS: [f64; 6] = [-1.0, -9.0, -99.0, -100.0, -999.0, -9999.0];
+pub(super) const NUMBERS: [f64; 6] = [-1.0, -9.0, -99.0, -100.0, -999.0, -9999.0];
 /// SNLI's own files have the first.
 const SIGNS: [&str; 2] = ["-", "?"];
 const WORDS: [&str; 3] = ["unlabeled", "unlabelled", "unsup"];
@@ -21,12 +21,27 @@ const RARE: u64 = 20;
 pub struct DoubtfulLabel {
     /// As its class is named.
     pub name: String,
+    /// Whether it lies among several columns of 0 and 1, where it may be a number rather than a class.
+    pub is_among_columns: bool,
     first: String,
+}
+
+impl DoubtfulLabel {
+    pub(super) fn among_columns(first: Origin) -> Self {
+        Self { name: "-1".into(), is_among_columns: true, first: first.to_string() }
+    }
 }
 
 impl fmt::Display for DoubtfulLabel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, first } = self;
+        let Self { name, is_among_columns, first } = self;
+        if *is_among_columns {
+            return write!(
+                f,
+                "{first}: `{name}` among the targets' 0 and 1 may stand for a label that is not known, or may be a \
+                 number; --task classify learns the other labels, and --task regress learns the numbers"
+            );
+        }
         write!(
             f,
             "{first}: the label `{name}` may be a class, or may stand for no label; list the classes in --labels, \
@@ -175,7 +190,7 @@ pub(super) fn find(
                 (Verdict::NoLabel, _) => clear.push(name.clone()),
                 (Verdict::Open, first) => {
                     let first = first.map_or(train.schema.name.clone(), |origin| origin.to_string());
-                    doubt = Some(DoubtfulLabel { name: name.clone(), first });
+                    doubt = Some(DoubtfulLabel { name: name.clone(), is_among_columns: false, first });
                 }
                 (Verdict::Class, _) => {}
             }

@@ -16,6 +16,8 @@ const RUN: usize = 32;
 /// Targets are looked through several times before a run. A column up to this size is decoded only once for that.
 const KEPT_COLUMN_BYTES: usize = 64 << 20;
 const KEPT_CELL_BYTES: usize = 4 << 10;
+/// The runs, spread over the data, whose larger columns count in its checksum.
+const PROBES: usize = 4;
 
 /// A reader of any type.
 pub(crate) type AnyReader = Arc<dyn ChunkReader<Chunk = AnyChunk>>;
@@ -106,6 +108,7 @@ pub(crate) struct OwnTable {
     is_kept: Vec<bool>,
     /// The kept columns of each block.
     kept: Vec<OnceLock<Arc<[Run]>>>,
+    checksum: OnceLock<u32>,
 }
 
 impl OwnTable {
@@ -132,6 +135,7 @@ impl OwnTable {
             reader,
             is_kept: sizes.iter().map(|&size| size <= KEPT_CELL_BYTES.min(KEPT_COLUMN_BYTES / samples)).collect(),
             kept: blocks.iter().map(|_| OnceLock::new()).collect(),
+            checksum: OnceLock::new(),
             index: Index { blocks, ..index },
         })
     }
@@ -141,6 +145,40 @@ impl OwnTable {
         let checksum = crc32fast::hash(bytemuck::cast_slice(&lengths));
         let sizes = format!("{} in chunks with checksum {checksum:08x}", lengths.iter().sum::<u64>());
         self.reader.fingerprint().with("the number of the reader's samples", sizes)
+    }
+
+    /// A checksum of the kept columns, and of some samples of the others. `None` if the reader has a fingerprint.
+    ///
+    /// A column that differs between two decodings has randomness of its own, and says nothing of a change.
+    pub fn checksum(&self) -> Result<Option<u32>> {
+        if self.reader.fingerprint() != Fingerprint::default() {
+            return Ok(None);
+        } else if let Some(&checksum) = self.checksum.get() {
+            return Ok(Some(checksum));
+        }
+        let (columns, blocks) = (&self.index.columns, &self.index.blocks);
+        let add = |sums: &mut [crc32fast::Hasher], runs: &[Run]| {
+            for (name, tensor) in runs.iter().flat_map(|run| run.tensors.iter().flatten()) {
+                let column = columns.iter().position(|own| own == column_name(name));
+                column.into_iter().for_each(|column| sums[column].update(tensor.bytes()));
+            }
+        };
+        let [mut sums, mut again] = [(); 2].map(|()| vec![crc32fast::Hasher::new(); columns.len()]);
+        for probe in 0..PROBES {
+            let Span { start, rows, .. } = blocks[probe * blocks.len() / PROBES];
+            let (chunk, first) = (self.reader.read_chunk(start as usize)?, probe * rows / PROBES);
+            for sums in [&mut sums, &mut again] {
+                add(sums, &decode(&self.reader, &chunk, first..chunk.records.min(first + RUN))?);
+            }
+        }
+        let is_same =
+            |(one, other): (&crc32fast::Hasher, crc32fast::Hasher)| one.clone().finalize() == other.finalize();
+        let are_steady = Vec::from_iter(sums.iter().zip(again).map(is_same));
+        for block in (0..blocks.len()).filter(|_| self.is_kept.contains(&true)) {
+            add(&mut sums, &self.kept(block)?);
+        }
+        let steady = sums.into_iter().zip(are_steady).filter_map(|(sum, is_steady)| is_steady.then(|| sum.finalize()));
+        Ok(Some(*self.checksum.get_or_init(|| crc32fast::hash(&Vec::from_iter(steady.flat_map(u32::to_le_bytes))))))
     }
 
     /// A block whose records are decoded only if its cells are asked for.
@@ -190,8 +228,7 @@ fn miscounted(chunk: &AnyChunk, expected: usize) -> Error {
 /// One run, unless a record is bad. Its random numbers depend only on the record's place.
 fn decode(reader: &AnyReader, chunk: &AnyChunk, records: Range<usize>) -> Result<Vec<Run>> {
     let (cache, buffers) = (&DecodedCache::new(0, None), &BufferPool::new(0));
-    let sample =
-        |record| Sample { chunk, id: chunk.id(record), key: [u64::MAX, chunk.index as u64, record as u64], cache };
+    let sample = |record| Sample { chunk, id: chunk.id(record), key: chunk.id(record).plain_key(), cache };
     if records.is_empty() {
         return Ok(Vec::new());
     }

@@ -234,20 +234,6 @@ pub(crate) fn upright_size(file: &Blob, rules: Rules) -> Result<(usize, usize)> 
     }
 }
 
-/// Says so once if a deep image is far darker or brighter than the range of its type suggests.
-pub(crate) fn warn_of_range(file: &[u8]) {
-    static SAID: std::sync::Once = std::sync::Once::new();
-    let Ok(Encoded::Deep(image)) = Encoded::open(file, Rules::Current) else { return };
-    let brightest = image.levels.iter().copied().fold(0.0, f32::max) / 255.0;
-    if !(0.07..=2.0).contains(&brightest) {
-        SAID.call_once(|| {
-            tracing::warn!(
-                "the first image's levels reach {brightest:.4}, where white is 1; --mean and --std scale them"
-            );
-        });
-    }
-}
-
 fn is_own_tiff(file: &[u8], rules: Rules) -> bool {
     rules != Rules::FirstEdition && image::guess_format(file).is_ok_and(|format| format == image::ImageFormat::Tiff)
 }

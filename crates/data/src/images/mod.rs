@@ -17,7 +17,7 @@ mod transform;
 pub use augment::Augment;
 pub(crate) use augment::deep_luma;
 pub(crate) use decode::{Encoded, check_size, damaged, decode_upright, png_orientation};
-pub(crate) use decode::{IMAGE_EXTENSIONS, Rules, is_image, is_later_image_name, upright_size, warn_of_range};
+pub(crate) use decode::{IMAGE_EXTENSIONS, Rules, is_image, is_later_image_name, upright_size};
 pub use decode::{Image, is_image_name};
 pub(crate) use deep::{DeepImage, STEP_OF_16_BITS};
 pub use pipeline::{Channels, Filter, ImagePipeline, Layout, Normalize, Resize, Scaled};

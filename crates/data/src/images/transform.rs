@@ -200,7 +200,7 @@ impl<'a> Transformer<'a> {
         }
         let mut view = resize(&mut self.resizer, filter, rows, plan, &mut self.resized)?;
         if needs_canvas {
-            self.window = lay_out(self.pipeline, view, plan, &mut placement, rng, &mut self.canvas);
+            self.window = lay_out(self.pipeline, (view, |fill| fill), plan, &mut placement, rng, &mut self.canvas);
             if augment.changes_colour() {
                 augment.jitter(&mut self.canvas, view.channels, rng);
             }
@@ -239,7 +239,8 @@ impl<'a> Transformer<'a> {
             &mut resized,
         )?;
         let (flip, mut placement) = (augment.flip && rng.chance(0.5), plan.placement(image.height, image.width));
-        self.window = lay_out(self.pipeline, view, &plan, &mut placement, rng, &mut canvas);
+        let fill = |usual: u8| if self.rules == Rules::Current { deep_fill(view.pixels, usual) } else { usual.into() };
+        self.window = lay_out(self.pipeline, (view, fill), &plan, &mut placement, rng, &mut canvas);
         if augment.changes_colour() {
             augment.jitter_deep(&mut canvas, image.channels, rng);
         }
@@ -281,10 +282,17 @@ impl<'a> Transformer<'a> {
     }
 }
 
+/// The level that pads an image. Where that uses a narrow part of its type's range, the `usual` one would drown it out.
+fn deep_fill(levels: &[f32], usual: u8) -> f32 {
+    let (least, greatest) = levels.iter().fold((f32::MAX, f32::MIN), |(a, b), &level| (a.min(level), b.max(level)));
+    let (usual, span) = (f32::from(usual), greatest - least);
+    if (least - span..=greatest + span).contains(&usual) { usual } else { least }
+}
+
 /// Puts `view` on a canvas of the input's size, padded and shifted. Returns the part that it fills.
-fn lay_out<T: Copy + From<u8>>(
+fn lay_out<T: Copy>(
     pipeline: &ImagePipeline,
-    view: View<'_, T>,
+    (view, fill): (View<'_, T>, impl FnOnce(u8) -> T),
     plan: &Plan,
     placement: &mut Placement,
     rng: &mut Rng,
@@ -296,7 +304,7 @@ fn lay_out<T: Copy + From<u8>>(
     placement.offset = [placement.offset[0] + left as f64, placement.offset[1] + top as f64];
     let is_grey = (view.height, view.width) != (height, width) && pipeline.scaled.is_none();
     canvas.clear();
-    canvas.resize(height * width * view.channels, T::from(if is_grey { LETTERBOX_GREY } else { 0 }));
+    canvas.resize(height * width * view.channels, fill(if is_grey { LETTERBOX_GREY } else { 0 }));
     paste(view, canvas, width, top, left);
     let [right, bottom] = [left + view.width as isize, top + view.height as isize];
     [left.max(0), top.max(0), right.min(width as isize), bottom.min(height as isize)].map(|edge| edge as f64)

@@ -46,7 +46,7 @@ pub fn run(args: Args, launcher: Launcher) -> Result<u8> {
     }
 }
 
-/// A line for each saved model, with its scores on the first validation set.
+/// A line for each saved model, with its scores on the first validation set, and one for the test part.
 fn summary(outcome: &Outcome) -> String {
     let best = outcome.best.as_ref().map_or(&[][..], |best| &best.metrics);
     // After a signal, the latest scores are those of an earlier model.
@@ -56,5 +56,6 @@ fn summary(outcome: &Outcome) -> String {
         let scores = scores.first().map_or(String::new(), |(name, metrics)| format!("  {name}: {metrics}"));
         Some(format!("{}{scores}\n", path.as_ref()?.display()))
     });
-    lines.collect()
+    let tested = outcome.best_model.as_ref().or(outcome.last_model.as_ref()).zip(outcome.test.as_ref());
+    lines.chain(tested.map(|(path, metrics)| format!("{}  test: {metrics}\n", path.display()))).collect()
 }

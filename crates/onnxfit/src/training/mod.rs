@@ -10,6 +10,7 @@ mod restoring;
 mod setup;
 mod split;
 mod start;
+mod testing;
 mod timing;
 mod workers;
 
@@ -140,6 +141,7 @@ impl Training {
         });
         // Even a process that is about to fail joins the others, so that they are not left waiting.
         let mut workers = workers::start(found.as_ref().ok().map(|(_, options)| options), launcher)?;
+        let given = found.as_ref().map(|(_, options)| options.common.clone()).unwrap_or_default();
         let prepared =
             found.and_then(|(start, options)| Ok((self.prepare(&start, options, &mut workers, free_memory)?, start)));
         let ((setup, run, configured), start) = prepared.inspect_err(|error| workers::fail(&mut workers, error))?;
@@ -149,7 +151,10 @@ impl Training {
         let runner = Runner::parallel(workers, setup.learner, setup.loader, setup.validation, run)?;
         start.iter().try_for_each(|start| start.keep_in(&folder))?;
         tracing::info!("run folder: {}", folder.display());
-        let outcome = runner.hooks(configured).hooks(self.hooks).run()?;
+        let mut outcome = runner.hooks(configured).hooks(self.hooks).run()?;
+        if setup.ends_with_test {
+            testing::score(&mut outcome, &folder, &self.data, &given);
+        }
         if self.options.profile == Some(true) {
             // The run is saved, so a reader that has left is no reason to fail.
             let _ = writeln!(io::stdout(), "{}", outcome.learner.profile());

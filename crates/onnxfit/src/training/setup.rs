@@ -9,13 +9,13 @@ use onnxfit_onnx::Model;
 use onnxfit_runtime::SessionOptions;
 use onnxfit_tasks::augmentation::Transform;
 use onnxfit_tasks::defaults::Hyperparameters;
-use onnxfit_tasks::measure::{Normalisation, Shapes, decoding_bytes};
+use onnxfit_tasks::measure::{Levels, Normalisation, Shapes, decoding_bytes, warn_of_losses};
 use onnxfit_tasks::shared::opened::Opened;
 use onnxfit_tasks::{Adapted, Edition, Job, ModelLearner, Purpose, registry};
 use onnxfit_train::Workers;
 
 use super::recipe::configure;
-use super::split::split;
+use super::split::{Parts, split};
 use super::workers;
 use crate::options::{Checksums, Resolved};
 use crate::{Augmentation, Error, Result, TrainOptions};
@@ -25,6 +25,8 @@ pub(super) struct Setup {
     pub learner: ModelLearner,
     pub loader: Loader,
     pub validation: Vec<(String, Loader)>,
+    /// Whether the finished model is to be scored on the data's test part.
+    pub ends_with_test: bool,
     /// What a thread takes to decode an image of the size of the first.
     pub decoding_bytes: usize,
     /// What a GPU is checked against.
@@ -60,10 +62,11 @@ impl Setup {
         registry::check(&opened, &request, has_images && data.description().pairs.is_none())?;
         opened.learn_from(&data, &request)?;
         opened.repairs.iter().for_each(|repair| tracing::info!("repair: {repair}"));
-        let (train, validation) = split(&opened, &data, &request, &options)?;
+        let Parts { train, validation, ends_with_test } = split(&opened, &data, &request, &options)?;
 
         let source = (&data, path, &train);
         if request.edition >= Edition::Third {
+            request.measured.levels = Levels::measure(&Job::new(&opened, source, &request, Purpose::Train)?)?;
             request.measured.shapes = Shapes::measure(&Job::new(&opened, source, &request, Purpose::Train)?)?;
             let job = Job::new(&opened, source, &request, Purpose::Train)?;
             request.measured.normalisation = Normalisation::measure(&job)?;
@@ -72,6 +75,7 @@ impl Setup {
         job.held_out = validation.iter().map(Part::len).sum();
         let mut adapted = job.adapt()?;
         request.own.check(&adapted)?;
+        warn_of_losses(&train, &adapted)?;
         [&train].into_iter().chain(&validation).try_for_each(|part| request.check_targets(part, &adapted.target))?;
         let facts = crc32c::crc32c(adapted.preprocessing.fingerprint(&adapted.metadata).as_bytes());
         options.check_first_facts(facts)?;
@@ -102,7 +106,9 @@ impl Setup {
         let decoding_bytes = decoding_bytes(&job);
         let checksums = Checksums { model: model_checksum, facts };
         let cpu = request.session.clone();
-        Ok((Self { learner, loader, validation, decoding_bytes, cpu, checksums, resolved, spelt_out }, sample))
+        let setup =
+            Self { learner, loader, validation, ends_with_test, decoding_bytes, cpu, checksums, resolved, spelt_out };
+        Ok((setup, sample))
     }
 }
 

@@ -91,7 +91,10 @@ pub(super) fn for_targets(job: &Job, fit: &mut HeadFit) -> Result<(Criterion, Ve
     };
     // A head that has a place for it was made with that class in mind.
     let has_place = need.is_met && fit.lacking.is_none();
-    let doubt = target.doubt.as_ref().filter(|doubt| !has_place && given.is_none() && labels.contains(&doubt.name));
+    let doubt = target.doubt.as_ref().filter(|doubt| match doubt.is_among_columns {
+        true => job.request.task.is_none() && stored_criterion(job) != Some(Criterion::Binary),
+        false => !has_place && given.is_none() && labels.contains(&doubt.name),
+    });
     if let Some(doubt) = doubt {
         return Err(Error::input(doubt.to_string()));
     }

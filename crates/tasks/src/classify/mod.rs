@@ -95,6 +95,10 @@ fn holds_classes(target: &TargetSummary, examined: &Examined, stored: Option<Tas
         (None, TargetKind::Classes) if outputs == 1 && examined.network.activation().is_none() => {
             target.classes.len() <= 2
         }
+        // A Tanh gives -1 and 1 as they are.
+        (None, TargetKind::MultiHot) if least < 0.0 => {
+            !examined.network.model().producer(examined.network.output()).is_some_and(|node| node.is("Tanh"))
+        }
         (_, TargetKind::PerPosition) => greatest <= 1.0 || without_ones(&target.shape) != without_ones(output),
         _ => true,
     }

@@ -2,19 +2,21 @@
 
 mod features;
 mod lbfgs;
+mod levels;
 mod linear;
 mod normalisation;
 mod probe;
 mod transforms;
 
-use onnxfit_data::{Batch, Encoding, ImagePipeline, Input, Loader, LoaderOptions, OnBadSample};
+use onnxfit_data::{Batch, Encoding, ImagePipeline, Input, Loader, LoaderOptions, OnBadSample, Part};
 use tracing::subscriber::{NoSubscriber, with_default};
 
+pub use levels::Levels;
 pub use normalisation::Normalisation;
 pub use probe::{Budget, probed};
 pub use transforms::{Shapes, suitable_transforms};
 
-use crate::{Job, Result};
+use crate::{Adapted, Job, Result, Task};
 
 /// The pixels in RGB, the file, and a decoder's own planes.
 const DECODING_BYTES_PER_PIXEL: usize = 5;
@@ -25,6 +27,23 @@ pub fn decoding_bytes(job: &Job) -> usize {
         Input::Images { size: Some([height, width, _]), .. } => height * width * DECODING_BYTES_PER_PIXEL,
         _ => 0,
     }
+}
+
+/// Says what the model will not see of a part's inputs: the ends of long texts, or levels that are out of its scale.
+pub fn warn_of_losses(part: &Part, adapted: &Adapted) -> Result<()> {
+    if let Some(pipeline) = &adapted.preprocessing.image
+        && let Some(Levels { black, white }) = Levels::of(part)?.filter(|levels| !levels.suit(pipeline))
+    {
+        tracing::warn!("the images' levels run from {black} to {white}, where white is 1; --mean and --std scale them");
+    }
+    let has_windows = matches!(adapted.metadata.task, Task::Tag | Task::Generate);
+    if let Some(text) = adapted.preprocessing.text.as_ref().filter(|_| !has_windows)
+        && let (count @ 1.., seen) = part.cut_texts(&*text.encoder)?
+    {
+        let (length, among) = (text.pipeline.max_length, if seen < part.len() { " that were looked at" } else { "" });
+        tracing::warn!("the texts of {count} of the {seen} samples{among} are cut to {length} tokens by --max-length");
+    }
+    Ok(())
 }
 
 /// A shuffled order that passes over bad samples. Those are reported when the data is read in earnest.

@@ -69,8 +69,9 @@ impl Normalisation {
             Channels::Rgb if job.request.channels.is_some() => {}
             _ => ways.push(Self::Caffe),
         }
-        let encodings =
-            Vec::from_iter(ways.iter().map(|way| adapted.encoding.clone().images(way.apply(pipeline.clone()))));
+        let scaled =
+            |way: &Self| job.request.measured.levels.iter().fold(way.apply(pipeline.clone()), |own, to| to.apply(own));
+        let encodings = Vec::from_iter(ways.iter().map(|way| adapted.encoding.clone().images(scaled(way))));
 
         let mut extractor = Extractor::new(job, &adapted)?;
         let mut probe = |encoding: &Encoding, count: usize| {

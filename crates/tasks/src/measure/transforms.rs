@@ -50,6 +50,10 @@ pub fn suitable_transforms(job: &Job, adapted: &Adapted) -> Result<Transforms> {
     if job.request.measured.shapes.are_cut_to(OBLONG, &ImagePipeline::new(1, 1, Channels::Gray)) {
         transforms = transforms.without(Transform::Crop);
     }
+    // Brightness is a factor, which would move such levels far out of their range.
+    if job.request.measured.levels.is_some_and(|levels| levels.black.abs() > levels.white - levels.black) {
+        transforms = transforms.without(Transform::Colour);
+    }
     // A task whose targets follow a flip judges that itself.
     if transforms.has(Transform::Mirror) && job.description().pairs.is_none() {
         let symmetry =

@@ -104,6 +104,10 @@ pub(crate) fn overruled(
     if named.is_some() || request.mean.is_some() || request.std.is_some() {
         source = "as given".into();
     }
+    if let Some(levels) = request.measured.levels {
+        pipeline = levels.apply(pipeline);
+        source = format!("{source}; for the images' levels of {} to {}", levels.black, levels.white);
+    }
     pipeline.check()?;
     tracing::info!("images: {} ({source})", described(&pipeline));
     Ok(pipeline)

@@ -55,6 +55,8 @@ pub struct Outcome<L> {
     pub best: Option<Best>,
     /// What the scores on each validation set are to be compared with.
     pub baselines: Vec<Baseline>,
+    /// The best model's metrics on a test part, if one was kept for the end.
+    pub test: Option<Metrics>,
     /// The best model's file, if one was written.
     pub best_model: Option<PathBuf>,
     /// The last model's file, if the run has a folder.

@@ -98,10 +98,12 @@ impl<L: Learner> Run<L> {
             self.folder.iter().for_each(RunFolder::abandon);
             return Err(error);
         }
+        self.folder.iter().for_each(RunFolder::forget_test);
         let reason = self.train().map_err(|error| self.fail(error))?;
         let model = |stem| self.writer.as_ref().map(|writer| writer.model_path(stem)).filter(|path| path.is_file());
         Ok(Outcome {
             best: self.starting_scores().filter(|_| self.state.is_start_best).or(self.state.best),
+            test: None,
             best_model: model(BEST),
             last_model: model(LAST),
             skipped_samples: self.state.skipped,

@@ -13,6 +13,7 @@ pub const LAST: &str = "last";
 pub const CHECKPOINTS: &str = "checkpoints";
 /// Tells a run whose checkpoints were removed from one that was killed before its first.
 pub const CHECKPOINTED: &str = ".checkpointed";
+const TEST_FILE: &str = "test-scores.json";
 pub const BASELINES_FILE: &str = "baselines.json";
 pub const METRICS_FILE: &str = "metrics.jsonl";
 pub const REPORT_FILE: &str = "report.html";
@@ -83,6 +84,17 @@ impl RunFolder {
             }
         }
     }
+
+    /// Writes the scores on a test part into the folder of a run that has ended.
+    #[doc(hidden)]
+    pub fn record_test(folder: &Path, metrics: &crate::Metrics) -> Result<()> {
+        super::replace(&folder.join(TEST_FILE), &(serde_json::to_string_pretty(metrics)? + "\n"))
+    }
+
+    /// A run that goes on may find another best model.
+    pub(crate) fn forget_test(&self) {
+        let _ = fs::remove_file(self.path.join(TEST_FILE));
+    }
 }
 
 impl Drop for RunFolder {
@@ -118,7 +130,8 @@ fn lock(folder: &Path) -> Result<File> {
 fn run_files(folder: &Path) -> Result<Vec<String>> {
     let mut names = names_in(folder)?;
     names.retain(|name| {
-        [CONFIG_FILE, CHECKPOINTS, BASELINES_FILE, METRICS_FILE, REPORT_FILE, TENSORBOARD].contains(&name.as_str())
+        [CONFIG_FILE, CHECKPOINTS, BASELINES_FILE, TEST_FILE, METRICS_FILE, REPORT_FILE, TENSORBOARD]
+            .contains(&name.as_str())
             || name.split_once('.').is_some_and(|(stem, _)| stem == BEST || stem == LAST)
     });
     Ok(names)

@@ -9,6 +9,7 @@ mod texts;
 mod thumbnail;
 mod union_find;
 
+pub(super) use discrete::are_equal_by_chance;
 use fast_image_resize::Resizer;
 use thumbnail::Thumbnail;
 pub(super) use union_find::UnionFind;
@@ -18,7 +19,7 @@ use super::{Input, Part};
 use crate::error::guarded;
 use crate::format::{CellError, Value};
 use crate::source::is_url;
-use crate::{Image, Result, redact};
+use crate::{Image, Result};
 
 /// Larger data is not read to look for copies. Remote data is read only if it has been fetched.
 const MAX_LOCAL_BYTES: u64 = 16 << 30;
@@ -30,8 +31,6 @@ const MAX_NEAR_SMALL_IMAGES: u64 = 20_000;
 const SMALL_IMAGE_PIXELS: usize = 64 * 64;
 const MAX_NEAR_TEXTS: u64 = 1_000_000;
 const MAX_NEAR_TEXT_BYTES: u64 = 1 << 30;
-
-const EXAMPLES: usize = 3;
 
 /// Two samples that are copies.
 pub(super) struct Link {
@@ -210,41 +209,20 @@ impl Copies {
         Self { links: Vec::new(), caveat: Some(caveat) }
     }
 
+    /// The copies among the first samples that `are_kept`, which are numbered anew.
+    pub fn among(mut self, are_kept: &[bool]) -> Self {
+        let mut next = 0..;
+        let numbers = Vec::from_iter(are_kept.iter().map(|&is_kept| if is_kept { next.next() } else { None }));
+        self.links.retain_mut(|link| {
+            let [a, b] = link.samples.map(|sample| numbers.get(sample as usize).copied().flatten());
+            a.zip(b).map(|pair| link.samples = pair.into()).is_some()
+        });
+        self
+    }
+
     /// These groups, joined wherever they share a copy.
     pub fn joining(&self, mut groups: UnionFind) -> UnionFind {
         self.links.iter().for_each(|link| _ = groups.join(link.samples));
         groups
-    }
-}
-
-impl Part {
-    /// Names the samples of the validation parts that are copies of this part's.
-    #[doc(hidden)]
-    pub fn warn_of_copies_in(&self, validation: &[Part], threads: usize) -> Result<()> {
-        let parts = Vec::from_iter([self].into_iter().chain(validation));
-        let copies = if validation.is_empty() { Copies::default() } else { Copies::find(&parts, threads)? };
-        let (trained, all) = (self.len() as u32, parts.iter().map(|part| part.len()).sum::<u64>() as u32);
-        let pairs = copies.links.iter().map(|Link { samples: [a, b], .. }| [*a.min(b), *a.max(b)]);
-        let shared = Vec::from_iter(pairs.filter(|&[a, b]| a < trained && b >= trained).take(EXAMPLES));
-        if shared.is_empty() {
-            return Ok(());
-        }
-        let (groups, mut is_trained) = (copies.joining(UnionFind::new(all as usize)), vec![false; all as usize]);
-        (0..trained).for_each(|sample| is_trained[groups.root(sample) as usize] = true);
-        let count = (trained..all).filter(|&sample| is_trained[groups.root(sample) as usize]).count();
-        let origin = |sample: u32| {
-            let mut left = u64::from(sample);
-            let part = parts.iter().find(|part| left.checked_sub(part.len()).map(|rest| left = rest).is_none());
-            part.unwrap_or(&self).origin(left)
-        };
-        let example = |&[a, b]: &[u32; 2]| Ok(format!("{} of {}", origin(b)?, origin(a)?));
-        let examples = shared.iter().map(example).collect::<Result<Vec<_>>>()?.join("; ");
-        tracing::warn!(
-            "{count} of the {} validation samples are copies or near copies of training samples, which flatters the \
-             score: {}. A share such as --val 0.1 is held out with no copies",
-            all - trained,
-            redact(&examples)
-        );
-        Ok(())
     }
 }

@@ -17,6 +17,8 @@ pub struct Tokens {
     pub type_ids: Vec<u32>,
     /// What is to be learnt at each, if anything is.
     pub labels: Vec<i64>,
+    /// Whether the text had more, which did not fit.
+    pub is_cut: bool,
     /// If answers refer to the text: the text, and the characters that each token starts.
     pub source: Option<(String, Vec<Range<usize>>)>,
 }

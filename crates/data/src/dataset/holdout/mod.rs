@@ -1,6 +1,7 @@
 //! Holds out a part to validate on, so that its score is one that new data would get.
 
 mod columns;
+mod overlap;
 mod strata;
 mod stratified;
 
@@ -12,6 +13,9 @@ use super::copies::{Copies, Link, MAX_SAMPLES, UnionFind, equal_keys};
 use super::describe::some_of;
 use super::{Dataset, Part};
 use crate::{Error, Result};
+
+/// A group of so many copies is no chain of samples that are merely alike.
+const SMALL_GROUP: usize = 8;
 
 /// How a part is held out.
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +55,11 @@ impl Dataset {
     /// sample gives no second part.
     #[doc(hidden)]
     pub fn hold_out(&self, how: &HoldOut<'_>) -> Result<(Part, Option<Part>)> {
+        self.hold_out_among(how, None)
+    }
+
+    /// Looks for the `copies` unless they are known.
+    fn hold_out_among(&self, how: &HoldOut<'_>, copies: Option<Copies>) -> Result<(Part, Option<Part>)> {
         let (all, is_asked) = (self.train(), how.group.or(how.time).is_some());
         if all.len() < 2 {
             return Ok((all.clone(), None));
@@ -61,7 +70,7 @@ impl Dataset {
             return Err(Error::input(&all.schema.name, "it has too many samples to choose among; give --val DATA"));
         }
         let (groups, times) = (self.groups(how)?, how.time.map(|name| columns::times(self, name)).transpose()?);
-        let copies = Copies::find(&[all], how.threads)?;
+        let copies = copies.map_or_else(|| Copies::find(&[all], how.threads), Ok)?;
         copies.caveat.iter().for_each(|caveat| tracing::info!("split: {caveat}"));
         let sides = match times {
             Some(times) => self.latest(&times, &groups, &copies, how)?,
@@ -70,6 +79,7 @@ impl Dataset {
         let checksum = crc32fast::hash(&Vec::from_iter(sides.iter().map(|&side| side as u8)));
         let [train, held] = [Side::Train, Side::Held].map(|side| {
             let mut part = all.those(sides.iter().map(|&own| own == side));
+            part.is_held_out = side == Side::Held;
             let facts = part.fingerprint.with("the held-out share", how.share);
             part.fingerprint = facts.with("the checksum of the split", format_args!("{checksum:08x}"));
             part
@@ -200,7 +210,6 @@ impl Dataset {
 /// Samples of one class are alike anyway, as are a left and a right arrow in a mirror. So a loose link, or one between
 /// classes, may not make a group of most of a class.
 fn without_chains<'a>(mut groups: UnionFind, copies: &'a Copies, strata: &Strata) -> (UnionFind, Vec<&'a Link>) {
-    const SMALL_GROUP: usize = 8;
     let follow = |link: &&Link| {
         let ([a, b], has_classes) = (link.samples, !strata.names.is_empty());
         let is_across = has_classes && strata.of[a as usize] != strata.of[b as usize] && link.similarity < 1.0;

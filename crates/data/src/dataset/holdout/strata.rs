@@ -81,7 +81,10 @@ fn for_each_labels(part: &Part, mut visit: impl FnMut(&[usize])) -> Result<()> {
     }
     part.for_each_target(&mut |_, _, cells| {
         let mut flags = Vec::new();
-        cells.into_iter().flatten().for_each(|cell| _ = cell.numbers(|flag| flags.push(flag > 0.5)));
+        for cell in cells.into_iter().flatten() {
+            let _ = cell.numbers(|flag| flags.push(flag > 0.5));
+            flags.extend((part.yes_no.is_some() && cell.seems_missing()).then_some(false));
+        }
         visit(&Vec::from_iter((0..flags.len()).filter(|&label| flags[label])));
         Ok(())
     })

@@ -2,6 +2,7 @@
 
 use super::{Chooser, TARGET_NAMES, plain};
 use crate::dataset::describe::some_of;
+use crate::dataset::evidence::Evidence;
 use crate::dataset::label_sets::PLURAL_NAMES;
 use crate::dataset::{ColumnKind, Consumer, Form};
 use crate::{Error, Result, TARGET};
@@ -80,11 +81,18 @@ impl Chooser<'_> {
                 || (self.columns[index].kind == ColumnKind::Text && self.has_id_name(index));
             (self.is_usable(index) || self.evidence[index].has_names) && !is_id && !self.evidence[index].names_images()
         }));
-        let flags = self.flags(&Vec::from_iter(usable.iter().copied().filter(|&index| !self.may_be_index(index))));
+        let unnumbered = Vec::from_iter(usable.iter().copied().filter(|&index| !self.may_be_index(index)));
+        let mut flags = self.flags(&unnumbered, Evidence::is_binary);
+        if flags.is_empty() && !self.options.is_before_third_edition {
+            flags = self.flags(&unnumbered, Evidence::is_binary_with_mark);
+        }
         let candidates = TARGET_NAMES.iter().chain(&OUTCOME_NAMES).filter_map(|name| named(&[name]));
         let candidates = Vec::from_iter(candidates);
         if plain_name.is_none() && flags.len() > 1 && !flags.iter().any(|flag| candidates.contains(flag)) {
-            tracing::warn!("the targets are {}, which hold 0 and 1; --target names others", self.listed(&flags));
+            tracing::warn!(
+                "the targets are {}, which each hold a yes or a no; --target names others",
+                self.listed(&flags)
+            );
             return Ok(flags);
         } else if !candidates.is_empty() {
             return Ok(vec![self.settle(candidates, usable.last().copied())?]);
@@ -206,8 +214,8 @@ impl Chooser<'_> {
 
     /// The columns of 0 and 1 that stand for a class each: all that go with an image or a text, or the last few
     /// of a table if they are named like `label_cat`.
-    fn flags(&self, usable: &[usize]) -> Vec<usize> {
-        let is_flag = |index: &usize| self.evidence[*index].is_binary();
+    fn flags(&self, usable: &[usize], holds_flags: fn(&Evidence) -> bool) -> Vec<usize> {
+        let is_flag = |index: &usize| holds_flags(&self.evidence[*index]);
         let is_sample = |index: usize| {
             let seen = &self.evidence[index];
             let is_name = ["name", "address"].iter().any(|word| plain(&self.columns[index].name).ends_with(word));

@@ -113,13 +113,15 @@ fn for_training(job: &Job, task: Task, masks: bool) -> Result<Adapted> {
     }
 
     let mut replaced = Vec::new();
+    let has_new_classes = inherited.iter().flatten().skip(1).any(Option::is_none);
     if let Some(inherited) = inherited {
-        (whole, replaced) = renewal::renew(&whole, &parts, &inherited, job.request)?;
+        (whole, replaced) = renewal::renew(&whole, &parts, &inherited, masks, job.request)?;
     }
     if masks && !objects.has_masks {
         tracing::warn!("most objects have no mask, so their boxes stand in for masks");
     } else if !masks && parts.mask_head().is_some() {
-        tracing::warn!("only boxes are trained, so the model's masks will be of no use");
+        let of_new = if has_new_classes { ", and a new class's mask is its whole box" } else { "" };
+        tracing::warn!("only boxes are trained, so the head for masks stays as it came{of_new}");
     }
     let target = ObjectTarget::new(names).pad_to(objects.most_in_an_image.next_power_of_two().min(MOST_PADDING));
     adapted.target = Target::Objects(if masks { target.masks(mask_stride(&pipeline)) } else { target });

@@ -17,12 +17,17 @@ use crate::{HeadChoice, Request, Result};
 const NOISE: f64 = 0.005;
 /// The logit of 0.01, at which RetinaNet and FCOS start each class.
 const PRIOR_LOGIT: f64 = -4.595;
+/// The logit of 0.98: high enough to fill a box, and low enough for masks to be learnt later.
+const FILLING_LOGIT: f64 = 4.0;
 
 /// The model with new class layers, and the names of their weights. `inherited` has an item for each new label.
+///
+/// Unless `masks` are to be trained, a new class's mask is its whole box.
 pub fn renew(
     model: &Model,
     parts: &Parts,
     inherited: &[Option<usize>],
+    masks: bool,
     request: &Request,
 ) -> Result<(Model, Vec<String>)> {
     // Each layer, with the number of its neighbouring outputs that belong to one class.
@@ -36,31 +41,35 @@ pub fn renew(
     let (old, new, mut rng) = (parts.classes(), inherited.len(), Rng::keyed(&[request.seed, inherited.len() as u64]));
     let objects = usize::from(old > 1)..old;
     let mut tensors = BTreeMap::new();
-    let mut replace = |slot: &Slot, axis: usize, width: usize, start: f64, noise: f64| -> Result<()> {
-        let (values, mut shape) = (model.tensor(&slot.name)?.to_vec::<f64>(), slot.ty.shape.clone());
-        shape.resize(shape.len().max(1), 1);
-        shape[axis] = shape[axis] / old * new;
-        let run = width * shape[axis + 1..].iter().product::<usize>();
-        let element = |at: usize| {
-            let of = |label: usize| values[(at / run / new * old + label) * run + at % run];
-            match inherited[at / run % new] {
-                Some(label) => of(label),
-                None if request.head == HeadChoice::New => start + rng.uniform(-noise, noise),
-                // What the old classes share is how to find any object, its box and its mask.
-                None => objects.clone().map(of).sum::<f64>() / objects.len() as f64 + rng.uniform(-noise, noise),
-            }
+    let mut replace =
+        |slot: &Slot, axis: usize, width: usize, start: f64, noise: f64, fixed: Option<f64>| -> Result<()> {
+            let (values, mut shape) = (model.tensor(&slot.name)?.to_vec::<f64>(), slot.ty.shape.clone());
+            shape.resize(shape.len().max(1), 1);
+            shape[axis] = shape[axis] / old * new;
+            let run = width * shape[axis + 1..].iter().product::<usize>();
+            let element = |at: usize| {
+                let of = |label: usize| values[(at / run / new * old + label) * run + at % run];
+                match (inherited[at / run % new], fixed) {
+                    (Some(label), _) => of(label),
+                    (None, Some(value)) => value,
+                    _ if request.head == HeadChoice::New => start + rng.uniform(-noise, noise),
+                    // What the old classes share is how to find any object, its box and its mask.
+                    _ => objects.clone().map(of).sum::<f64>() / objects.len() as f64 + rng.uniform(-noise, noise),
+                }
+            };
+            tensors.insert(slot.name.clone(), Tensor::from_fn(shape, element).cast(slot.ty.dtype));
+            Ok(())
         };
-        tensors.insert(slot.name.clone(), Tensor::from_fn(shape, element).cast(slot.ty.dtype));
-        Ok(())
-    };
     for (at, &(layer, width)) in layers.iter().enumerate() {
         if layers[..at].iter().any(|(other, _)| other.weight.name == layer.weight.name) {
             continue;
         }
-        replace(&layer.weight, layer.output_axis, width, 0.0, NOISE / width as f64)?;
+        let fills = !masks && parts.mask_head().is_some_and(|head| head.logits.1.weight.name == layer.weight.name);
+        replace(&layer.weight, layer.output_axis, width, 0.0, NOISE / width as f64, fills.then_some(0.0))?;
         if let Some(bias) = &layer.bias {
             let axis = bias.ty.shape.iter().rposition(|&size| size == layer.outputs()).unwrap_or(0);
-            replace(bias, axis, width, if parts.has_softmax() { 0.0 } else { PRIOR_LOGIT }, 0.0)?;
+            let start = if parts.has_softmax() { 0.0 } else { PRIOR_LOGIT };
+            replace(bias, axis, width, start, 0.0, fills.then_some(FILLING_LOGIT))?;
         }
     }
     let mut editor = model.edit();

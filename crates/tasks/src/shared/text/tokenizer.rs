@@ -200,7 +200,8 @@ impl Tokenizer {
             self.inner.encode_fast(self.start_of(&first), true)
         };
         let encoded = encoded.map_err(|cause| self.fault(cell, cause))?;
-        Ok(Tokens { ids: encoded.get_ids().to_vec(), type_ids: encoded.get_type_ids().to_vec(), ..Tokens::default() })
+        let (ids, type_ids) = (encoded.get_ids().to_vec(), encoded.get_type_ids().to_vec());
+        Ok(Tokens { ids, type_ids, is_cut: !encoded.get_overflowing().is_empty(), ..Tokens::default() })
     }
 
     /// The fault of a cell that the tokenizer fails on.
