@@ -9,7 +9,7 @@ use super::feed::{batch_shape, without_ones};
 use super::head::Head;
 use super::hidden::Hidden;
 use super::network::Activation;
-use crate::{Adapted, Error, HeadChoice, Job, Metadata, Network, Result, TaskModel};
+use crate::{Adapted, Error, HeadChoice, Job, Metadata, Network, Purpose, Result, TaskModel};
 
 /// What the data asks of a head.
 #[derive(Clone, Copy)]
@@ -62,12 +62,18 @@ impl<'a> HeadFit<'a> {
 
     /// Notes that the output holds features, which a head with so many outputs must follow.
     pub(crate) fn lacks_head(&mut self, outputs: usize) -> Result<()> {
-        let could_answer =
-            |hidden: Hidden| hidden.could_be(outputs, &self.output) || hidden.could_include(outputs, &self.output);
+        // Training can make answers of any features that are many enough, if the user insists.
+        let trains = self.job.purpose == Purpose::Train;
+        let could_answer = |hidden: Hidden| {
+            hidden.could_be(outputs, &self.output)
+                || hidden.could_include(outputs, &self.output)
+                || (trains && outputs < self.output[hidden.axis])
+        };
         if self.choice == HeadChoice::Keep && !self.examined.hidden.is_some_and(could_answer) {
             let (name, shape) = (self.network.output(), batch_shape(&self.output));
+            let unless = if trains { ", unless --head keep is given" } else { "" };
             let reason = format!(
-                "its output `{name}` of shape {shape} holds features, not answers; `onnxfit train` adds a head"
+                "its output `{name}` of shape {shape} holds features, not answers; `onnxfit train` adds a head{unless}"
             );
             return Err(self.network.model().refusal(reason));
         } else if self.choice == HeadChoice::Auto {
