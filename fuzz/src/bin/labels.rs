@@ -3,7 +3,7 @@
 #![no_main]
 
 use onnxfit_data::{Image, OpenOptions};
-use onnxfit_fuzz::{folder, parts, read, write};
+use onnxfit_fuzz::{folder, may_leave_the_folder, parts, read, write};
 
 fn write_images() {
     let image = Image::new(12, 16, 1, vec![0; 12 * 16]).unwrap().to_png();
@@ -11,14 +11,6 @@ fn write_images() {
         write(&format!("{form}/images/1.png"), &image);
         write(&format!("{form}/images/2.png"), &image);
     }
-}
-
-/// Annotations may name any path, and the machine's own files are no part of the test.
-fn may_leave_the_folder(input: &[u8]) -> bool {
-    input.windows(2).any(|pair| match *pair {
-        [before, b'/' | b'\\'] => !before.is_ascii_alphanumeric() && before != b'<',
-        _ => pair == b"..",
-    })
 }
 
 libfuzzer_sys::fuzz_target!(init: write_images(), |input: &[u8]| {

@@ -19,6 +19,7 @@ fuzz_target!(init: write("weights", &[0; 64]), |input: &[u8]| {
     let Ok(model) = Model::load(write("model.onnx", input)) else { return };
     assert_eq!(Model::from_bytes(model.to_bytes()).unwrap().to_bytes(), model.to_bytes());
     drop((model.check_operators(), model.weights(), model.with_aliases_split()));
+    drop((model.with_functions_inlined(), model.with_legal_constants(), model.edit_from_opset_11(DType::F32)));
     drop(run(&model, Mode::AsWritten));
     drop(run(&model, Mode::Training));
 });
