@@ -36,6 +36,8 @@ pub const MAX_AXES: usize = 32;
 /// Distinct class names.
 pub const MAX_CLASSES: usize = 1 << 18;
 
+/// Bytes in the label of an entity, which is repeated for each of its words.
+pub(crate) const MAX_ENTITY_LABEL_BYTES: usize = 256;
 /// Bytes in one COCO annotation file.
 pub const MAX_COCO_BYTES: u64 = 4 << 30;
 

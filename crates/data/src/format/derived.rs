@@ -1,5 +1,6 @@
 //! A table with columns that are made from several of another's.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::{Block, Index, Table, Value};
@@ -35,9 +36,9 @@ impl Table for Derived {
     }
 
     fn read(&self, block: usize, wanted: &[usize]) -> Result<Box<dyn Block>> {
-        let mut stored = Vec::new();
+        let (mut stored, mut places) = (Vec::new(), HashMap::new());
         let mut place = |column: usize| {
-            stored.iter().position(|&own| own == column).unwrap_or_else(|| {
+            *places.entry(column).or_insert_with(|| {
                 stored.push(column);
                 stored.len() - 1
             })

@@ -256,9 +256,9 @@ fn stands_out(cell: &String, body: &[Vec<String>], column: usize) -> bool {
 /// A first row that holds words is a sample all the same if each cell is like those below it, and it shares a value,
 /// such as a label, with them.
 fn judge_words(top: &[String], body: &[Vec<String>]) -> TopRow {
-    let recurs = |(column, cell): (usize, &String)| {
-        !cell.is_empty() && body.iter().any(|row| !row.starts_with(top) && row.get(column) == Some(cell))
-    };
+    let others = Vec::from_iter(body.iter().filter(|row| !row.starts_with(top)));
+    let recurs =
+        |(column, cell): (usize, &String)| !cell.is_empty() && others.iter().any(|row| row.get(column) == Some(cell));
     let names_numbers = |(column, cell): (usize, &String)| is_word(cell) && is_numeric(body, column);
     let numbers = top.iter().filter(|cell| is_number(cell)).count();
     let repeats = |(column, _): &(usize, &String)| {

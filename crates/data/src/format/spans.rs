@@ -9,6 +9,7 @@ use super::derived::{Derived, Source};
 use super::lists::printed_as_json;
 use super::words::split_words;
 use super::{NAME_SEPARATOR, Table, Value};
+use crate::limits::MAX_ENTITY_LABEL_BYTES;
 use crate::{Error, Result};
 
 pub(super) const STARTS: [&str; 4] = ["start", "start_offset", "start_char", "begin"];
@@ -73,6 +74,9 @@ fn located(text: &str, cell: &Value<'_>) -> Result<Vec<(Range<usize>, String)>, 
     let bytes = Vec::from_iter(text.char_indices().map(|(at, _)| at).chain([text.len()]));
     let (mut found, mut reached) = (Vec::new(), 0);
     for Entity { start, end, label, text: own } in entities {
+        if label.len() > MAX_ENTITY_LABEL_BYTES {
+            return Err(format!("the label from {start} to {end} is over the limit of {MAX_ENTITY_LABEL_BYTES} bytes"));
+        }
         let name = format!("the entity `{label}` from {start} to {end}");
         if start >= end || end >= bytes.len() {
             return Err(format!("{name} is no span of the text's {} characters", bytes.len() - 1));

@@ -1,5 +1,6 @@
 //! Excel's workbooks. A sheet is written out as CSV, so that titles and headers are found in the same way.
 
+use std::borrow::Cow;
 use std::io;
 
 use calamine::{DataRef, Reader, SheetVisible, Xlsx, XlsxError};
@@ -29,7 +30,7 @@ fn damaged(file: &Blob, cause: impl std::fmt::Display) -> crate::Error {
 /// Visits the cells that hold something, with their row and column.
 fn for_each_cell(
     (file, book, sheet): (&Blob, &mut Xlsx<BlobReader>, &str),
-    mut visit: impl FnMut(u32, u32, String) -> Result<()>,
+    mut visit: impl FnMut(u32, u32, &str) -> Result<()>,
 ) -> Result<()> {
     let mut cells = match book.worksheet_cells_reader(sheet) {
         Err(XlsxError::NotAWorksheet(_)) => return Ok(()),
@@ -40,27 +41,28 @@ fn for_each_cell(
         if row >= MAX_SHEET_ROWS || column >= MAX_SHEET_COLUMNS {
             return Err(damaged(file, "a cell lies outside the sheet"));
         } else if !text.is_empty() {
-            visit(row, column, text)?;
+            visit(row, column, &text)?;
         }
     }
     Ok(())
 }
 
-fn text_of(cell: &DataRef<'_>) -> String {
-    match cell {
+/// Any number of cells may share one long text, so that is not copied.
+fn text_of<'a>(cell: &'a DataRef<'_>) -> Cow<'a, str> {
+    Cow::Owned(match cell {
         DataRef::Empty => String::new(),
         DataRef::Int(number) => number.to_string(),
         DataRef::Float(number) => number.to_string(),
         DataRef::Bool(truth) => truth.to_string(),
         DataRef::Error(error) => error.to_string(),
-        DataRef::SharedString(text) => (*text).into(),
+        DataRef::SharedString(text) => return Cow::Borrowed(text),
         DataRef::String(text) | DataRef::DateTimeIso(text) | DataRef::DurationIso(text) => text.clone(),
         DataRef::DateTime(time) if time.is_duration() || time.as_f64() < 1.0 => time.as_f64().to_string(),
         DataRef::DateTime(time) => {
             let (year, month, day, hour, minute, second, _) = time.to_ymd_hms_milli();
             format!("{year:04}-{month:02}-{day:02} {hour:02}:{minute:02}:{second:02}")
         }
-    }
+    })
 }
 
 /// The visible sheet with the most cells, since others mostly hold notes.
@@ -73,17 +75,19 @@ fn fullest_sheet(file: &Blob, gap_rows: GapRows, spool: &mut Spool) -> Result<Bl
     }
     let mut sheets = Vec::new();
     for sheet in &names {
-        let (mut cells, mut left, mut right) = (0u64, u32::MAX, 0);
-        for_each_cell((file, &mut book, sheet), |_, column, _| {
+        let (mut cells, mut bytes, mut left, mut right) = (0u64, 0u64, u32::MAX, 0);
+        for_each_cell((file, &mut book, sheet), |_, column, cell| {
+            bytes = bytes.saturating_add(cell.len() as u64);
             (cells, left, right) = (cells + 1, left.min(column), right.max(column));
             Ok(())
         })?;
-        sheets.extend((cells > 0).then_some((cells, sheet.as_str(), left, right)));
+        sheets.extend((cells > 0).then_some((cells, sheet.as_str(), bytes, left, right)));
     }
     sheets.sort_by_key(|&(cells, ..)| std::cmp::Reverse(cells));
-    let [(_, sheet, left, right), ref others @ ..] = sheets[..] else {
+    let [(_, sheet, bytes, left, right), ref others @ ..] = sheets[..] else {
         return Err(file.error("no sheet of it has any cells"));
     };
+    check_unpacked_bytes(bytes, file.len()).map_err(|cause| file.error(cause))?;
     if !others.is_empty() {
         let others = Vec::from_iter(others.iter().map(|other| other.1)).join(", ");
         tracing::warn!("{}: read the fullest sheet, `{sheet}`, and left out {others}", file.name());

@@ -16,10 +16,10 @@ fn decoder(bytes: impl Read, encoding: Option<&'static Encoding>) -> impl Read {
     DecodeReaderBytesBuilder::new().encoding(encoding.or(Some(UTF_8))).bom_override(true).strip_bom(true).build(bytes)
 }
 
+/// As [`decoder`], which also drops a second mark. That may cut its last character short if it is read in small pieces.
 pub(crate) fn decoded(bytes: &[u8], encoding: Option<&'static Encoding>) -> String {
-    let mut text = String::new();
-    decoder(bytes, encoding).read_to_string(&mut text).expect("a slice decodes to UTF-8");
-    text
+    let (text, ..) = encoding.unwrap_or(UTF_8).decode(bytes);
+    text.strip_prefix('\u{feff}').unwrap_or(&text).to_owned()
 }
 
 /// The error for invalid bytes after so many lines.

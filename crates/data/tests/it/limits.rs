@@ -1,5 +1,6 @@
 //! Inputs that are too large, too deep or damaged.
 
+use std::io::{Cursor, Write};
 use std::path::Path;
 
 use onnxfit_data::{Channels, Encoding, Error, Image, ImagePipeline, OpenOptions, open, read_labels, read_npz};
@@ -34,6 +35,57 @@ fn a_table_of_too_many_columns_is_refused() {
     );
 }
 
+/// Each took a pass over all columns for each column.
+#[test]
+fn wide_tables_of_any_kind_open() {
+    const WIDTH: usize = 30_000;
+    let row = |cell: &str| Vec::from_iter((0..WIDTH).map(|at| cell.replace('#', &at.to_string()))).join(",");
+    let described = |name, text: String| opened(&folder(&[(name, text)])).description().clone();
+
+    assert_eq!(described("repeated.csv", [row("c#"), row("c#"), row("1")].join("\n")).samples, 1);
+    assert_eq!(described("ids.csv", format!("{},x,y\n{},1,2", row("id"), row("1"))).left_out.len(), WIDTH);
+    let flags = described("flags.csv", format!("text,{}\na b c,{}", row("c#"), row("1")));
+    assert_eq!(flags.target.unwrap().shape, [WIDTH]);
+}
+
+#[test]
+fn cells_that_share_a_long_text_are_refused_before_it_is_copied() {
+    let link = |kind: &str, to: &str| {
+        format!(r#"<Relationships><Relationship Id="a" Type="a/{kind}" Target="{to}"/></Relationships>"#)
+    };
+    let rows = r#"<row><c t="s"><v>0</v></c></row>"#.repeat(20_000);
+    let mut book = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    for (name, xml) in [
+        ("_rels/.rels", link("relationships/officeDocument", "xl/workbook.xml")),
+        ("xl/workbook.xml", r#"<workbook><sheets><sheet name="a" r:id="a"/></sheets></workbook>"#.into()),
+        ("xl/_rels/workbook.xml.rels", link("worksheet", "worksheets/a.xml")),
+        ("xl/sharedStrings.xml", format!("<sst><si><t>{}</t></si></sst>", "a".repeat(4 * MIB))),
+        ("xl/worksheets/a.xml", format!("<worksheet><sheetData>{rows}</sheetData></worksheet>")),
+    ] {
+        book.start_file(name, zip::write::SimpleFileOptions::default()).unwrap();
+        book.write_all(xml.as_bytes()).unwrap();
+    }
+    let files = folder(&[("a.xlsx", book.finish().unwrap().into_inner())]);
+    assert_refused(fault(files), "a.xlsx: it unpacks to more than the limit");
+}
+
+#[test]
+fn the_label_of_an_entity_is_limited() {
+    let row = |bytes: usize| format!(r#"{{"text": "a b c", "entities": [[0, 3, "{}"]]}}"#, "L".repeat(bytes));
+    let data = opened(&folder(&[("a.jsonl", [row(256), row(257)].join("\n"))]));
+    let tags = data.description().target.as_ref().unwrap();
+    assert_eq!((tags.classes.len(), tags.bad), (3, 1));
+}
+
+/// A file's form is told from its first bytes, which may end within a character.
+#[test]
+fn a_text_may_be_cut_within_a_character_at_any_length() {
+    for length in 0..70 {
+        let text = [b"x,label\n1,cat\n2,", "a".repeat(length).as_bytes(), &"€".as_bytes()[..2]].concat();
+        assert_eq!(opened(&folder(&[("a.csv", text)])).train().len(), 2);
+    }
+}
+
 #[test]
 fn rows_after_a_long_gap_are_not_lost_in_silence() {
     let text = format!("x,label\n1,cat\n{}2,dog\n", "\n".repeat(17 * MIB));
@@ -57,7 +109,7 @@ fn an_empty_axis_hides_no_overflow() {
     let mut archive = zip::ZipWriter::new(&file);
     archive.start_file("x.npy", zip::write::SimpleFileOptions::default()).unwrap();
     let npy = [b"\x93NUMPY\x01\0", &[header.len() as u8, 0][..], header.as_bytes()].concat();
-    std::io::Write::write_all(&mut archive, &npy).unwrap();
+    archive.write_all(&npy).unwrap();
     archive.finish().unwrap();
     assert_refused(read_npz(&file).unwrap_err(), "array `x`: its shape [4611686018427387904,");
 }

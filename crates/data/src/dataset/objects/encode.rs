@@ -3,6 +3,7 @@
 use onnxfit_coco::{Annotation, MaskError, Rle, Size};
 use onnxfit_tensor::Tensor;
 
+use super::skeleton::Twins;
 use super::{Scene, Scenes, Skeleton};
 use crate::dataset::target::TargetEncoder;
 use crate::limits::check_sample_bytes;
@@ -169,7 +170,7 @@ pub(in crate::dataset) struct ObjectEncoder {
     labels: Vec<Result<usize, String>>,
     target: ObjectTarget,
     grid: Option<Grid>,
-    twins: Vec<Option<Vec<usize>>>,
+    twins: Vec<Option<Twins>>,
 }
 
 impl ObjectEncoder {

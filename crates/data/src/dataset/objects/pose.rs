@@ -1,6 +1,6 @@
 //! Keypoints in YOLO's form: numbers after each box, which `kpt_shape` and other settings describe.
 
-use super::skeleton::{MAX_KEYPOINTS, twins_by_name};
+use super::skeleton::{MAX_KEYPOINTS, Twins, twins_by_name};
 use super::yaml::Settings;
 use super::yolo::FARTHEST;
 use super::{Scenes, Skeleton};
@@ -15,7 +15,7 @@ pub(super) struct Pose {
     /// Whether the settings say that there are keypoints.
     is_stated: bool,
     skeleton: Skeleton,
-    twins: Option<Vec<usize>>,
+    twins: Option<Twins>,
     fault: Option<Error>,
 }
 
@@ -59,7 +59,7 @@ impl Pose {
             }
         }
         self.twins = match indices("flip_idx") {
-            Some(twins) if twins.len() == count && (0..count).all(|point| twins.contains(&point)) => Some(twins),
+            Some(twins) if twins.len() == count && (0..count).all(|point| twins.contains(&point)) => Some(twins.into()),
             Some(_) => return Err(format!("`flip_idx` must hold each number from 0 to {} once", count - 1)),
             None => twins_by_name(&self.skeleton.names),
         };

@@ -7,6 +7,7 @@ use onnxfit_coco::{Annotation, Category, Dataset, Id, Image, Segmentation, Size}
 
 use super::Skeleton;
 use super::encode::{corners, labels};
+use super::skeleton::Twins;
 use super::summary::{Faults, Kind};
 use crate::dataset::files::stem;
 use crate::images::{Rules, upright_size};
@@ -143,7 +144,7 @@ pub(in crate::dataset) struct Scenes {
     /// What is wrong with the files' description of the keypoints.
     pub skeleton_fault: Option<Error>,
     /// For each category, the point that each of its keypoints becomes in a mirror, if that is known.
-    pub twins: Vec<Option<Vec<usize>>>,
+    pub twins: Vec<Option<Twins>>,
     /// The number of annotation files, and a checksum of them.
     pub files: usize,
     pub checksum: crc32fast::Hasher,

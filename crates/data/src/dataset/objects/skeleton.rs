@@ -1,6 +1,7 @@
 //! What a data set says about its objects' keypoints: their number, their names, and which of them a mirror swaps.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use onnxfit_coco::{Category, IouType, Params};
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,9 @@ use crate::Origin;
 pub(super) const MAX_KEYPOINTS: usize = 1024;
 /// The words by which names tell a point from its twin.
 const SIDES: [[&str; 2]; 2] = [["left", "right"], ["l", "r"]];
+
+/// The point that each becomes in a mirror. Any number of classes may share the list.
+pub(in crate::dataset) type Twins = Arc<[usize]>;
 
 /// The keypoints that each object has.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -70,7 +74,7 @@ fn words(name: &str) -> Vec<String> {
 }
 
 /// The point that each becomes in a mirror, if some names have a side and each of those has its twin.
-pub(super) fn twins_by_name(names: &[String]) -> Option<Vec<usize>> {
+pub(super) fn twins_by_name(names: &[String]) -> Option<Twins> {
     let names = Vec::from_iter(names.iter().map(|name| words(name)));
     let places: HashMap<&Vec<String>, usize> = names.iter().zip(0..).collect();
     let mirrored = |word: &String| {
@@ -84,7 +88,7 @@ pub(super) fn twins_by_name(names: &[String]) -> Option<Vec<usize>> {
     };
     let twin = |name: &Vec<String>| places.get(&Vec::from_iter(name.iter().map(mirrored))).copied();
     let twins = names.iter().map(twin).collect::<Option<Vec<_>>>()?;
-    (places.len() == names.len() && !twins.iter().copied().eq(0..names.len())).then_some(twins)
+    (places.len() == names.len() && !twins.iter().copied().eq(0..names.len())).then(|| twins.into())
 }
 
 impl Scenes {
@@ -140,7 +144,7 @@ mod tests {
 
     #[test]
     fn names_show_the_pairs_only_if_each_side_has_its_twin() {
-        let twins = |names: &str| twins_by_name(&Vec::from_iter(names.split(',').map(String::from)));
+        let twins = |names: &str| Some(twins_by_name(&Vec::from_iter(names.split(',').map(String::from)))?.to_vec());
         assert_eq!(twins("nose,left_eye,right_eye,Right Ear,Left Ear"), Some(vec![0, 2, 1, 4, 3]));
         assert_eq!(twins("L_F_Paw,R_F_Paw,LEye,REye,tail,leftear,rightear"), Some(vec![1, 0, 3, 2, 4, 6, 5]));
         assert_eq!(twins("wingL1,wingR1,top-left,top-right"), Some(vec![1, 0, 3, 2]));

@@ -74,10 +74,11 @@ pub(super) fn rows(lines: &[&str]) -> Vec<Row> {
     let has_value = |cells: &Vec<String>| cells.iter().any(|cell| whole(cell).is_some() || hex_colour(cell).is_some());
     let all = Vec::from_iter(lines.iter().map(|line| cells(line)));
     let header = all.iter().take_while(|cells| !has_value(cells)).find(|cells| cells.len() > 1);
+    let header = header.map(|titles| Vec::from_iter(titles.iter().map(|title| plain(title))));
     let row = |cells: &Vec<String>| {
         let titled = |titles: &[&str]| {
-            let header = header.filter(|header| header.len() == cells.len())?;
-            titles.iter().find_map(|title| header.iter().position(|own| plain(own) == *title)).map(|at| &*cells[at])
+            let header = header.as_ref().filter(|header| header.len() == cells.len())?;
+            titles.iter().find_map(|title| header.iter().position(|own| own == title)).map(|at| &*cells[at])
         };
         let is_name = |cell: &&str| !cell.is_empty() && whole(cell).is_none() && hex_colour(cell).is_none();
         let name = titled(&NAME_TITLES).filter(is_name).or(cells.iter().map(String::as_str).find(is_name));

@@ -186,7 +186,8 @@ impl Chooser<'_> {
     }
 
     fn inputs_among(&self, targets: &[usize], with_counters: bool) -> Vec<usize> {
-        let free = || (0..self.columns.len()).filter(|index| !targets.contains(index));
+        let others = self.others(targets);
+        let free = || others.iter().copied();
         let is_text = |index: &usize| self.columns[*index].kind == ColumnKind::Text;
         if matches!(self.form, Form::Npz | Form::Npy | Form::Idx) {
             if let Some(only) = free().find(|&index| self.holds_decoded_images(index)) {

@@ -94,6 +94,8 @@ const WORDS: [&str; 4] = ["tokens", "words", "sentence", "text"];
 const TAGS: [&str; 8] = ["nertags", "ner", "tags", "labels", "entitytags", "label", "upos", "postags"];
 /// Words and tags are compared in so many rows.
 const COMPARED_ROWS: usize = 64;
+/// Tags with no usual name are looked for in so many of the last columns, since each look parses whole rows.
+const COMPARED_COLUMNS: usize = 64;
 /// So many single words are categories, and no documents.
 const FEW: usize = 20;
 
@@ -394,7 +396,9 @@ impl Chooser<'_> {
                 .first_named(&TAGS, suits)
                 .or_else(|| self.first_named(&TAGS, |index| is_asked && may_list(index)))
                 .or_else(|| {
-                    (0..self.columns.len()).rfind(|&index| (is_asked || self.evidence[words].has_names) && suits(index))
+                    let mut last =
+                        (0..self.columns.len()).rev().filter(|&index| may_list(index)).take(COMPARED_COLUMNS);
+                    last.find(|&index| (is_asked || self.evidence[words].has_names) && suits(index))
                 }),
         };
         layout(Some(found?))
@@ -449,8 +453,8 @@ impl Chooser<'_> {
 
     /// With no target, each row is taken for a query and what it should find.
     fn check_all_match(&self, inputs: &[usize]) -> Result<()> {
-        let is_spare = |index: &usize| !inputs.contains(index) && self.form != crate::Form::Squad;
-        let spare = (0..self.columns.len()).filter(is_spare).rfind(|&index| self.may_be_label(index));
+        let is_spare = |&index: &usize| self.form != crate::Form::Squad && self.may_be_label(index);
+        let spare = self.others(inputs).into_iter().rfind(is_spare);
         let Some(name) = spare.map(|index| &self.columns[index].name) else { return Ok(()) };
         let texts = Vec::from_iter(inputs.iter().map(|&index| &*self.columns[index].name)).join(",");
         let advice = format!("--target {name} learns it, and --task embed --text {texts} takes each row for a match");

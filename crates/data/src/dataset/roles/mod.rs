@@ -6,6 +6,9 @@ mod refusals;
 mod target;
 mod text_or_row;
 
+use std::collections::HashMap;
+use std::sync::OnceLock;
+
 pub use language::TextUse;
 
 use super::describe::some_of;
@@ -24,19 +27,24 @@ pub(super) fn plain(name: &str) -> String {
     name.chars().filter(|&c| !c.is_whitespace() && c != '_').flat_map(char::to_lowercase).collect()
 }
 
-/// Finds columns by name: exactly, or else whatever the letter case and spaces.
+/// Finds columns by name: exactly, or else whatever the letter case and spaces. It may be asked once for each column,
+/// so no answer takes a pass over them all.
 pub(super) struct Finder<'a> {
     table: &'a dyn Table,
-    by_plain_name: std::collections::HashMap<String, Vec<usize>>,
+    by_name: HashMap<&'a str, Vec<usize>>,
+    by_plain_name: HashMap<String, Vec<usize>>,
+    /// The names, for a message.
+    listed: OnceLock<String>,
 }
 
 impl<'a> Finder<'a> {
     pub fn new(table: &'a dyn Table) -> Self {
-        let mut by_plain_name = std::collections::HashMap::<_, Vec<_>>::new();
+        let (mut by_name, mut by_plain_name) = (HashMap::<_, Vec<_>>::new(), HashMap::<_, Vec<_>>::new());
         for (index, name) in table.columns().iter().enumerate() {
+            by_name.entry(name.as_str()).or_default().push(index);
             by_plain_name.entry(plain(name)).or_default().push(index);
         }
-        Self { table, by_plain_name }
+        Self { table, by_name, by_plain_name, listed: OnceLock::new() }
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -44,14 +52,12 @@ impl<'a> Finder<'a> {
     }
 
     pub fn find(&self, name: &str) -> Result<usize> {
-        let columns = self.table.columns();
+        let list = || some_of(self.table.columns().iter().map(|name| format!("`{name}`")));
         let alike = self.by_plain_name.get(&plain(name)).map(Vec::as_slice).unwrap_or_default();
-        let exact: Vec<usize> = alike.iter().copied().filter(|&index| columns[index] == name).collect();
-        let cause = match (&exact[..], alike) {
+        let exact = self.by_name.get(name).map(Vec::as_slice).unwrap_or_default();
+        let cause = match (exact, alike) {
             (&[index], _) | (_, &[index]) => return Ok(index),
-            (_, []) => {
-                format!("it has no `{name}`; it has {}", some_of(columns.iter().map(|name| format!("`{name}`"))))
-            }
+            (_, []) => format!("it has no `{name}`; it has {}", self.listed.get_or_init(list)),
             _ => format!("{} columns are named `{name}`; rename all but one", alike.len()),
         };
         Err(Error::input(self.table.name(), cause))
@@ -178,9 +184,7 @@ pub(super) fn assign(table: &dyn Table, form: Form, options: &OpenOptions) -> Re
     let has_spans = options.labelled
         && target_kind == Some(TargetKind::Tags)
         && targets.iter().any(|&target| chooser.evidence[target].lists_entities());
-    let mut is_used = vec![false; chooser.columns.len()];
-    inputs.iter().chain(&targets).for_each(|&index| is_used[index] = true);
-    let unused = Vec::from_iter((0..is_used.len()).filter(|&index| !is_used[index] && form.has_names()));
+    let unused = if form.has_names() { chooser.others(&[&inputs[..], &targets].concat()) } else { Vec::new() };
     if !is_given && language.is_none() {
         chooser.check_lone_text(&input, &unused)?;
     }
@@ -224,6 +228,13 @@ impl<'a> Chooser<'a> {
         let find = |name: &Option<String>| finder.find(name.as_ref().filter(|_| form.has_names())?).ok();
         let (group, time) = (find(&options.group), find(&options.time));
         Ok(Self { table, form, options, finder, columns, evidence, rows, group, time })
+    }
+
+    /// The columns that are not `taken`, in order.
+    fn others(&self, taken: &[usize]) -> Vec<usize> {
+        let mut is_taken = vec![false; self.columns.len()];
+        taken.iter().for_each(|&index| is_taken[index] = true);
+        (0..is_taken.len()).filter(|&index| !is_taken[index]).collect()
     }
 
     /// The columns by which a part will be held out.

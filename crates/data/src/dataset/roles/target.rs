@@ -58,7 +58,8 @@ impl Chooser<'_> {
             let others = || named(&["y", "label", "labels"]).filter(|_| can_guess && is_current);
             return Ok(Vec::from_iter(named(&[TARGET]).or_else(others).or_else(|| self.spare_array().filter(is_free))));
         }
-        let free = || (0..self.columns.len()).filter(is_free);
+        let others = self.others(inputs);
+        let free = || others.iter().copied();
         if !is_current || !can_guess {
             let last =
                 || free().rfind(|&index| can_guess && self.is_usable(index)).inspect(|&last| self.announce(last));

@@ -1,5 +1,6 @@
 //! Parquet keeps each field of a list of records in a column of its own. Messages and entities are put together again.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use serde_json::{Map, Value as Json};
@@ -34,11 +35,12 @@ fn joined(keys: &[&str], cells: &[&Value<'_>]) -> Value<'static> {
 
 /// The table with one column for each such list, in the place of its fields.
 pub(crate) fn with_records(table: Box<dyn Table>) -> Box<dyn Table> {
-    let (names, lists) = (table.columns(), &table.index().list_columns);
+    let (names, lists) = (table.columns(), HashSet::<&String>::from_iter(&table.index().list_columns));
+    let places: HashMap<&String, usize> = names.iter().zip(0..names.len()).rev().collect();
     let fields_of = |list: &str| {
         let field = |&key: &&'static str| {
             let name = format!("{list}.{key}");
-            Some((key, names.iter().position(|own| *own == name).filter(|_| lists.contains(&name))?))
+            Some((key, *places.get(&name).filter(|_| lists.contains(&name))?))
         };
         KINDS.iter().find_map(|kind| kind.iter().map(|keys| keys.iter().find_map(field)).collect::<Option<Vec<_>>>())
     };
