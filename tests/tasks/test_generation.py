@@ -417,6 +417,23 @@ def test_what_cannot_be_learnt_is_named(tmp_path, models):
     assert "no chat_template.jinja" in refused("eval", models("GPT2", template=None)[2], data)
 
 
+def test_a_damaged_tokenizer_or_an_endless_template_is_refused(tmp_path, models):
+    source, data = models("Llama")[2], written(tmp_path / "a.jsonl", [{"question": "the atm", "answer": "in oslo"}])
+    model = shutil.copytree(source.parent, tmp_path / "model") / source.name
+    model.with_name("chat_template.jinja").write_text("{% for _ in range(9999) %}{{ 'a' * 999999 }}{% endfor %}")
+    assert "chat template makes it longer than the limit" in refused("eval", model, data)
+
+    sound = json.loads(model.with_name("tokenizer.json").read_text())
+    pieces = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    processor = {"type": "TemplateProcessing", "single": pieces, "pair": pieces, "special_tokens": {}}
+    for damage, words in [
+        ({"model": sound["model"] | {"continuing_subword_prefix": "#" * 99}}, "tokenizer.json: it is"),
+        ({"post_processor": processor}, "tokenizer.json: its `post_processor` is damaged"),
+    ]:
+        model.with_name("tokenizer.json").write_text(json.dumps(sound | damage))
+        assert words in refused("eval", model, data)
+
+
 def test_a_decoder_classifies_texts_that_have_labels(tmp_path, models):
     random = seeded()
     rows = [{"text": sentence(random, TOPICS[label]), "topic": label} for label in list(TOPICS) * 40]

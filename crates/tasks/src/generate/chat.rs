@@ -1,5 +1,6 @@
 //! Messages, and the model's own template for them, rendered as transformers does.
 
+use std::io::{self, Write};
 use std::ops::Range;
 
 use minijinja::syntax::SyntaxConfig;
@@ -9,6 +10,7 @@ use onnxfit_data::fields::printed_as_json;
 use serde_json::{Value, json};
 
 use crate::shared::facts::generation::GenerationSettings;
+use crate::shared::text::windows::MAX_BYTES;
 
 const NAME: &str = "chat";
 /// Each answer is found by rendering the chat once more.
@@ -65,6 +67,21 @@ pub(super) fn messages(text: &str) -> Result<Option<Vec<Value>>, String> {
     listed.into_iter().enumerate().map(read).collect::<Result<_, _>>().map(Some)
 }
 
+/// What a template has written. Few instructions can write a lot, so it is stopped at the limit of a text.
+#[derive(Default)]
+struct Rendered(Vec<u8>);
+
+impl Write for Rendered {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.extend_from_slice(bytes);
+        if self.0.len() > MAX_BYTES { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(bytes.len()) }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 pub(super) struct Template {
     environment: Environment<'static>,
     tokens: [String; 2],
@@ -103,8 +120,14 @@ impl Template {
         }
         let [bos, eos] = &self.tokens;
         let context = json!({"messages": messages, "add_generation_prompt": awaits_answer, "bos_token": bos, "eos_token": eos, "tools": null});
-        let rendered = self.environment.get_template(NAME).and_then(|template| template.render(Serde(&context)));
-        rendered.map_err(|cause| format!("the model's chat template fails on it: {cause}"))
+        let (template, mut text) = (self.environment.get_template(NAME), Rendered::default());
+        match template.and_then(|template| template.render_captured_to(Serde(&context), &mut text).map(drop)) {
+            Ok(()) => Ok(String::from_utf8_lossy(&text.0).into_owned()),
+            Err(_) if text.0.len() > MAX_BYTES => {
+                Err(format!("the model's chat template makes it longer than the limit of {MAX_BYTES} bytes"))
+            }
+            Err(cause) => Err(format!("the model's chat template fails on it: {cause}")),
+        }
     }
 
     /// The text, and the bytes of each answer from message `first` on: those that change when that answer is swapped.

@@ -1,5 +1,7 @@
 //! What the files beside a `tokenizer.json` add to it.
 
+use std::panic::catch_unwind;
+
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
@@ -27,7 +29,9 @@ impl TokenizerSettings {
     pub(super) fn apply(&self, json: String, source: &str) -> Result<(Tokenizer, String)> {
         let refuse = |cause: String| Error::input(format!("{source}: {cause}"));
         let parse = |json: &str| {
-            Tokenizer::from_bytes(json).map_err(|cause| refuse(format!("it is not a tokenizer.json: {cause}")))
+            // The library panics on some damaged files.
+            let parsed = catch_unwind(|| Tokenizer::from_bytes(json)).map_err(|_| refuse("it is damaged".into()))?;
+            parsed.map_err(|cause| refuse(format!("it is not a tokenizer.json: {cause}")))
         };
         let mut tokenizer = parse(&json)?;
         let mut changes = Vec::new();

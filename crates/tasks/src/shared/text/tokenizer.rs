@@ -1,12 +1,13 @@
 //! A `tokenizer.json`, fitted to a model's inputs.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use onnxfit_data::fields::{CellFault, TextCells, TextEncoder, Tokens};
 use onnxfit_data::{Batch, NamedTensors};
 use onnxfit_onnx::{Model, ValueSpec};
 use onnxfit_tensor::Tensor;
-use tokenizers::{PaddingDirection, PostProcessor, TruncationDirection, TruncationParams};
+use tokenizers::{EncodeInput, PaddingDirection, PostProcessor, TruncationDirection, TruncationParams};
 
 use super::{Role, Text, TextPipeline, TokenizerSettings, roles};
 use crate::{Error, Network, Result};
@@ -158,7 +159,15 @@ impl Tokenizer {
         self.pipeline.max_length = max_length;
         let truncation = TruncationParams { max_length, direction: self.cut_side(), ..TruncationParams::default() };
         let set = self.inner.with_truncation(Some(truncation)).map(drop);
-        Ok(set.map_err(|cause| self.failure(cause))?)
+        set.map_err(|cause| self.failure(cause))?;
+        self.check_special_tokens()
+    }
+
+    /// The library looks these up only as it adds them to a text, and panics if one is missing.
+    fn check_special_tokens(&self) -> Result<()> {
+        let empty: EncodeInput = if self.pipeline.is_pair { ("", "").into() } else { "".into() };
+        let tried = catch_unwind(AssertUnwindSafe(|| drop(self.inner.encode_fast(empty, true))));
+        Ok(tried.map_err(|_| self.failure("its `post_processor` is damaged"))?)
     }
 
     /// Refuses another model's tokenizer, where the embedding table is plain to see.

@@ -10,7 +10,7 @@ use crate::shared::scores::{self, TARGETS};
 use crate::{Error, Network, Result, Targets};
 
 /// The most bytes of one sample's text. A batch takes 16 bytes for each token of its longest, for each sample.
-const MAX_BYTES: usize = 4 << 20;
+pub(crate) const MAX_BYTES: usize = 4 << 20;
 /// The bytes of each text, and then some that UTF-8 never has.
 const SOURCE: &str = "target/source";
 const PADDING: u8 = 0xff;
