@@ -84,7 +84,11 @@ impl TrainOptions {
                 "cannot resume {folder}: the credentials of {url} are never stored, so give `{key}` again"
             )));
         }
-        Ok(self.or(Self::from_table(stored).map_err(refuse)?))
+        let options = self.or(Self::from_table(stored).map_err(refuse)?);
+        // Those that were given have been checked already.
+        let in_range = options.common.check_ranges().and_then(|()| options.check_ranges());
+        in_range.map_err(|error| refuse(error.to_string()))?;
+        Ok(options)
     }
 
     /// Refuses to resume from another model, which is mostly the run's own result.

@@ -41,6 +41,10 @@ fn a_resumed_run_ends_as_an_unbroken_one() {
     workspace.refuses("train model.onnx photos --resume --lr 0.5 --out broken", &["`lr`"]);
     workspace.refuses("train whole/last.onnx photos --resume --out broken", &["`model-checksum`"]);
     workspace.refuses("train model.onnx photos --out broken", &["--resume"]);
+
+    let config = fs::read_to_string(workspace.path("broken/config.toml")).unwrap();
+    workspace.write("broken/config.toml", config.replace("batch-size = 4", "batch-size = 0"));
+    workspace.refuses("train model.onnx photos --resume --out broken", &["config.toml: --batch-size must be 1 to"]);
 }
 
 #[derive(serde::Deserialize)]
