@@ -22,10 +22,12 @@ impl CellMap for First {
     }
 }
 
-/// The table with the first text of each list in this column. An empty list is a gap.
-pub(super) fn with_first_texts(table: Box<dyn Table>, column: &str) -> Box<dyn Table> {
-    match Finder::new(&*table).find(column) {
-        Ok(column) => Box::new(Mapped { table, column, map: Arc::new(First) }),
-        Err(_) => table,
+/// The table with the first text of each list in these columns. An empty list is a gap.
+pub(super) fn with_first_texts(table: Box<dyn Table>, names: &[String]) -> Box<dyn Table> {
+    if names.is_empty() {
+        return table;
     }
+    let finder = Finder::new(&*table);
+    let columns = names.iter().filter_map(|name| finder.find(name).ok()).collect();
+    Box::new(Mapped { table, columns, map: Arc::new(First) })
 }

@@ -238,7 +238,7 @@ pub(super) fn multi_hot(sets: &LabelSets, column: &str) -> impl Fn(Box<dyn Table
     let (row_type, name) = (TensorType::new(DType::U8, [sets.classes.len()]), column.to_owned());
     let encoder = Arc::new(Encoder { sets: sets.clone(), places: places(&sets.classes), row_type });
     move |table| match Finder::new(&*table).find(&name) {
-        Ok(column) => Box::new(Mapped { table, column, map: encoder.clone() }),
+        Ok(column) => Box::new(Mapped { table, columns: [column].into(), map: encoder.clone() }),
         Err(_) => table,
     }
 }

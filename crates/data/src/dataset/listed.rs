@@ -57,7 +57,7 @@ pub(super) fn with_images(
             );
             Err(Error::input(table.name(), cause))
         }
-        _ => Ok(Box::new(Mapped { table, column, map: Arc::new(ImageList(files)) })),
+        _ => Ok(Box::new(Mapped { table, columns: [column].into(), map: Arc::new(ImageList(files)) })),
     }
 }
 

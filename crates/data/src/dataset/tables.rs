@@ -66,7 +66,7 @@ fn assemble(
             let find = |name: &String| roles::Finder::new(&*table).find(name).ok();
             match has_spans.then(|| find(&input_names[0]).zip(find(&targets[0].name))).flatten() {
                 Some(columns) => spans::as_tags(table, columns.into()),
-                None => Ok(text_lists.iter().map(String::as_str).fold(table, first_texts::with_first_texts)),
+                None => Ok(first_texts::with_first_texts(table, &text_lists)),
             }
         };
         *tables = std::mem::take(tables).into_iter().map(adapted).collect::<Result<_>>()?;

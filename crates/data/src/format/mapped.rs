@@ -1,5 +1,6 @@
-//! A table in which one column's cells are replaced as they are read.
+//! A table in which some columns' cells are replaced as they are read.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{Block, Index, Table, Value};
@@ -12,7 +13,7 @@ pub(crate) trait CellMap: Send + Sync + 'static {
 
 pub(crate) struct Mapped {
     pub table: Box<dyn Table>,
-    pub column: usize,
+    pub columns: BTreeSet<usize>,
     pub map: Arc<dyn CellMap>,
 }
 
@@ -27,18 +28,16 @@ impl Table for Mapped {
 
     fn read(&self, block: usize, wanted: &[usize]) -> Result<Box<dyn Block>> {
         let rows = self.table.read(block, wanted)?;
-        Ok(match wanted.iter().position(|&column| column == self.column) {
-            Some(at) => Box::new(Rows { rows, block, at, map: self.map.clone() }),
-            None => rows,
-        })
+        let places = Vec::from_iter((0..wanted.len()).filter(|&at| self.columns.contains(&wanted[at])));
+        Ok(if places.is_empty() { rows } else { Box::new(Rows { rows, block, places, map: self.map.clone() }) })
     }
 }
 
 struct Rows {
     rows: Box<dyn Block>,
     block: usize,
-    /// The column's place in a row.
-    at: usize,
+    /// The columns' places in a row.
+    places: Vec<usize>,
     map: Arc<dyn CellMap>,
 }
 
@@ -52,9 +51,11 @@ impl Block for Rows {
     }
 
     fn push_row<'a>(&'a self, row: usize, cells: &mut Vec<Value<'a>>) -> Result<()> {
-        let at = cells.len() + self.at;
+        let first = cells.len();
         self.rows.push_row(row, cells)?;
-        cells[at] = self.map.map(self.block, row, std::mem::replace(&mut cells[at], Value::Missing));
+        for at in self.places.iter().map(|place| first + place) {
+            cells[at] = self.map.map(self.block, row, std::mem::replace(&mut cells[at], Value::Missing));
+        }
         Ok(())
     }
 }
