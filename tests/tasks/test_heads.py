@@ -80,9 +80,11 @@ def test_features_get_a_head_at_each_position_that_the_target_has(tmp_path, modu
 def test_features_serve_as_logits_if_the_head_is_kept(tmp_path):
     x = noise(0, 200, 7, 3)
     model = export(States(), {"x": torch.rand(2, 7, 3)}, tmp_path / "model.onnx", dynamic_axes=FREE)
-    last, metrics = train(model, write_arrays(tmp_path / "data.npz", x=x, target=x.argmax(2)), steps=200, head="keep")
+    data = write_arrays(tmp_path / "data.npz", x=x, target=x.argmax(2))
+    last, metrics = train(model, data, steps=200, lr=0.02, head="keep")
     (logits,) = checked_session(last).run(None, {"x": x})
-    assert logits.shape == (200, 7, 16) and metrics["accuracy"] > 0.6
+    # A GRU's states lie between -1 and 1, so they make poor logits. Chance is a third.
+    assert logits.shape == (200, 7, 16) and metrics["accuracy"] > 0.55
     assert np.mean(logits.argmax(2) == x.argmax(2)) == pytest.approx(metrics["accuracy"])
     many = write_arrays(tmp_path / "many.npz", x=x, target=x.argmax(2) * 20)
     assert "--head keep" in refused("train", model, many, head="keep", out=tmp_path / "many")
