@@ -8,6 +8,7 @@ import numpy as np
 from . import _background, _cells, _data, _native
 from ._arrays import Array
 from ._data import Data
+from ._errors import InputError
 from ._models import Model, Path
 from ._options import EvalOptions
 
@@ -23,11 +24,14 @@ Inputs: TypeAlias = Data | Array | _Image | Sequence[Data | Array]
 
 
 def _from_series(series: Any) -> Any:
-    """A series is a frame's row if its index has names, and otherwise a column."""
-    cells = series.to_list()
-    if all(isinstance(name, str) for name in getattr(series, "index", [0])):
-        return dict(zip(series.index, cells, strict=True))
-    return {"text": cells} if all(isinstance(cell, str) for cell in cells) else np.asarray(series)
+    """A series is a frame's row if its index holds names and has none itself, and otherwise a column."""
+    cells, index = series.to_list(), getattr(series, "index", [0])
+    are_texts = all(isinstance(cell, str) for cell in cells)
+    if all(isinstance(name, str) for name in index) and getattr(index, "name", None) is None:
+        if are_texts and len(cells) > 1:
+            raise InputError("this series may be a row or a column; give its to_dict() or its to_frame()")
+        return dict(zip(index, cells, strict=True))
+    return {"text": cells} if are_texts else np.asarray(series)
 
 
 def _each_input(inputs: Any) -> list[Any]:

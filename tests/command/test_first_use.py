@@ -41,6 +41,25 @@ def test_a_text_beside_numbers_is_the_input_only_if_it_says_far_more(tmp_path):
         assert found.get("column") == "Description" if is_text else found["columns"] == ["Created", "Priority", "Cost"]
 
 
+def test_columns_that_tell_only_together_beat_a_weak_text(tmp_path):
+    random = np.random.default_rng(0)
+    a, b = random.standard_normal((2, 1500))
+    hints = np.where((a * b > 0) ^ (random.random(len(a)) < 0.28), "good", "poor")
+    remarks = [f"{sentence(random, FILLER)} {sentence(random, FILLER)} {hint}" for hint in hints]
+    pd.DataFrame(dict(remarks=remarks, a=a, b=b, label=1 * (a * b > 0))).to_csv(tmp_path / "a.csv", index=False)
+    assert inspected(tmp_path / "a.csv")["input"]["columns"] == ["a", "b"]
+
+
+def test_counts_are_no_ids_and_signs_are_no_targets(tmp_path):
+    random, texts = np.random.default_rng(0), tickets().Description
+    counts = {name: random.integers(40_000, 60_000, len(texts)) for name in ("Followers #", "b", "Units Sold #")}
+    signs = {name: random.choice([-1, 1], len(texts)) for name in ("q1", "q2", "bought")}
+    for columns, beside in (counts, {}), (signs, {"comment": texts}):
+        pd.DataFrame(beside | columns).to_csv(tmp_path / "a.csv", index=False)
+        found = inspected(tmp_path / "a.csv")
+        assert [*found["input"]["columns"], found["target"]["name"]] == list(columns)
+
+
 def test_a_text_encoder_gets_the_text_whatever_lies_beside_it(tmp_path):
     table = tickets()
     table.assign(Priority=pd.factorize(table.Team)[0]).to_csv(tmp_path / "a.csv", index=False)

@@ -1,11 +1,13 @@
 """Deep images, TIFF files and rotation against Pillow, and the codings of masks."""
 
+import json
+import shutil
 import struct
 import zlib
 
 import numpy as np
 import pytest
-from conftest import logged
+from conftest import logged, manual, refused
 from data_support import load, pipeline, saved
 from onnx_support import checked_session, evaluate, messages, node, noise, recorded, train, write_model
 from PIL import Image, ImageOps
@@ -103,6 +105,25 @@ def test_the_range_that_deep_images_use_is_measured(tmp_path):
     messages("train", model, tmp_path / "12", steps=5, out=first.parent, resume=True)
     assert recorded(tmp_path / "further/last.onnx")["image"] == recorded(first)["image"]
     assert "--mean and --std scale them" in messages("eval", tmp_path / "bytes-run/last.onnx", tmp_path / "12")
+
+    assert "it has 8 bits" in refused("eval", first, tmp_path / "bytes")
+    assert evaluate(first, tmp_path / "bytes", normalize="unit")["loss"] == pytest.approx(losses["12"][1], rel=1e-3)
+    for before, name in ("floats", "12"), ("floats", "bytes"), ("12", "band"), ("band", "16"):
+        run = tmp_path / f"{before}-{name}"
+        messages("train", tmp_path / f"{before}-run/last.onnx", tmp_path / name, steps=1, lr=1e-9, out=run, **options)
+        assert evaluate(run / "last.onnx", tmp_path / name)["loss"] == pytest.approx(losses["bytes"][1], rel=2e-3)
+
+    parts, run = tmp_path / "parts", tmp_path / "tested"
+    shutil.copytree(tmp_path / "12", parts / "train")
+    for number in 0, 1:
+        (parts / "test" / "ab"[number]).mkdir(parents=True)
+        (parts / "train" / "ab"[number] / f"{number}.tif").rename(parts / "test" / "ab"[number] / "0.tif")
+    messages("train", model, parts, steps=4, normalize="symmetric", resize="letterbox", out=run)
+    assert json.loads((run / "test-scores.json").read_text()) == pytest.approx(evaluate(run / "best.onnx", parts))
+
+    Image.fromarray(np.uint16(16 * images[0, :4])).save(wide := tmp_path / "wide.png")
+    session, notes = manual.load(run / "best.onnx")
+    assert np.abs(manual.image_inputs(session, notes, wide)[0]["x"]).max() < 1.1
 
 
 def test_padding_does_not_drown_a_narrow_range(tmp_path):

@@ -37,3 +37,6 @@ def test_texts_may_be_a_series(tmp_path):
     model = encoder(tmp_path, "BertForSequenceClassification")[2]
     texts = ["why is my visa pin", "chip"]
     assert onnxfit.predict(model, pd.Series(texts)) == onnxfit.predict(model, {"text": texts})
+    assert len(onnxfit.predict(model, pd.Series(texts, pd.Index(["a", "b"], name="id")))) == 2
+    with pytest.raises(onnxfit.InputError, match="a row or a column"):
+        onnxfit.predict(model, pd.Series(texts, ["a", "b"]))

@@ -194,6 +194,11 @@ impl Evidence {
         self.kind() == ColumnKind::Number && self.texts == 0 && !self.has_measures && self.greatest <= 1.0
     }
 
+    /// How many of its numbers are -1.
+    pub fn marks(&self) -> usize {
+        self.signs[0]
+    }
+
     /// Whether it holds -1, and else only 0 and 1.
     pub fn is_binary_with_mark(&self) -> bool {
         let [marks, flags] = self.signs;

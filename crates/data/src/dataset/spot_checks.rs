@@ -16,21 +16,26 @@ impl Part {
         if step == 1 { self.clone() } else { self.those((0..).map(|sample: u64| sample.is_multiple_of(step))) }
     }
 
-    fn starts_with_deep_image(&self) -> bool {
-        let is_deep = || {
-            let piece = self.pieces.first()?;
-            let block = self.read(piece, false).ok()?;
-            let cells = block.row(self.rows(piece).next()?).ok()?;
-            let file = cells[0].file().ok()?;
-            guarded(|| Ok(matches!(Encoded::open(&file, self.schema.image_rules), Ok(Encoded::Deep(_))))).ok()
-        };
-        is_deep().unwrap_or(false)
+    /// Whether the first image has more than 8 bits, if it opens.
+    fn first_image_is_deep(&self) -> Option<bool> {
+        let piece = self.pieces.first().filter(|_| matches!(self.schema.input, Input::Images { .. }))?;
+        let block = self.read(piece, false).ok()?;
+        let cells = block.row(self.rows(piece).next()?).ok()?;
+        let file = cells[0].file().ok()?;
+        let is_deep = || Encoded::open(&file, self.schema.image_rules).ok().map(|own| matches!(own, Encoded::Deep(_)));
+        guarded(|| Ok(is_deep())).ok()?
+    }
+
+    /// Where the first input is from, if it is an image file of up to 8 bits.
+    #[doc(hidden)]
+    pub fn shallow_first_image(&self) -> Option<crate::Origin> {
+        self.first_image_is_deep().filter(|is_deep| !is_deep).and_then(|_| self.origin(0).ok())
     }
 
     /// The darkest and the brightest level of most images, where white is 1, if they have more than 8 bits.
     #[doc(hidden)]
     pub fn deep_levels(&self) -> Result<Option<[f32; 2]>> {
-        if !matches!(self.schema.input, Input::Images { .. }) || !self.starts_with_deep_image() {
+        if self.first_image_is_deep() != Some(true) {
             return Ok(None);
         }
         let range = |cells: &[Value<'_>]| {

@@ -140,6 +140,9 @@ pub struct ImagePipeline {
     pub mean: Vec<f32>,
     /// Divides the values after that: one number, or one for each channel.
     pub std: Vec<f32>,
+    /// The levels that `mean` and `std` already take for black and white, if those are not 0 and 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub levels: Option<[f32; 2]>,
     /// Random changes, for training.
     #[serde(default)]
     pub augment: Augment,
@@ -159,6 +162,7 @@ impl ImagePipeline {
             layout: Layout::Nchw,
             mean: vec![0.0],
             std: vec![1.0],
+            levels: None,
             augment: Augment::default(),
         }
     }
@@ -178,7 +182,7 @@ impl ImagePipeline {
             (Normalize::Symmetric, _) => (vec![0.5], vec![0.5]),
             (Normalize::None, _) => (vec![0.0], vec![1.0 / 255.0]),
         };
-        Self { mean, std, ..self }
+        Self { mean, std, levels: None, ..self }
     }
 
     /// Sets the augmentation. `Augment::default()` turns it off, for scoring and prediction.

@@ -11,12 +11,12 @@ use crate::{EvalOptions, evaluation};
 
 /// The saved file is scored, as `eval` would score it. The run is safe by now, so a failure only costs this score.
 pub(super) fn score(outcome: &mut Outcome, folder: &Path, data: &Location, options: &EvalOptions) {
-    let is_finished = !matches!(outcome.reason, StopReason::Signal(_) | StopReason::TimeLimit);
+    let is_finished = !matches!(outcome.reason, StopReason::Signal(_));
     let Some(model) = outcome.best_model.as_ref().or(outcome.last_model.as_ref()).filter(|_| is_finished) else {
         return;
     };
-    // The option names an output of the model as it came. The saved one records its own, which may be a new head's.
-    let options = &EvalOptions { output: None, ..options.clone() };
+    // These are about the model as it came. The saved one records its own output and scaling.
+    let options = &EvalOptions { output: None, normalize: None, ..options.clone() };
     // The run has said what there is to say of the model and the data.
     let scored = with_default(NoSubscriber::default(), || evaluation::score(model, data, options, None));
     let recorded = scored.and_then(|metrics| Ok(RunFolder::record_test(folder, outcome.test.insert(metrics))?));

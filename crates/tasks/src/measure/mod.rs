@@ -31,11 +31,7 @@ pub fn decoding_bytes(job: &Job) -> usize {
 
 /// Says what the model will not see of a part's inputs: the ends of long texts, or levels that are out of its scale.
 pub fn warn_of_losses(part: &Part, adapted: &Adapted) -> Result<()> {
-    if let Some(pipeline) = &adapted.preprocessing.image
-        && let Some(Levels { black, white }) = Levels::of(part)?.filter(|levels| !levels.suit(pipeline))
-    {
-        tracing::warn!("the images' levels run from {black} to {white}, where white is 1; --mean and --std scale them");
-    }
+    adapted.preprocessing.image.iter().try_for_each(|pipeline| Levels::check(part, pipeline))?;
     let has_windows = matches!(adapted.metadata.task, Task::Tag | Task::Generate);
     if let Some(text) = adapted.preprocessing.text.as_ref().filter(|_| !has_windows)
         && let (count @ 1.., seen) = part.cut_texts(&*text.encoder)?

@@ -6,6 +6,7 @@ use onnxfit_tensor::DType;
 
 use super::input_scaling::InputScaling;
 use super::{facts, ultralytics};
+use crate::measure::Levels;
 use crate::{ImageSize, Job, Network, Request, Result, registry, word_of};
 
 /// What most pretrained models with a free size were trained at.
@@ -101,10 +102,14 @@ pub(crate) fn overruled(
     for (values, given) in [(&mut pipeline.mean, &request.mean), (&mut pipeline.std, &request.std)] {
         given.iter().for_each(|given| *values = given.iter().map(|&value| value as f32).collect());
     }
-    if named.is_some() || request.mean.is_some() || request.std.is_some() {
+    let has_numbers = request.mean.is_some() || request.std.is_some();
+    if named.is_some() || has_numbers {
         source = "as given".into();
     }
-    if let Some(levels) = request.measured.levels {
+    if has_numbers {
+        // They are for the files as they are. A resumed run gives its own so.
+        pipeline.levels = request.measured.levels.and_then(Levels::recorded);
+    } else if let Some(levels) = request.measured.levels {
         pipeline = levels.apply(pipeline);
         source = format!("{source}; for the images' levels of {} to {}", levels.black, levels.white);
     }

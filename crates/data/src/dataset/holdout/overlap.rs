@@ -85,7 +85,7 @@ impl Dataset {
         if let count @ 1.. = overlap.count(&groups, &are_kept) {
             tracing::warn!(
                 "{count} of the {} held-out samples are copies or near copies of samples that are trained on, \
-                 which flatters the score: {}. A share such as --val 0.1 is held out with no copies",
+                 which flatters the score: {}. Only a share that onnxfit holds out, as by --val 0.1, has no copies",
                 overlap.is_guarded.len(),
                 overlap.examples(&groups, |sample| are_kept[sample])?
             );

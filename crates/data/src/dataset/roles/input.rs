@@ -38,7 +38,11 @@ impl Chooser<'_> {
         let (word, lower) = (self.last_word(index), self.last_word(index).to_lowercase());
         let is_joined = lower.ends_with("id") && !WORDS_IN_ID.iter().any(|ending| lower.ends_with(ending));
         let is_named = ID_WORDS.contains(&lower.as_str()) || word.ends_with("Id") || word.ends_with("ID") || is_joined;
-        let is_numbered = self.columns[index].name.ends_with('#') && !self.options.is_before_third_edition;
+        // A count may be named so too, but does not rise from row to row.
+        let is_numbered = self.columns[index].name.ends_with('#')
+            && !self.evidence[index].is_shuffled
+            && index + 1 < self.columns.len()
+            && !self.options.is_before_third_edition;
         (is_named || is_numbered) && self.evidence[index].is_unique()
     }
 

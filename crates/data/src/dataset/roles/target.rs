@@ -86,6 +86,10 @@ impl Chooser<'_> {
         let mut flags = self.flags(&unnumbered, Evidence::is_binary);
         if flags.is_empty() && !self.options.is_before_third_edition {
             flags = self.flags(&unnumbered, Evidence::is_binary_with_mark);
+            // Rows with no label have the mark in every column. Other columns of -1 may as well be inputs.
+            if !flags.is_sorted_by(|&a, &b| self.evidence[a].marks() == self.evidence[b].marks()) {
+                flags.clear();
+            }
         }
         let candidates = TARGET_NAMES.iter().chain(&OUTCOME_NAMES).filter_map(|name| named(&[name]));
         let candidates = Vec::from_iter(candidates);

@@ -12,6 +12,8 @@ const MOST_WORDS: usize = 256;
 /// Numbers with more values than this are cut into quantiles.
 const MOST_VALUES: usize = 20;
 const QUANTILES: usize = 5;
+/// So many columns are also tried in pairs.
+const MOST_PAIRED: usize = 16;
 const SMOOTHING: f64 = 0.5;
 
 /// A name for each cell of a column, which alike cells share.
@@ -113,11 +115,19 @@ impl Chooser<'_> {
                 tokens.insert(format!("{column} {level}"));
             }
         }
+        let singly = credits(&features, &classes);
+        // Columns may tell only together.
+        for tokens in features.iter_mut().filter(|tokens| tokens.len() <= MOST_PAIRED) {
+            let own = Vec::from_iter(tokens.iter().cloned());
+            for (at, first) in own.iter().enumerate() {
+                tokens.extend(own[..at].iter().map(|other| format!("{other} & {first}")));
+            }
+        }
         let scored =
             |&text: &usize| (text, credits(&Vec::from_iter(cells[&text].iter().map(|cell| words(cell))), &classes));
         let sum = |credits: &[f64]| credits.iter().sum::<f64>();
         let (text, own) = texts.iter().map(scored).max_by(|(_, a), (_, b)| sum(a).total_cmp(&sum(b)))?;
-        Some((text, is_far_better(&own, &credits(&features, &classes))))
+        Some((text, is_far_better(&own, &singly) && is_far_better(&own, &credits(&features, &classes))))
     }
 
     /// These columns' cells, in rows from all over the table that have a target.
