@@ -36,7 +36,7 @@ fn joined(keys: &[&str], cells: &[&Value<'_>]) -> Value<'static> {
 /// The table with one column for each such list, in the place of its fields.
 pub(crate) fn with_records(table: Box<dyn Table>) -> Box<dyn Table> {
     let (names, lists) = (table.columns(), HashSet::<&String>::from_iter(&table.index().list_columns));
-    let places: HashMap<&String, usize> = names.iter().zip(0..names.len()).rev().collect();
+    let places: HashMap<&String, usize> = names.iter().enumerate().rev().map(|(at, name)| (name, at)).collect();
     let fields_of = |list: &str| {
         let field = |&key: &&'static str| {
             let name = format!("{list}.{key}");
