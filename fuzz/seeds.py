@@ -8,7 +8,7 @@ import struct
 import sys
 import tarfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -204,7 +204,7 @@ def tiff(bits: int, samples: int, planar: int) -> bytes:
     return b"II*\0" + struct.pack("<I", 8 + len(body)) + body + struct.pack("<H", len(tags)) + entries + bytes(4)
 
 
-Files = dict[str, str | bytes]
+Files = Mapping[str, str | bytes]
 
 
 def lines(*rows: Any) -> str:
