@@ -165,3 +165,51 @@ def test_a_group_is_no_input_of_a_starter(tmp_path):
     (tmp_path / "visits.csv").write_text("\n".join(["patient,dose,weight,label", *rows]))
     onnxfit("train", tmp_path / "visits.csv", group="patient", out=tmp_path / "run", steps=2)
     assert recorded(tmp_path / "run/best.onnx")["columns"] == ["dose", "weight"]
+
+
+FEW, MANY = [499, 599, 799, 999, 1499, 2499], [3 * code + 100 for code in range(30)]
+
+
+def write_targets(path, name, values):
+    random = np.random.default_rng(0)
+    picked = random.integers(len(values), size=600)
+    frame = pd.DataFrame({"a": picked + random.normal(0, 0.1, 600), "b": random.normal(size=600)})
+    frame.assign(**{name: np.array(values)[picked]}).to_csv(path, index=False)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "task"),
+    [
+        ("SalePrice", FEW, "regress"),
+        ("weight (kg)", FEW, "regress"),
+        ("status", FEW, "classify"),
+        ("stage", FEW, "classify"),
+        ("age_group", FEW, "classify"),
+        ("price_range", [0, 1, 2, 3], "classify"),
+        ("category_id", MANY, "classify"),
+        ("ZipCode", MANY, "classify"),
+        ("lipid", MANY, "regress"),
+        ("lines_of_code", MANY, "regress"),
+    ],
+)
+def test_a_name_tells_codes_from_quantities(name, values, task, tmp_path):
+    onnxfit("train", write_targets(tmp_path / "a.csv", name, values), out=tmp_path / "run", steps=2)
+    assert recorded(tmp_path / "run/last.onnx")["task"] == task
+
+
+def test_a_model_with_an_output_for_each_price_classifies(tmp_path):
+    data = write_targets(tmp_path / "a.csv", "price", FEW)
+    onnxfit("train", data, task="classify", out=tmp_path / "first", steps=2)
+    model = onnx.load(tmp_path / "first/last.onnx")
+    del model.metadata_props[:]
+    onnx.save(model, tmp_path / "bare.onnx")
+    for start in "first/last.onnx", "bare.onnx":
+        run = tmp_path / start.replace("/", "-").removesuffix(".onnx")
+        onnxfit("train", tmp_path / start, data, out=run, steps=2)
+        assert recorded(run / "last.onnx")["labels"] == [str(price) for price in FEW]
+
+
+def test_a_code_for_each_row_is_not_regressed(tmp_path):
+    pd.DataFrame({"a": np.linspace(0, 1, 99), "sku": np.arange(99) * 37 + 5000}).to_csv(tmp_path / "a.csv", index=False)
+    assert "--target names another column" in refused("train", tmp_path / "a.csv", out=tmp_path / "run")

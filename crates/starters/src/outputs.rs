@@ -5,7 +5,6 @@ use onnxfit_data::{TargetKind, TargetSummary};
 /// More would make a last layer of gigabytes.
 const MAX_OUTPUTS: usize = 1 << 20;
 const FEW_CLASSES: usize = 20;
-const CLASS_NAMES: [&str; 5] = ["label", "labels", "class", "cls", "category"];
 /// The pixels of some image reach this, and the classes of masks do not.
 const BRIGHT: f64 = 200.0;
 
@@ -29,7 +28,7 @@ fn holds_classes(target: &TargetSummary) -> bool {
         _ if target.mask.is_some() => true,
         TargetKind::Classes => {
             let is_dense = (0.0..=1.0).contains(&least) && greatest < 1.1 * target.classes.len() as f64;
-            is_dense || target.classes.len() <= FEW_CLASSES || CLASS_NAMES.contains(&&*target.name.to_lowercase())
+            is_dense || target.classes.len() <= FEW_CLASSES || target.is_named_like_classes()
         }
         TargetKind::PerPosition => without_ones(&target.shape).len() < 2 || greatest < BRIGHT,
         kind => kind != TargetKind::Real,

@@ -29,6 +29,7 @@ mod spot_checks;
 mod summary;
 mod tables;
 mod target;
+mod target_name;
 mod target_values;
 mod text_folders;
 mod text_forms;

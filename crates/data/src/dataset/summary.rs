@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::describe::some_of;
 use super::mask_coding::{Levels, MaskCoding};
 use super::target::IGNORED;
+use super::target_name::{names_codes, names_quantity};
 use super::unlabelled::DoubtfulLabel;
 use super::{Column, ColumnKind};
 use crate::format::{Value, is_missing_label, parse_number};
@@ -132,6 +133,12 @@ impl TargetSummary {
         let samples: u64 = self.classes.iter().map(|class| class.count).sum();
         let lone = self.classes.iter().filter(|class| class.count == 1).count() as u64;
         self.kind == TargetKind::Classes && samples >= 20 && 4 * lone > 3 * samples
+    }
+
+    /// Whether its name, such as `label` or `category_id`, says that its numbers stand for classes.
+    #[doc(hidden)]
+    pub fn is_named_like_classes(&self) -> bool {
+        names_codes(&self.name)
     }
 
     /// The classes' names, in order.
@@ -299,7 +306,8 @@ impl<'a> Tally<'a> {
         }
     }
 
-    pub fn finish(mut self) -> Result<TargetSummary, String> {
+    /// Unless `goes_by_words`, the name counts only if it is just `label` or the like.
+    pub fn finish(mut self, goes_by_words: bool) -> Result<TargetSummary, String> {
         let name = name_of(self.targets);
         for (number, count) in std::mem::take(&mut self.integers) {
             *self.names.entry(number.to_string()).or_default() += count;
@@ -322,7 +330,8 @@ impl<'a> Tally<'a> {
         if is_numeric && (self.overflowed || (self.numbers.any_fraction && !self.is_label)) {
             classes.clear();
         }
-        let kind = if is_numeric { self.numeric_kind(&name, classes.len()) } else { TargetKind::Classes };
+        let kind =
+            if is_numeric { self.numeric_kind(&name, classes.len(), goes_by_words) } else { TargetKind::Classes };
         let has_pixels = shape_of(self.targets).iter().filter(|&&side| side > 1).count() > 1;
         let range = self.numbers.range.filter(|_| has_pixels && !self.numbers.any_fraction);
         // Among floats, -1 is a number like any other, and does not mark void pixels.
@@ -357,20 +366,19 @@ impl<'a> Tally<'a> {
         self.numbers.count > 0 && others <= rare
     }
 
-    fn numeric_kind(&self, name: &str, classes: usize) -> TargetKind {
+    fn numeric_kind(&self, name: &str, classes: usize, goes_by_words: bool) -> TargetKind {
         let Numbers { count, range, any_ignored, any_fraction, .. } = self.numbers;
         let (least, greatest) = range.unwrap_or_default();
         let is_integer_array =
             matches!(self.targets, [Column { kind: ColumnKind::Array { dtype, .. }, .. }] if !dtype.is_float());
         if self.is_single {
-            let is_named = ["label", "labels", "class", "cls", "category"].contains(&name.to_lowercase().as_str());
+            let is_named = ["label", "labels", "class", "cls", "category"].contains(&name.to_lowercase().as_str())
+                || (goes_by_words && names_codes(name));
+            let are_few = classes <= 20 && !(goes_by_words && names_quantity(name));
             let is_dense = (0.0..=1.0).contains(&least) && greatest < 1.1 * classes as f64;
             let repeats = count >= 4 * classes as u64;
-            let seems_classes = self.is_label
-                || is_integer_array
-                || is_named
-                || classes <= 2
-                || (repeats && (classes <= 20 || is_dense));
+            let seems_classes =
+                self.is_label || is_integer_array || is_named || classes <= 2 || (repeats && (are_few || is_dense));
             if classes > 0 && seems_classes { TargetKind::Classes } else { TargetKind::Real }
         } else if any_fraction || least < 0.0 {
             TargetKind::Real

@@ -318,7 +318,8 @@ fn summarise(
             Ok(())
         })?;
     }
-    let mut summary = tally.finish().map_err(|cause| Error::input(&schema.name, cause))?;
+    let mut summary =
+        tally.finish(!options.is_before_third_edition).map_err(|cause| Error::input(&schema.name, cause))?;
     let may_be_mask = options.is_before_third_edition || may_be_mask(&schema.input, &schema.targets);
     summary.mask = summary.mask.filter(|_| may_be_mask && !options.is_first_edition);
     if form.is_table() && sets.is_none() && !options.is_first_edition && is_free_text(&summary, options) {

@@ -90,6 +90,8 @@ fn holds_classes(target: &TargetSummary, examined: &Examined, stored: Option<Tas
         (Some(task), _) if task != Task::Classify && outputs == target.shape.iter().product::<usize>() => false,
         _ if masks::coding(target, examined).is_some() => true,
         (Some(Task::Classify), TargetKind::Real) => !target.classes.is_empty(),
+        // A few prices or sizes, for a model with an output for each.
+        (_, TargetKind::Real) if target.shape.is_empty() && outputs == target.classes.len() && outputs <= 20 => true,
         (_, TargetKind::Real) => are_indices && outputs > 1,
         // Whole numbers, such as ratings, for a model that gives one plain number.
         (None, TargetKind::Classes) if outputs == 1 && examined.network.activation().is_none() => {

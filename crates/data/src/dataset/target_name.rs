@@ -1,0 +1,42 @@
+//! What a target's name says of its whole numbers, since 499 may be a price or a product's code.
+
+use heck::ToSnakeCase;
+
+/// Last words of names whose numbers have no size, as in `category_id` and `ZipCode`.
+const CODE_WORDS: [&str; 12] =
+    ["label", "labels", "class", "cls", "category", "type", "group", "id", "code", "sku", "zipcode", "postcode"];
+/// Words after which those are what is counted, as in `lines_of_code` and `sales_per_sku`.
+const COUNTING_WORDS: [&str; 8] = ["per", "by", "of", "in", "n", "num", "number", "total"];
+/// Any word of names such as `SalePrice` and `weight (kg)`.
+const QUANTITY_WORDS: [&str; 20] = [
+    "price",
+    "cost",
+    "amount",
+    "salary",
+    "income",
+    "revenue",
+    "sales",
+    "fare",
+    "rent",
+    "total",
+    "count",
+    "quantity",
+    "age",
+    "weight",
+    "height",
+    "length",
+    "area",
+    "distance",
+    "duration",
+    "temperature",
+];
+
+pub(super) fn names_codes(name: &str) -> bool {
+    let name = name.to_snake_case();
+    let mut words = name.rsplit('_');
+    words.next().is_some_and(|last| CODE_WORDS.contains(&last)) && !words.any(|word| COUNTING_WORDS.contains(&word))
+}
+
+pub(super) fn names_quantity(name: &str) -> bool {
+    name.to_snake_case().split('_').any(|word| QUANTITY_WORDS.contains(&word))
+}
