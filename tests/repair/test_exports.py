@@ -283,6 +283,25 @@ def test_restored_batchnorm_trains_as_pytorch_does_and_is_folded_again(exports, 
     assert "BatchNormalization" not in operators(saved)
 
 
+class Faint(Pyramid):
+    """Untrained, with BatchNorm scales near zero, as transformers draws RT-DETR's."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem[1].reset_parameters()
+        nn.init.normal_(self.stem[1].weight, std=0.002)
+
+
+def test_fresh_weights_that_folding_shrank_train_at_an_ordinary_length(tmp_path):
+    case = export(Faint, tmp_path)
+    module = copy.deepcopy(case.module)
+    conv, norm = module.stem[:2]
+    with torch.no_grad():
+        conv.weight.copy_(F.normalize(nn.utils.fuse_conv_bn_eval(conv, norm).weight, dim=(1, 2, 3)))
+    norm.reset_parameters()
+    assert_computes(case.train(tmp_path, batchnorm="auto"), case.twin(module, training=True), case.x)
+
+
 @pytest.mark.parametrize("kind", [Pyramid, Anchored])
 def test_a_convolutional_model_takes_another_image_size(exports, kind, tmp_path):
     case = exports[kind]

@@ -18,6 +18,8 @@ pub(crate) const EPSILON: f64 = 1e-5;
 const NORM_CALLS: [&str; 2] = ["aten._native_batch_norm", "aten.batch_norm"];
 /// Nets with more convolutions than VGG-19 are hardly ever trained without normalisation.
 const DEEPEST_PLAIN_NET: usize = 16;
+/// The usual ways to draw weights give a channel a length near 1. Below this, a scale near zero was folded into it.
+const SHRUNKEN_LENGTH: f64 = 0.02;
 
 /// How much evidence it takes to put a BatchNorm after a layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +62,24 @@ impl Layer {
 
     fn biases(&self, model: &Model) -> Result<Vec<f64>> {
         self.bias.as_ref().map_or(Ok(vec![0.0; self.channels]), |bias| Ok(model.tensor(bias)?.to_vec()))
+    }
+
+    /// The channel of each of the weight's values, by its position.
+    fn channel_of(&self, weight: &Tensor) -> impl Fn(usize) -> usize + use<> {
+        let (run, channels) = (weight.shape()[self.axis + 1..].iter().product::<usize>(), self.channels);
+        move |index| index / run % channels
+    }
+
+    /// The weight with channels of length 1, if they are far shorter. A BatchNorm hides their length from the loss, but
+    /// steps of an ordinary size would overwrite them again and again.
+    fn unshrunk(&self, model: &Model) -> Result<Option<Tensor>> {
+        let weight = model.tensor(&self.weight)?;
+        let (values, channel, mut squares) =
+            (weight.to_vec::<f64>(), self.channel_of(&weight), vec![0.0; self.channels]);
+        values.iter().enumerate().for_each(|(index, value)| squares[channel(index)] += value * value);
+        let is_shrunken = (squares.iter().sum::<f64>() / self.channels as f64).sqrt() < SHRUNKEN_LENGTH;
+        let unit = |index: usize| values[index] / squares[channel(index)].sqrt().max(f64::MIN_POSITIVE);
+        Ok(is_shrunken.then(|| Tensor::from_fn(weight.shape(), unit).cast(weight.dtype())))
     }
 }
 
@@ -130,6 +150,9 @@ impl FoldedNorms {
             let channels = measured.get(index).cloned().unwrap_or_else(fresh);
             if !channels.iter().all(Moments::has_spread) {
                 continue;
+            }
+            if is_fresh {
+                layer.unshrunk(&self.model)?.iter().for_each(|weight| editor.set_initializer(&layer.weight, weight));
             }
             let biases = layer.biases(&self.model)?;
             let stem = layer.weight.strip_suffix(".weight").unwrap_or(&layer.weight);
@@ -241,8 +264,8 @@ pub(crate) fn fold(model: &Model, norms: &[Restored]) -> Result<Model> {
             Vec::from_iter(scale.iter().zip(variance).map(|(scale, variance)| scale / (variance + EPSILON).sqrt()));
 
         let weight = model.tensor(&layer.weight)?;
-        let (weights, run) = (weight.to_vec::<f64>(), weight.shape()[layer.axis + 1..].iter().product::<usize>());
-        let scaled = Tensor::from_fn(weight.shape(), |index| weights[index] * gains[index / run % layer.channels]);
+        let (weights, channel) = (weight.to_vec::<f64>(), layer.channel_of(&weight));
+        let scaled = Tensor::from_fn(weight.shape(), |index| weights[index] * gains[channel(index)]);
         let biases = Tensor::from_fn([layer.channels], |channel| shift[channel] - mean[channel] * gains[channel]);
         editor.set_initializer(&layer.weight, &scaled.cast(weight.dtype()));
         editor.push_initializer(TensorProto::new(bias, &biases.cast(weight.dtype())));
