@@ -12,8 +12,8 @@ use std::sync::{Arc, OnceLock};
 
 use onnxfit_error::{Error, ErrorKind, Result};
 use onnxfit_graph::Graph;
-pub use onnxfit_kernels::Isa;
 use onnxfit_kernels::{Buffer, Cpu};
+pub use onnxfit_kernels::{Isa, scratch_bytes};
 use onnxfit_runtime::memory::MemoryBudget;
 use onnxfit_runtime::{Device, DeviceBuffer, Executable, Parameters, Precision, Roofline};
 use onnxfit_schedule::{Packing, Schedule};

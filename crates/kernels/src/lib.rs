@@ -61,6 +61,7 @@ pub use reduce::{Reducer, Reduction};
 pub use roi_align::RoiAlign;
 pub use rotary::rotary;
 pub use rowwise::{CrossEntropy, Norm, softmax};
+pub use scratch::scratch_bytes;
 pub use strided_rows::StridedRows;
 pub use update::{Hyper, Rule, Update};
 pub use window::{Direction, WindowAxis};

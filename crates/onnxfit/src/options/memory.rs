@@ -19,7 +19,9 @@ const PARTS_PER_CACHE: usize = 8;
 impl EvalOptions {
     pub(crate) fn slack_bytes(&self) -> usize {
         let threads = self.threads.unwrap_or_else(onnxfit_cpu::physical_cores);
-        SLACK_BYTES + threads.saturating_sub(COVERED_THREADS) * THREAD_BYTES
+        // Scratch that is resident already would count twice, and by chance: it depends on which threads got tasks.
+        let taken = onnxfit_cpu::scratch_bytes().min(threads * THREAD_BYTES);
+        SLACK_BYTES + threads.saturating_sub(COVERED_THREADS) * THREAD_BYTES - taken
     }
 
     pub(crate) fn limit(&self) -> MemoryLimit {
